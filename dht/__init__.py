@@ -1,0 +1,1 @@
+"""Kademlia with signed, expiring records, many to a key."""

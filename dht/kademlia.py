@@ -1,0 +1,157 @@
+"""One peer's part in the DHT. A peer without addresses is a client, and only asks."""
+
+import asyncio
+import itertools
+import logging
+import random
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from layerswarm.dht.lookup import Lookup
+from layerswarm.dht.records import RecordStore, sign, verify
+from layerswarm.dht.table import Table
+from layerswarm.protocol.address import Address
+from layerswarm.protocol.errors import PeerError, SwarmError, VersionError
+from layerswarm.protocol.identity import peer_id_of, short
+from layerswarm.protocol.link import Link
+from layerswarm.protocol.messages import RECORDS_PER_REPLY, Contact, Find, Found, Record, Refusal, Store, Stored
+from layerswarm.protocol.patience import Patience
+from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+MAX_PAGES = 32
+SUSPECT_S = 30.0  # for this long, lookups do not wait for a peer that failed or dawdled
+
+
+class JoinError(SwarmError):
+    """None of the first addresses led to a swarm."""
+
+
+class Dht:
+    def __init__(self, peers: Peers, rng: random.Random) -> None:
+        self.table = Table(peers.peer_id)
+        self._peers, self._rng = peers, rng
+        self._store = RecordStore()
+        self._sequences = itertools.count(peers.identity.starts << 32)
+        self._suspects: dict[str, float] = {}
+        self._tasks = Tasks()
+        self._now = asyncio.get_running_loop().time
+        peers.handle(Find, self._answer_find)
+        peers.handle(Store, self._answer_store)
+
+    def _answer_find(self, link: Link, find: Find) -> Found:
+        records = self._store.page(find.target, find.after, self._now()) if find.with_records else ()
+        found = Found(tuple(self.table.closest(find.target)), self._peers.addresses, records)
+        self._see(Contact(link.peer_id, find.addresses))
+        return found
+
+    def _answer_store(self, link: Link, store: Store) -> Stored | Refusal:
+        entry = verify(store.record)
+        if entry.signer != link.peer_id:
+            return Refusal("only its signer may store a record")
+        return Stored() if self._store.put(entry, self._now()) else Refusal("the record is stale, or there is no room")
+
+    def _see(self, contact: Contact) -> None:
+        self._suspects.pop(contact.peer_id, None)
+        self.table.see(contact)
+
+    def suspect(self, peer_id: str) -> None:
+        now = self._now()
+        self._suspects = {peer: until for peer, until in self._suspects.items() if until > now}
+        self._suspects[peer_id] = now + SUSPECT_S
+
+    async def join(self, addresses: Sequence[Address]) -> None:
+        """Return as soon as one of the addresses has answered."""
+        problems = []
+        for greeting in asyncio.as_completed([self._tasks.spawn(self._greet(address)) for address in addresses]):
+            if (problem := await greeting) is None:
+                return
+            problems.append(problem)
+        raise JoinError(f"Cannot join the swarm: {'; '.join(problems)}.")
+
+    async def _greet(self, address: Address) -> str | None:
+        try:
+            link = await self._peers.dial(address)
+            if link.peer_id == self._peers.peer_id:
+                link.close("is this node")
+            found = await link.request(Find(self._peers.peer_id, self._peers.addresses), Found)
+        except PeerError as error:
+            return f"{address.endpoint} {error}"
+        self._see(Contact(link.peer_id, tuple(dict.fromkeys((*found.addresses[:7], address.endpoint)))))
+        return None
+
+    async def refresh(self) -> None:
+        """Fill the buckets, and make us known to the peers in them."""
+        await self._look_up(self._peers.peer_id)
+        await asyncio.gather(*map(self._look_up, self.table.refresh_targets(self._rng)[1:]))
+
+    async def put(self, key: str, value: bytes) -> int:
+        """Store our value under a key, for `TTL_S`, and return how many other peers took it."""
+        entry = sign(self._peers.identity, key, next(self._sequences), value)
+        self._store.put(entry, self._now())
+
+        async def store_at(contact: Contact) -> bool:
+            with suppress(PeerError):
+                await (await self._peers.connect(contact)).request(Store(entry.record), Stored)
+                return True
+            return False
+
+        return sum(await asyncio.gather(*map(store_at, await self._look_up(key))))
+
+    async def get(self, key: str) -> dict[str, bytes]:
+        """Return each signer's newest value under a key."""
+        entries = {entry.record: entry for entry in self._store.get(key, self._now())}
+
+        def collect(record: Record) -> None:
+            if record not in entries:
+                entries[record] = verify(record)
+
+        await self._look_up(key, collect)
+        oldest_first = sorted((e for e in entries.values() if e.key == key), key=lambda entry: entry.sequence)
+        newest = {entry.signer: entry.value for entry in oldest_first}
+        return {signer: value for signer, value in sorted(newest.items()) if value}
+
+    async def _look_up(self, target: str, collect: Callable[[Record], None] | None = None) -> list[Contact]:
+        lookup = Lookup(target, self._peers.peer_id, self.table.closest(target, len(self.table)))
+        patience: Patience[Contact, Found | None] = Patience()
+        while True:
+            for contact in lookup.next_queries():
+                query = self._tasks.spawn(self._query(contact, target, collect))
+                patience.add(contact, query, suspect=self._suspects.get(contact.peer_id, 0) > self._now())
+            if not lookup.is_waiting:
+                return lookup.closest()
+            answers, dawdlers = await patience.wait()
+            for contact in dawdlers:
+                self.suspect(contact.peer_id)
+                lookup.give_up_on(contact)
+            for contact, found in answers:
+                if found is None:
+                    lookup.give_up_on(contact)
+                else:
+                    lookup.record_answer(contact, found.contacts)
+
+    async def _query(self, contact: Contact, target: str, collect: Callable[[Record], None] | None) -> Found | None:
+        try:
+            link = await self._peers.connect(contact)
+            after = None
+            for _ in range(MAX_PAGES):
+                found = await link.request(Find(target, self._peers.addresses, collect is not None, after), Found)
+                if collect is not None:
+                    for record in found.records:
+                        collect(record)
+                if len(found.records) < RECORDS_PER_REPLY:
+                    break
+                after = peer_id_of(found.records[-1].public_key)
+        except PeerError as error:
+            level = logging.INFO if isinstance(error, VersionError) else logging.DEBUG
+            log.log(level, "Peer %s %s.", short(contact.peer_id), error)
+            self.table.drop(contact)
+            self.suspect(contact.peer_id)
+            return None
+        self._see(Contact(contact.peer_id, tuple(dict.fromkeys((*found.addresses, *contact.addresses)))[:8]))
+        return found
+
+    async def close(self) -> None:
+        await self._tasks.close()

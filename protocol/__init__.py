@@ -1,0 +1,1 @@
+"""Messages, identities and the encrypted links that carry them."""

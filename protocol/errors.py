@@ -1,0 +1,22 @@
+"""Errors that say whose fault they are."""
+
+
+class SwarmError(Exception):
+    """The base of every error that layerswarm raises."""
+
+
+class LocalError(SwarmError):
+    """Our own input or set-up is wrong, so another peer will not help."""
+
+
+class PeerError(SwarmError):
+    """A peer is unreachable, failed or broke the protocol, so another peer may help."""
+
+
+class VersionError(PeerError):
+    """A peer speaks another version of the protocol."""
+
+
+def printable(text: str, limit: int = 300) -> str:
+    """Return a peer's text as one short line that cannot steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:limit])

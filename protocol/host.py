@@ -1,0 +1,36 @@
+"""Everything that a peer takes from the machine it runs on, so that the simulator can stand in for the machine."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from layerswarm.protocol.identity import Identity
+from layerswarm.protocol.network import Network
+from layerswarm.protocol.websocket import WebSocketNetwork
+
+T = TypeVar("T")
+
+
+class Compute(Protocol):
+    def __call__(self, work: Callable[[], T], /) -> Awaitable[T]:
+        """Run blocking work away from the event loop, one piece at a time."""
+
+
+@dataclass(frozen=True)
+class Host:
+    identity: Identity
+    network: Network
+    rng: random.Random
+    compute: Compute
+
+
+def real_host(identity: Identity) -> Host:
+    loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "layerswarm-compute")
+
+    def compute(work: Callable[[], T]) -> Awaitable[T]:
+        return loop.run_in_executor(thread, work)
+
+    return Host(identity, WebSocketNetwork(identity), random.SystemRandom(), compute)

@@ -1,0 +1,150 @@
+"""Typed messages, requests and back-pressure over one pipe."""
+
+import asyncio
+import itertools
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from layerswarm.protocol import codec
+from layerswarm.protocol.errors import PeerError, printable
+from layerswarm.protocol.identity import short
+from layerswarm.protocol.messages import Message, Refusal, Step
+from layerswarm.protocol.network import Pipe
+
+log = logging.getLogger(__name__)
+M = TypeVar("M", bound=Message)
+
+IDLE_TIMEOUT_S = 100.0
+REQUEST_TIMEOUT_S = 5.0
+ROOMY_BYTES = 512 << 10  # senders of activations wait while more than this is queued
+MAX_QUEUED_BYTES = 32 << 20
+
+
+class Link:
+    """`handle` gets each message that is not a reply. What it returns is sent back."""
+
+    def __init__(self, pipe: Pipe, handle: Callable[["Link", Message], Message | None]) -> None:
+        self.peer_id = pipe.peer_id
+        self.failure: str | None = None  # why the link closed
+        self.round_trip_s: float | None = None
+        self._pipe, self._handle = pipe, handle
+        self._urgent: deque[bytes] = deque()
+        self._steps: deque[bytes] = deque()  # everything else overtakes these
+        self._queued_bytes = 0
+        self._has_queued, self._has_room, self._closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._request_numbers = itertools.count(1)
+        self._replies: dict[int, asyncio.Future[Message | None]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._heard_at = self._used_at = self._loop.time()
+
+    def send(self, message: Message, *, request: int = 0, reply_to: int = 0) -> None:
+        """Queue a message. On a closed link it is dropped: owners learn of the closing through `Peers`."""
+        if self.failure is not None:
+            return
+        payload = codec.encode(message, request, reply_to)
+        (self._steps if isinstance(message, Step) else self._urgent).append(payload)
+        self._queued_bytes += len(payload)
+        self._has_queued.set()
+        if self._queued_bytes > MAX_QUEUED_BYTES:
+            self.close("does not read what it is sent")
+
+    async def wait_for_room(self) -> None:
+        while self._queued_bytes > ROOMY_BYTES and self.failure is None:
+            self._has_room.clear()
+            await self._has_room.wait()
+        self._raise_if_closed()
+
+    async def request(self, message: Message, expected: type[M], timeout_s: float = REQUEST_TIMEOUT_S) -> M:
+        self._raise_if_closed()
+        number, asked_at = next(self._request_numbers), self._loop.time()
+        answer = self._replies[number] = self._loop.create_future()
+        self.send(message, request=number)
+        try:
+            async with asyncio.timeout(timeout_s):
+                reply = await answer
+        except TimeoutError:
+            if self._heard_at <= asked_at:  # the path may be dead, so let the next request dial afresh
+                self.close("stopped answering")
+            raise PeerError(f"did not answer within {timeout_s:g} s") from None
+        finally:
+            del self._replies[number]
+        if isinstance(reply, expected):
+            self._note_round_trip(self._loop.time() - asked_at)
+            return reply
+        self._raise_if_closed()
+        raise PeerError(f"refused: {printable(reply.reason)}" if isinstance(reply, Refusal) else "gave a wrong reply")
+
+    def _note_round_trip(self, seconds: float) -> None:
+        # A busy moment only ever adds delay, so believe a faster sample at once and a slower one by degrees.
+        known = seconds if self.round_trip_s is None else self.round_trip_s
+        self.round_trip_s = min(seconds, 0.8 * known + 0.2 * seconds)
+
+    def _raise_if_closed(self) -> None:
+        if self.failure is not None:
+            raise PeerError(self.failure)
+
+    def close(self, reason: str) -> None:
+        if self.failure is not None:
+            return
+        self.failure = reason
+        self._closed.set()
+        self._has_room.set()
+        for answer in self._replies.values():
+            if not answer.done():
+                answer.set_result(None)
+
+    async def run(self, on_closed: Callable[["Link"], None]) -> None:
+        """Move messages until the link closes."""
+        loops = [asyncio.create_task(self._guard(loop)) for loop in (self._read, self._write, self._watch_idleness)]
+        try:
+            await self._closed.wait()
+        finally:
+            self.close("was disconnected")
+            for loop in loops:
+                loop.cancel()
+            on_closed(self)
+            try:
+                await asyncio.wait(loops)
+            finally:
+                await self._pipe.close()
+
+    async def _guard(self, loop: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await loop()
+        except PeerError as error:
+            log.debug("Peer %s %s.", short(self.peer_id), error)
+            self.close(str(error))
+        except Exception:
+            log.exception("A message of peer %s could not be handled.", short(self.peer_id))
+            self.close("sent a message that could not be handled")
+
+    async def _read(self) -> None:
+        while True:
+            message, request, reply_to = codec.decode(await self._pipe.receive())
+            self._raise_if_closed()
+            self._heard_at = self._used_at = self._loop.time()
+            if reply_to:
+                if (answer := self._replies.get(reply_to)) is not None and not answer.done():
+                    answer.set_result(message)
+            elif message is not None and (reply := self._handle(self, message)) is not None:
+                self.send(reply, reply_to=request)
+            elif request:
+                self.send(Refusal("this peer does not serve that request"), reply_to=request)
+
+    async def _write(self) -> None:
+        while True:
+            await self._has_queued.wait()
+            while queue := self._urgent or self._steps:
+                payload = queue.popleft()
+                await self._pipe.send(payload)
+                self._queued_bytes -= len(payload)
+                self._used_at = self._loop.time()
+                self._has_room.set()
+            self._has_queued.clear()
+
+    async def _watch_idleness(self) -> None:
+        while (left_s := self._used_at + IDLE_TIMEOUT_S - self._loop.time()) > 0:
+            await asyncio.sleep(left_s + 1)
+        raise PeerError("left the link idle")

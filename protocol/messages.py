@@ -1,0 +1,212 @@
+"""Every message that peers exchange. docs/protocol.md says how they are used."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+PROTOCOL_VERSION = 1
+MAX_MESSAGE_BYTES = 4 << 20
+MAX_CONTEXT = 1 << 19  # the ids of a whole stream must fit in one message
+MAX_LAYERS = 1024
+MAX_STEP_TOKENS = 256
+RECORDS_PER_REPLY = 128
+
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]  # a SHA-256: peer ids, DHT keys and fingerprints
+Text = Annotated[str, Meta(max_length=512)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Layer = Annotated[int, Meta(ge=0, le=MAX_LAYERS)]
+Position = Annotated[int, Meta(ge=0, le=MAX_CONTEXT)]
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+Seconds = Annotated[float, Meta(ge=0, le=3600)]
+Addresses = Annotated[tuple[Text, ...], Meta(max_length=8)]
+Precision = Literal["int4", "int8", "bf16", "float32"]  # lowest first
+Dtype = Literal["bf16", "float32"]
+Goal = Literal["generate", "score", "forward"]
+Fault = Literal["refused", "full", "link", "input", "compute", "gone"]
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    """Unknown fields pass, because volunteers upgrade at different times. Wrong types and sizes do not."""
+
+
+class Contact(Message, frozen=True):
+    peer_id: Digest
+    addresses: Addresses
+
+
+class Refusal(Message, frozen=True):
+    """The reply to a request that the peer cannot or will not serve."""
+
+    reason: Text
+
+
+# The DHT
+
+
+class Record(Message, frozen=True):
+    public_key: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    payload: Annotated[bytes, Meta(max_length=8192)]
+    signature: Annotated[bytes, Meta(min_length=64, max_length=64)]
+
+
+class Find(Message, frozen=True):
+    target: Digest
+    addresses: Addresses = ()  # where the sender listens; a client gives none
+    with_records: bool = False
+    after: Digest | None = None  # only records of signers that sort after this one
+
+
+class Found(Message, frozen=True):
+    contacts: Annotated[tuple[Contact, ...], Meta(max_length=64)]
+    addresses: Addresses = ()  # where the replier listens
+    records: Annotated[tuple[Record, ...], Meta(max_length=RECORDS_PER_REPLY)] = ()
+
+
+class Store(Message, frozen=True):
+    record: Record
+
+
+class Stored(Message, frozen=True):
+    pass
+
+
+# What a node serves
+
+
+class Fingerprint(Message, frozen=True):
+    config: Digest  # the normalised config with the tokenizer; also the model's DHT key
+    weights: Digest
+
+
+class Offer(Message, frozen=True):
+    name: Text
+    fingerprint: Fingerprint
+    layer_count: Layer  # of the whole model
+    start: Layer
+    stop: Layer
+    precision: Precision
+    backend: Text  # equal backends at equal precision give equal results
+    state: Literal["loading", "serving", "draining"]
+    addresses: Addresses
+    context: Position  # the longest stream that the node can hold
+    free_cache_bytes: Count = 0
+    layer_s: Seconds = 0.0  # measured time of one layer for one token
+    round_trips_s: Annotated[dict[Digest, Seconds], Meta(max_length=32)] = {}
+
+    def __post_init__(self) -> None:
+        if not self.start < self.stop <= self.layer_count:
+            raise ValueError("the layers are not a range of the model")
+
+
+class Describe(Message, frozen=True):
+    pass
+
+
+class Description(Message, frozen=True):
+    offer: Offer | None = None
+    sessions: Count = 0
+    cache_bytes: Count = 0  # held by live sessions
+    prefix_bytes: Count = 0  # held for finished ones, and given up on demand
+    tokens_computed: Count = 0
+
+
+# Sessions
+
+
+class HopKey(Message, frozen=True):
+    """Names one hop of one session. The range is part of it because a node may stand twice in a route."""
+
+    client: Digest
+    session: Annotated[bytes, Meta(min_length=16, max_length=16)]
+    start: Layer
+    stop: Layer
+
+
+class HopMessage(Message, frozen=True):
+    key: HopKey
+    epoch: Count
+
+
+class Sampling(Message, frozen=True):
+    temperature: Annotated[float, Meta(ge=0, le=1000)] = 0.0
+    top_k: TokenId = 0  # 0 keeps every token
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    seed: Count = 0
+
+
+class Successor(Message, frozen=True):
+    contact: Contact
+    stop: Layer
+
+
+class Open(HopMessage, frozen=True):
+    """Start a hop, or move it into a new epoch."""
+
+    fingerprint: Fingerprint
+    goal: Goal
+    ids: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_CONTEXT)]  # all that the client holds
+    predecessor: Digest  # the client itself, for the first hop
+    successor: Successor | None  # the last hop has none, and answers the client
+    delivered: Position = 0  # the client needs results only from this position on
+    hop_count: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1
+    sampling: Sampling = Sampling()
+    age_s: Annotated[float, Meta(ge=0, le=1e9)] = 0.0  # of a stream that has given tokens; older ones get room first
+    redial: bool = False  # the link that led to the successor in the last epoch has failed
+
+
+class Tensor(Message, frozen=True):
+    dtype: Dtype
+    shape: tuple[Position, Count]  # tokens, hidden size
+    values: bytes  # little-endian, row by row
+
+    def __post_init__(self) -> None:
+        if len(self.values) != self.shape[0] * self.shape[1] * (2 if self.dtype == "bf16" else 4):
+            raise ValueError("the tensor's shape disagrees with its bytes")
+
+
+class Step(HopMessage, frozen=True):
+    position: Position
+    ids: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_STEP_TOKENS)]
+    activations: Tensor | None = None  # absent on the way into layer 0
+
+
+class Resume(HopMessage, frozen=True):
+    """Asks the successor, whose key this is, how many positions it holds."""
+
+    asker: HopKey
+
+
+class Holding(HopMessage, frozen=True):
+    """Answers `Resume`, under the key of the hop that asked."""
+
+    count: Position
+
+
+class Heartbeat(HopMessage, frozen=True):
+    pass
+
+
+class Progress(HopMessage, frozen=True):
+    """Answers `Open` and `Heartbeat`."""
+
+    received: Position
+    computed: Position
+    passes: Count  # of the whole node, which tells a queue from a hang
+    arrivals: Count  # steps of any session from the same predecessor, which tells a crowded link from a dead one
+
+
+class Results(HopMessage, frozen=True):
+    """For each position from `position` on: the next token, sampled or given, and its log-probability."""
+
+    position: Position
+    ids: Annotated[tuple[TokenId, ...], Meta(max_length=MAX_STEP_TOKENS)]
+    logprobs: Annotated[tuple[float, ...], Meta(max_length=MAX_STEP_TOKENS)]
+
+
+class Failed(HopMessage, frozen=True):
+    fault: Fault
+    reason: Text
+
+
+class Close(HopMessage, frozen=True):
+    pass

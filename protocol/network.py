@@ -1,0 +1,55 @@
+"""What the rest of layerswarm needs from a network. WebSockets provide it, and so does the simulator."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from layerswarm.protocol.errors import PeerError
+
+
+class Pipe(Protocol):
+    """Whole messages, in order, to and from one authenticated peer. A lost pipe raises `PeerError`."""
+
+    peer_id: str
+
+    async def send(self, payload: bytes) -> None: ...
+
+    async def receive(self) -> bytes: ...
+
+    async def close(self) -> None: ...
+
+
+Accept = Callable[[Pipe], Awaitable[None]]  # returns when the pipe is done with
+
+
+class Network(Protocol):
+    async def resolve(self, host: str) -> list[str]:
+        """Return the IP addresses of a host, or raise `PeerError`."""
+
+    async def dial(self, ip: str, port: int) -> Pipe:
+        """Connect to exactly this address, or raise `PeerError`."""
+
+    async def listen(self, host: str, port: int, accept: Accept) -> int:
+        """Return the port that is now open, or raise `LocalError`."""
+
+    async def close(self) -> None: ...
+
+
+class SelfPipe:
+    """Leads a peer back to itself, for a node that is its own successor on a route."""
+
+    def __init__(self, peer_id: str) -> None:
+        self.peer_id = peer_id
+        self._payloads: asyncio.Queue[bytes] = asyncio.Queue(maxsize=4)
+        self._closed = False
+
+    async def send(self, payload: bytes) -> None:
+        if self._closed:
+            raise PeerError("closed the connection")
+        await self._payloads.put(payload)
+
+    async def receive(self) -> bytes:
+        return await self._payloads.get()
+
+    async def close(self) -> None:
+        self._closed = True

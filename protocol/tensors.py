@@ -1,0 +1,56 @@
+"""Activations as they cross the wire."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerswarm.protocol.errors import PeerError
+from layerswarm.protocol.messages import MAX_STEP_TOKENS, Dtype, Step, Tensor
+
+Floats = NDArray[np.float32]
+VALUE_BYTES: dict[Dtype, int] = {"bf16": 2, "float32": 4}
+STEP_BYTES = 128 << 10  # small, so that a heartbeat never waits long behind a step
+
+
+def to_bf16(values: Floats) -> NDArray[np.uint16]:
+    """Round finite values to the nearest bfloat16, ties to even."""
+    bits = np.ascontiguousarray(values).view(np.uint32)
+    return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
+
+
+def from_bf16(bits: NDArray[np.uint16]) -> Floats:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def pack(values: Floats, dtype: Dtype) -> Tensor:
+    stored = to_bf16(values) if dtype == "bf16" else values
+    return Tensor(dtype, (values.shape[0], values.shape[1]), stored.tobytes())
+
+
+def unpack(tensor: Tensor) -> Floats:
+    if tensor.dtype == "bf16":
+        return from_bf16(np.frombuffer(tensor.values, "<u2")).reshape(tensor.shape)
+    return np.frombuffer(tensor.values, "<f4").reshape(tensor.shape)
+
+
+def split_rows(tensor: Tensor) -> list[bytes]:
+    size = tensor.shape[1] * VALUE_BYTES[tensor.dtype]
+    return [tensor.values[row * size : (row + 1) * size] for row in range(tensor.shape[0])]
+
+
+def join_rows(rows: Sequence[bytes], dtype: Dtype) -> Tensor:
+    return Tensor(dtype, (len(rows), len(rows[0]) // VALUE_BYTES[dtype]), b"".join(rows))
+
+
+def read_activations(step: Step, hidden_size: int) -> Floats:
+    """Return a step's activations, or raise `PeerError` if they are not what a layer gives."""
+    if step.activations is None or step.activations.shape != (len(step.ids), hidden_size):
+        raise PeerError("sent activations of the wrong shape")
+    if not np.isfinite(values := unpack(step.activations)).all():
+        raise PeerError("sent NaN or infinity")
+    return values
+
+
+def tokens_per_step(row_bytes: int) -> int:
+    return max(1, min(MAX_STEP_TOKENS, STEP_BYTES // row_bytes))
