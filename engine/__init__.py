@@ -1,0 +1,1 @@
+"""Runs a range of layers. Only this package imports torch or Numba."""

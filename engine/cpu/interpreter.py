@@ -1,0 +1,105 @@
+"""Runs a program on several threads, without returning to Python in between.
+
+Each instruction is cut into tasks, which split outputs and never a sum. Every thread claims tasks until none is
+left, then waits for the claimed ones to finish. So a thread that arrives late, or never, holds nobody up.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from layerswarm.engine.cpu import attention, experts, linear, rowwise
+from layerswarm.engine.cpu.jit import kernel, routine
+from layerswarm.engine.cpu.memory import call_function, count_up, read_counter
+from layerswarm.engine.cpu.program import Op
+
+COUNTER_BYTES = 128  # for each instruction: a cache line for tasks claimed, and one for tasks done
+_TASKS_PER_THREAD = 4
+_SPINS = 2000  # about a microsecond; then the core is offered to other processes between looks
+
+
+@routine
+def _row_count(step: Any, tokens: int) -> int:
+    return tokens if step.op == Op.SPREAD or step.op == Op.MIX else tokens * step.fanout
+
+
+@routine
+def _column_shares(step: Any, threads: int) -> int:
+    return 1 if threads == 1 else min((step.width + 63) // 64, threads * _TASKS_PER_THREAD)
+
+
+@routine
+def _task_count(step: Any, tokens: int, spans: int, threads: int) -> int:
+    if step.op == Op.MULTIPLY:
+        return _column_shares(step, threads) * (min(step.experts, tokens * step.fanout) if step.choices else 1)
+    if step.op == Op.ATTEND:
+        return int(spans * step.kv_heads)
+    if step.op == Op.REMEMBER:
+        return int(step.kv_heads) if tokens > 1 else 1
+    if step.op == Op.CHOOSE:
+        return 1
+    return min(_row_count(step, tokens), threads)
+
+
+@routine
+def _multiply(step: Any, task: int, tokens: int, threads: int) -> None:
+    shares, blocks = _column_shares(step, threads), (step.width + 63) // 64
+    copy, first_row, rows = experts.expert_in_use(step, task // shares) if step.choices else (0, 0, tokens)
+    share = task % shares
+    if rows:
+        linear.multiply(step, copy, first_row, rows, blocks * share // shares, blocks * (share + 1) // shares)
+
+
+@routine
+def _run_row(step: Any, row: int, tokens: Any, scratch: int) -> None:
+    if step.op == Op.PREPARE:
+        linear.prepare(step, row, scratch)
+    elif step.op == Op.NORM:
+        rowwise.norm(step, row)
+    elif step.op == Op.ADD:
+        rowwise.add(step, row)
+    elif step.op == Op.SETTLE:
+        rowwise.settle(step, row)
+    elif step.op == Op.ROTATE:
+        rowwise.rotate(step, row, tokens[row].position, scratch)
+    elif step.op == Op.ACTIVATE:
+        rowwise.activate(step, row)
+    elif step.op == Op.SPREAD:
+        experts.spread(step, row)
+    else:
+        experts.mix(step, row)
+
+
+@kernel
+def run_program(
+    program: Any, tokens: Any, spans: Any, counters: Any, threads: int, scratch: int, give_way: int
+) -> None:
+    """`spans` are (first row, rows) of tokens that attend together. `give_way` is the address of `sched_yield`."""
+    count = len(tokens)
+    for index in range(len(program)):
+        step, claimed = program[index], np.int64(counters.ctypes.data) + index * COUNTER_BYTES
+        done, tasks = claimed + 64, _task_count(step, count, len(spans), threads)
+        task = count_up(claimed)
+        while task < tasks:
+            if step.op == Op.MULTIPLY:
+                _multiply(step, task, count, threads)
+            elif step.op == Op.ATTEND:
+                first, rows = spans[task % len(spans), 0], spans[task % len(spans), 1]
+                attention.attend(step, tokens[first], first, rows, task // len(spans), scratch)
+            elif step.op == Op.REMEMBER:
+                for kv_head in range(task, step.kv_heads, tasks):
+                    for row in range(count):
+                        attention.remember(step, tokens[row], row, kv_head)
+            elif step.op == Op.CHOOSE:
+                experts.choose(step, count)
+            else:
+                rows = _row_count(step, count)
+                for row in range(rows * task // tasks, rows * (task + 1) // tasks):
+                    _run_row(step, row, tokens, scratch)
+            count_up(done)
+            task = count_up(claimed)
+        spins = 0
+        while read_counter(done) < tasks:
+            spins += 1
+            if spins > _SPINS:
+                call_function(give_way)

@@ -1,0 +1,55 @@
+"""Compiles the kernels once per machine, in a process of its own, so that no node keeps the compiler's memory."""
+
+import logging
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from layerswarm.engine.cpu.crew import Crew
+from layerswarm.engine.cpu.jit import CACHE_FOLDER
+from layerswarm.engine.cpu.program import INSTRUCTION, TOKEN
+from layerswarm.engine.cpu.sampling import Sampler
+from layerswarm.engine.packing import pack
+from layerswarm.protocol.messages import Sampling
+
+log = logging.getLogger(__name__)
+
+_DONE = CACHE_FOLDER / f"done-{sys.implementation.cache_tag}"
+
+
+def call_every_kernel() -> None:
+    Crew(1, 64).run(np.zeros(0, INSTRUCTION), np.zeros(0, TOKEN), np.zeros((0, 2), np.int64))
+    sampler, logits = Sampler(4), np.zeros(4, np.float32)
+    sampler.logprob(logits, sampler.sample(logits, Sampling(temperature=1, top_p=0.5), 0))
+    pack(np.zeros((1, 1), np.float32), "int4")
+
+
+def ensure_compiled(stop: threading.Event) -> None:
+    """If this fails, each kernel is compiled when it is first called."""
+    lock = FileLock(CACHE_FOLDER / "compiling.lock")
+    with suppress(OSError):
+        while not _DONE.exists() and not stop.is_set():
+            with suppress(Timeout), lock.acquire(timeout=0.2):
+                if not _DONE.exists():
+                    _compile_in_child(stop)
+                return
+
+
+def _compile_in_child(stop: threading.Event) -> None:
+    log.info("Compiling the kernels for this CPU. This happens once.")
+    silent = subprocess.DEVNULL
+    with subprocess.Popen([sys.executable, "-P", "-m", __name__], stdin=silent, stdout=silent, stderr=silent) as child:
+        try:
+            while child.poll() is None and not stop.wait(0.05):
+                pass
+        finally:
+            child.kill()
+
+
+if __name__ == "__main__":
+    call_every_kernel()
+    _DONE.touch()

@@ -1,0 +1,162 @@
+"""From a checkpoint to weights in memory: fetch what is missing, pack it once, keep it on disk, and map it."""
+
+import logging
+import shutil
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from layerswarm.engine.cpu.precompile import ensure_compiled
+from layerswarm.engine.packing import Bytes
+from layerswarm.engine.unit_file import map_unit, pack_unit
+from layerswarm.engine.weights import Unit, Weights
+from layerswarm.model.cache import folder_bytes, packed_folder
+from layerswarm.model.checkpoint import Checkpoint
+from layerswarm.model.formats import unit_bytes
+from layerswarm.model.headers import DamagedFileError
+from layerswarm.model.layout import parts_of, units_for
+from layerswarm.model.progress import Advance, Track, track_silently
+from layerswarm.model.tensors import Tensors
+from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.home import replacing
+from layerswarm.protocol.messages import Precision
+from layerswarm.protocol.units import Range, format_size
+
+log = logging.getLogger(__name__)
+
+_UNITS_AT_ONCE = 2  # one is fetched while the other is packed
+
+
+class StoppedError(Exception):
+    """Loading was called off."""
+
+
+@dataclass
+class Loader:
+    """Several processes may load into one cache at once. Setting `stop` ends a load soon, and loses nothing fetched."""
+
+    checkpoint: Checkpoint
+    precision: Precision
+    cache: Path
+    track: Track = track_silently
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    def __post_init__(self) -> None:
+        self._spec = self.checkpoint.spec
+        self.fingerprint, self._files = self.checkpoint.weights(self._track_until_stopped)
+        self._folder = packed_folder(self.cache, self.checkpoint.source.name, self.fingerprint, self.precision)
+
+    @contextmanager
+    def _track_until_stopped(self, title: str, total_bytes: int) -> Iterator[Advance]:
+        with self.track(title, total_bytes) as advance:
+
+            def checked(size_bytes: int) -> None:
+                self._check_stop()
+                advance(size_bytes)
+
+            yield checked
+
+    def load(self, layers: Range) -> Weights:
+        names = units_for(self._spec, layers)
+        packed = {name: self._map(name) for name in names}
+        self._build([name for name in names if packed[name] is None])
+        units = {}
+        for name, content in packed.items():
+            if content is None and (content := self._map(name)) is None:
+                raise LocalError(f"{self._path(name)} did not stay as it was written. Check the disk.")
+            units[name] = Unit.over(content, self._spec, name, self.precision)
+        return Weights(self._spec, layers, self.precision, units)
+
+    def prepare(self, layers: Range) -> None:
+        """Put the layers on disk without bringing them into memory."""
+        self._build([name for name in units_for(self._spec, layers) if not self._path(name).exists()])
+
+    def _path(self, unit: str, suffix: str = ".packed") -> Path:
+        return self._folder / (unit + suffix)
+
+    def _map(self, unit: str) -> Bytes | None:
+        self._check_stop()
+        try:
+            return map_unit(self._path(unit), unit_bytes(self._spec, unit, self.precision))
+        except FileNotFoundError:
+            return None
+        except DamagedFileError as error:
+            log.warning("%s is damaged: %s. Making it again.", self._path(unit), error.problem)
+            self._path(unit).unlink(missing_ok=True)
+            return None
+        except OSError as error:
+            raise LocalError(f"Cannot read {self._path(unit)}: {error.strerror}.") from None
+
+    def _check_stop(self) -> None:
+        if self.stop.is_set():
+            raise StoppedError
+
+    def _compile(self) -> None:
+        ensure_compiled(self.stop)
+        self._check_stop()
+
+    def _build(self, units: Sequence[str]) -> None:
+        if not units:
+            self._compile()
+            return
+        parts = {unit: parts_of(self._spec, unit) for unit in units}
+        tensors = Tensors(self.checkpoint.source, self._files, [part for each in parts.values() for part in each])
+        fetched = {unit: sum(fetch.end - fetch.begin for fetch in tensors.fetches(parts[unit])) for unit in units}
+        self._check_disk(fetched)
+        self._compile()
+        # Progress counts the bytes downloaded or, if there are none, the bytes packed.
+        shares = fetched if any(fetched.values()) else {u: unit_bytes(self._spec, u, self.precision) for u in units}
+        title = "Downloading" if shares is fetched else f"Packing as {self.precision}"
+        with self.track(title, sum(shares.values())) as advance, ThreadPoolExecutor(_UNITS_AT_ONCE) as pool:
+            jobs = [pool.submit(self._build_unit, u, tensors, advance, shares[u], shares is fetched) for u in units]
+            try:
+                for job in as_completed(jobs):
+                    if not isinstance(job.exception(), StoppedError):  # wait for the failure that stopped it
+                        job.result()
+            except BaseException:
+                self.stop.set()
+                raise
+            self._check_stop()
+
+    def _check_disk(self, fetched: dict[str, int]) -> None:
+        kept = sum(folder_bytes(self._path(unit, ".fetched")) for unit in fetched)
+        passing = max(0, sum(sorted(fetched.values())[-_UNITS_AT_ONCE:]) - kept)
+        needed = passing + sum(unit_bytes(self._spec, unit, self.precision) for unit in fetched)
+        download, free = max(0, sum(fetched.values()) - kept), shutil.disk_usage(self._folder).free
+        disk = f"{format_size(needed)} of disk in {self.cache}, where {format_size(free)} is free"
+        if needed > free:
+            raise LocalError(
+                f"The disk is too full: these layers need {disk}. "
+                "Free some with `layerswarm cache remove`, or choose another disk with --cache."
+            )
+        log.info(
+            "%s. It needs %s.", f"Downloading {format_size(download)}" if download else "Nothing to download", disk
+        )
+
+    def _build_unit(self, unit: str, tensors: Tensors, advance: Advance, share: int, downloading: bool) -> None:
+        lock, parts = FileLock(self._path(unit, ".lock")), parts_of(self._spec, unit)
+        while not lock.is_locked:
+            self._check_stop()
+            with suppress(Timeout):
+                lock.acquire(timeout=0.2)
+        try:
+            if self._path(unit).exists():  # another node made it meanwhile
+                advance(share)
+                return
+            for draft in self._folder.glob(f".{unit}.packed.*"):  # left by a node that was killed
+                draft.unlink()
+            reader = tensors.fetch(parts, self._path(unit, ".fetched"), advance, self.stop)
+            self._check_stop()
+            with replacing(self._path(unit)) as file:
+                for content in pack_unit(parts, reader, self.precision):
+                    self._check_stop()
+                    file.write(content)
+                    advance(0 if downloading else len(content))
+            shutil.rmtree(self._path(unit, ".fetched"), ignore_errors=True)
+        finally:
+            lock.release()

@@ -1,0 +1,121 @@
+"""One pass over the weights, for any mix of streams, positions and sub-ranges."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+from layerswarm.engine import transformer
+from layerswarm.engine.cpu.backend import CpuBackend
+from layerswarm.engine.cpu.program import MAX_ROWS
+from layerswarm.engine.cpu.sampling import Sampler
+from layerswarm.engine.kv import Extension, KvCache
+from layerswarm.engine.weights import Weights
+from layerswarm.model.formats import kv_token_bytes
+from layerswarm.protocol.messages import Sampling
+from layerswarm.protocol.tensors import Floats
+from layerswarm.protocol.units import Range
+
+MAX_PASS_TOKENS = MAX_ROWS
+HEAD_TOKENS = 24  # logits are large, so the head takes only so many tokens at a time
+
+BackendKind = Literal["kernels", "torch"]
+
+
+class Backend(Protocol):
+    name: str
+
+    def run_layers(self, layers: Range, extensions: Sequence[Extension], hidden: Floats) -> Floats: ...
+
+    def run_head(self, hidden: Floats) -> Floats:
+        """Return logits, which are valid until the next call."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    """Consecutive tokens of one stream, to go through the layers of its cache."""
+
+    cache: KvCache
+    position: int
+    ids: Sequence[int]
+    hidden: Floats | None = None  # None on the way into layer 0
+    predict: int = 0  # for this many final tokens, give the token that follows and its log-probability
+    sampling: Sampling = Sampling()
+    targets: Sequence[int] | None = None  # those following tokens, if they are given and not sampled
+
+
+@dataclass(frozen=True)
+class Outcome:
+    hidden: Floats
+    ids: list[int]
+    logprobs: list[float]
+
+
+class Engine:
+    """Not thread-safe, but for `new_cache`."""
+
+    def __init__(self, weights: Weights, threads: int, backend: BackendKind | None = None) -> None:
+        self.spec, self.layers, self.precision = weights.spec, weights.layers, weights.precision
+        self._weights = weights
+        self._backend = _make_backend(weights, threads, backend)
+        self._sampler = Sampler(self.spec.vocab_size)
+        self.backend_name = self._backend.name
+
+    def new_cache(self, layers: Range) -> KvCache:
+        return KvCache(layers, kv_token_bytes(self.spec, self.precision))
+
+    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
+        """Run up to `MAX_PASS_TOKENS` tokens of different streams."""
+        hidden = [self._embed(job) if job.hidden is None else job.hidden for job in jobs]
+        for job in jobs:
+            job.cache.open_for_writing(job.position, len(job.ids))
+        for start, stop in itertools.pairwise(sorted({cut for job in jobs for cut in job.cache.layers})):
+            active = [n for n, job in enumerate(jobs) if job.cache.layers[0] <= start < job.cache.layers[1]]
+            if active:
+                extensions = [Extension(jobs[n].cache, jobs[n].position, len(jobs[n].ids)) for n in active]
+                rows = self._backend.run_layers((start, stop), extensions, np.concatenate([hidden[n] for n in active]))
+                for n, extension in zip(active, extensions, strict=True):
+                    hidden[n], rows = rows[: extension.tokens], rows[extension.tokens :]
+        outcomes = [Outcome(rows, [], []) for rows in hidden]
+        self._predict(jobs, outcomes)
+        return outcomes
+
+    def logits(self, hidden: Floats) -> Floats:
+        starts = range(0, len(hidden), HEAD_TOKENS)
+        return np.concatenate([self._backend.run_head(hidden[at : at + HEAD_TOKENS]).copy() for at in starts])
+
+    def _embed(self, job: Job) -> Floats:
+        positions = np.arange(job.position, job.position + len(job.ids))
+        return transformer.embed(self._weights, np.array(job.ids, np.intp), positions)
+
+    def _predict(self, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> None:
+        wanted = [
+            (job, outcome, row)
+            for job, outcome in zip(jobs, outcomes, strict=True)
+            for row in range(len(job.ids) - job.predict, len(job.ids))
+        ]
+        for first in range(0, len(wanted), HEAD_TOKENS):
+            some = wanted[first : first + HEAD_TOKENS]
+            all_logits = self._backend.run_head(np.stack([outcome.hidden[row] for _, outcome, row in some]))
+            for (job, outcome, row), logits in zip(some, all_logits, strict=True):
+                if job.targets is None:
+                    token = self._sampler.sample(logits, job.sampling, job.position + row + 1)
+                else:
+                    token = job.targets[len(outcome.ids)]
+                outcome.ids.append(token)
+                outcome.logprobs.append(self._sampler.logprob(logits, token))
+
+    def close(self) -> None:
+        self._backend.close()
+
+
+def _make_backend(weights: Weights, threads: int, kind: BackendKind | None) -> Backend:
+    if kind != "torch" and weights.precision != "float32":
+        return CpuBackend(weights, threads)
+    from layerswarm.engine.torch_backend import TorchBackend  # torch takes seconds and 200 MB to import
+
+    return TorchBackend(weights, threads)

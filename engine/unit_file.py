@@ -1,0 +1,84 @@
+"""One packed unit on disk: its parts end to end, then a footer with a checksum."""
+
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerswarm.engine.packing import Bytes, pack
+from layerswarm.model.cache import PACKED_FORMAT
+from layerswarm.model.formats import BLOCK, format_for
+from layerswarm.model.headers import DamagedFileError
+from layerswarm.model.layout import Part
+from layerswarm.model.tensors import Reader
+from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.messages import Precision
+from layerswarm.protocol.tensors import Floats
+
+_FOOTER = struct.Struct("<10sHI")  # the mark, the format's version, the CRC-32 of all before
+_MARK = b"layerswarm"
+_SLAB_VALUES = 1 << 18  # how much of a matrix is in memory at once
+_INPUT_NORMS = {"qkv": "attention_norm", "up": "mlp_norm", "experts_up": "mlp_norm"}
+
+
+def pack_unit(parts: Iterable[Part], reader: Reader, precision: Precision) -> Iterator[bytes]:
+    """Yield a unit's file piece by piece."""
+    checksum = 0
+    gains: dict[str | None, Floats] = {}
+    for part in parts:
+        slab_rows = max(1, _SLAB_VALUES // part.columns // BLOCK) * BLOCK
+        for copy in part.copies:
+            for rows in _whole_blocks((slab for piece in copy for slab in reader.slabs(piece, slab_rows)), part):
+                if rows.dtype == np.float32 and not np.isfinite(rows).all():
+                    raise LocalError(f"The checkpoint is damaged: {copy[0].tensor} holds NaN or infinity.")
+                if part.kind == "vector":
+                    gains[part.role] = rows + np.float32(part.offset)
+                    packed = np.pad(gains[part.role], (0, -len(rows) % BLOCK)).tobytes()
+                else:
+                    importance = _importance(gains.get(_INPUT_NORMS.get(part.role)))
+                    packed = pack(rows, format_for(part, precision), importance).tobytes()
+                checksum = zlib.crc32(packed, checksum)
+                yield packed
+    yield _FOOTER.pack(_MARK, PACKED_FORMAT, checksum)
+
+
+def _importance(gains: Floats | None) -> Floats | None:
+    """An input that its norm amplifies makes errors in its column cost more."""
+    if gains is None:
+        return None
+    return np.maximum(gains * gains, np.float32(1e-6))
+
+
+def _whole_blocks(slabs: Iterable[NDArray[Any]], part: Part) -> Iterator[NDArray[Any]]:
+    """Regroup rows so that only the last group can end within a block. A vector comes in one piece."""
+    if part.kind == "vector":
+        yield np.concatenate(list(slabs))
+        return
+    rest = None
+    for slab in slabs:
+        rows = slab if rest is None else np.concatenate([rest, slab])
+        whole = len(rows) // BLOCK * BLOCK
+        rest = rows[whole:] if whole < len(rows) else None
+        if whole:
+            yield rows[:whole]
+    if rest is not None:
+        yield rest
+
+
+def map_unit(path: Path, size_bytes: int) -> Bytes:
+    """Map a unit's bytes, having checked them."""
+    with path.open("rb") as file:
+        if (found := os.fstat(file.fileno()).st_size) != size_bytes + _FOOTER.size:
+            raise DamagedFileError(path, f"it has {found:,} bytes, not {size_bytes + _FOOTER.size:,}")
+        content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    packed = content[:size_bytes]
+    if content[size_bytes:].tobytes() != _FOOTER.pack(_MARK, PACKED_FORMAT, zlib.crc32(packed.data)):
+        del content, packed  # Windows cannot replace a file that is mapped
+        raise DamagedFileError(path, "its checksum is wrong")
+    return packed

@@ -1,0 +1,1 @@
+"""A checkpoint without torch: its shape, its fingerprint, its files and its text."""

@@ -1,0 +1,81 @@
+"""The folder of packed layers: where each lies, what is there, and how to free the space."""
+
+import hashlib
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.home import replacing, resolve_home
+from layerswarm.protocol.messages import Fingerprint, Precision
+from layerswarm.protocol.units import Range
+
+PACKED_FORMAT = 1
+_LABEL_FILE = "label.json"
+
+
+class _Label(msgspec.Struct):
+    format: int
+    name: str
+    precision: str
+    fingerprint: Fingerprint
+
+
+@dataclass(frozen=True)
+class CachedModel:
+    folder: Path
+    name: str
+    precision: str
+    layers: list[Range]
+    size_bytes: int
+
+
+def resolve_cache(cache: str | os.PathLike[str] | None, home: str | os.PathLike[str] | None) -> Path:
+    """Return the folder for everything that can be fetched or worked out again."""
+    chosen = cache or os.environ.get("LAYERSWARM_CACHE")
+    return (resolve_home(chosen) if chosen else resolve_home(home) / "cache").resolve()
+
+
+def packed_folder(cache: Path, name: str, fingerprint: Fingerprint, precision: Precision) -> Path:
+    """Return the folder for one model's layers at one precision, created and labelled if need be."""
+    model_id = hashlib.sha256((fingerprint.config + fingerprint.weights).encode()).hexdigest()[:16]
+    folder = cache / "layers" / f"{model_id}-{precision}-v{PACKED_FORMAT}"
+    if not (folder / _LABEL_FILE).exists():
+        with replacing(folder / _LABEL_FILE) as file:
+            file.write(msgspec.json.encode(_Label(PACKED_FORMAT, name, precision, fingerprint)))
+    return folder
+
+
+def list_cached(cache: Path) -> list[CachedModel]:
+    return sorted(map(_describe, cache.glob("layers/*/")), key=lambda model: (model.name, model.precision))
+
+
+def _describe(folder: Path) -> CachedModel:
+    try:
+        label = msgspec.json.decode((folder / _LABEL_FILE).read_bytes(), type=_Label)
+        name, precision = label.name, label.precision
+    except (OSError, msgspec.DecodeError):
+        name, precision = folder.name, "unknown"
+    runs: list[Range] = []
+    for index in sorted(int(path.stem.removeprefix("layer-")) for path in folder.glob("layer-[0-9]*.packed")):
+        runs.append((runs.pop()[0] if runs and runs[-1][1] == index else index, index + 1))
+    return CachedModel(folder, name, precision, runs, folder_bytes(folder))
+
+
+def folder_bytes(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # a node may be at work here
+            total += path.stat().st_size if path.is_file() else 0
+    return total
+
+
+def remove_cached(model: CachedModel) -> None:
+    try:
+        shutil.rmtree(model.folder)
+    except OSError as error:
+        raise LocalError(f"Cannot remove {model.folder}: {error.strerror}. Stop any node that uses it.") from None

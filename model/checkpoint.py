@@ -1,0 +1,87 @@
+"""A model as a user names it, with its spec and fingerprint."""
+
+import hashlib
+import logging
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from layerswarm.model.families import read_spec
+from layerswarm.model.folder import Folder
+from layerswarm.model.progress import Track, track_silently
+from layerswarm.model.source import Source, WeightFile, explain_missing, read_json
+from layerswarm.model.spec import ModelSpec
+from layerswarm.protocol.errors import LocalError, printable
+from layerswarm.protocol.messages import Fingerprint
+
+log = logging.getLogger(__name__)
+
+HUB_NAME = re.compile(r"(?!.*(?:--|\.\.))(?:\w[\w.-]{0,95}/)?\w(?:[\w.-]{0,94}\w)?(?:@\w[\w./-]*)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    spec: ModelSpec
+    config_key: str  # the first part of the fingerprint
+    end_ids: frozenset[int]  # as far as the configs name them
+
+    def weights(self, track: Track = track_silently) -> tuple[Fingerprint, list[WeightFile]]:
+        files = self.source.weight_files(track)
+        joined = "".join(sorted(file.sha256 for file in files))
+        return Fingerprint(self.config_key, hashlib.sha256(joined.encode()).hexdigest()), files
+
+
+def open_checkpoint(model: str | os.PathLike[str], cache: Path) -> Checkpoint:
+    """Read a model's small files, from a folder or the hub. No weights are read or fetched."""
+    source = _source(os.fspath(model), cache)
+    config = _required_json(source, "config.json")
+    spec, unknown_keys = read_spec(config)
+    if unknown_keys:
+        log.warning(
+            "config.json has keys that layerswarm does not know and does not apply: %s. "
+            "If one of them changes the model's maths, the answers will be wrong.",
+            printable(", ".join(unknown_keys)),
+        )
+    # Parsed and sorted, so that line ends and indentation make no difference.
+    normalised = msgspec.json.encode([spec, _required_json(source, "tokenizer.json")], order="sorted")
+    configs = [config, config.get("text_config") or {}, read_json(source, "generation_config.json") or {}]
+    ends = [each.get("eos_token_id") for each in configs]
+    end_ids = [token for end in ends for token in (end if isinstance(end, list) else [end]) if isinstance(token, int)]
+    return Checkpoint(source, spec, hashlib.sha256(normalised).hexdigest(), frozenset(end_ids))
+
+
+def _required_json(source: Source, name: str) -> dict[str, Any]:
+    if (content := read_json(source, name)) is None:
+        raise LocalError(explain_missing(source, name))
+    return content
+
+
+def _source(model: str, cache: Path) -> Source:
+    path = os.path.expanduser(model)
+    if os.path.isdir(path):
+        return Folder(Path(path), cache)
+    shown = printable(model)
+    if os.path.isfile(path):
+        kind = "a GGUF file, which layerswarm cannot read" if model.endswith(".gguf") else "a file"
+        raise LocalError(f"{shown} is {kind}. Give the folder that holds config.json and safetensors weights.")
+    if url := re.match(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", model):
+        raise LocalError(f"Give the model's name, not its web address: {url[1]}")
+    if not HUB_NAME.fullmatch(model):
+        raise LocalError(f"'{shown}' is neither a folder nor a model name such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+    from layerswarm.model.hub import HubModel  # slow to import, and a folder does not need it
+
+    return HubModel(model, cache)
+
+
+def is_on_hub(name: str, config_key: str, cache: Path) -> bool:
+    """Say whether a name that a peer gave is a hub model with this config and tokenizer. It is never used as a path."""
+    try:
+        hub_like = HUB_NAME.fullmatch(name) and not os.path.exists(name)
+        return bool(hub_like) and open_checkpoint(name, cache).config_key == config_key
+    except LocalError:
+        return False

@@ -1,0 +1,57 @@
+"""How many bytes weights and cache take at each precision. docs/engine.md describes the formats."""
+
+from typing import Literal
+
+from layerswarm.model.layout import Part, parts_of, units_for
+from layerswarm.model.spec import ModelSpec
+from layerswarm.protocol.messages import Dtype, Precision
+from layerswarm.protocol.tensors import VALUE_BYTES
+from layerswarm.protocol.units import Range
+
+Format = Literal["float32", "bf16", "int8", "int4", "mxfp4"]
+
+LANES = 16  # a panel holds this many rows of a matrix side by side
+BLOCK = 64  # both sides of a matrix are padded to a multiple of this
+PAGE_TOKENS = 64
+SLICE_BYTES: dict[Format, int] = {"float32": 4096, "bf16": 2048, "int8": 1056, "int4": 576, "mxfp4": 576}  # 16 by 64
+
+
+def round_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+def dtype_for(precision: Precision) -> Dtype:
+    """Return the type of the residual, the cache and the wire."""
+    return "float32" if precision == "float32" else "bf16"
+
+
+def format_for(part: Part, precision: Precision) -> Format:
+    if part.copies[0][0].scales is not None:
+        return "mxfp4"
+    if part.kind == "vector" or precision == "float32":
+        return "float32"
+    if part.role in ("router", "positions"):  # small, and an error here is costly
+        return "bf16"
+    if part.role in ("embedding", "head") and precision == "int4":
+        return "int8"
+    return precision
+
+
+def part_bytes(part: Part, precision: Precision) -> int:
+    if part.kind == "vector":
+        return len(part.copies) * round_up(part.rows, BLOCK) * 4
+    slices = round_up(part.rows, BLOCK) // LANES * (round_up(part.columns, BLOCK) // BLOCK)
+    return len(part.copies) * slices * SLICE_BYTES[format_for(part, precision)]
+
+
+def unit_bytes(spec: ModelSpec, unit: str, precision: Precision) -> int:
+    return sum(part_bytes(part, precision) for part in parts_of(spec, unit))
+
+
+def weight_bytes(spec: ModelSpec, layers: Range, precision: Precision) -> int:
+    return sum(unit_bytes(spec, unit, precision) for unit in units_for(spec, layers))
+
+
+def kv_token_bytes(spec: ModelSpec, precision: Precision) -> int:
+    """Return what one layer's keys and values take for one token."""
+    return 2 * spec.kv_heads * round_up(spec.head_dim, LANES) * VALUE_BYTES[dtype_for(precision)]
