@@ -1,0 +1,52 @@
+"""The `layerswarm` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import io
+import os
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from layerswarm.cli import cache, chat, fingerprint, node, sim, status
+from layerswarm.cli.console import show_logs
+from layerswarm.protocol.errors import SwarmError
+
+_NODE_PACKAGES = {"numba", "llvmlite", "torch"}
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (sim.sim, node.node, chat.chat, status.status, fingerprint.fingerprint):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"layerswarm {metadata.version('layerswarm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    verbose: Annotated[bool, typer.Option("--verbose", envvar="LAYERSWARM_VERBOSE", help="Log in detail.")] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run a language model that is too big for one machine on the machines of friends or volunteers."""
+    show_logs(verbose)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses NumPy's BLAS, whose threads cost memory
+    try:
+        app(prog_name="layerswarm")
+    except SwarmError as error:
+        sys.exit(f"Error: {error}")
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _NODE_PACKAGES:
+            raise
+        sys.exit('Error: Running layers needs the [node] extra. In layerswarm\'s folder: pip install ".[node]"')
+    except OSError as error:
+        sys.exit(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}.")

@@ -1,0 +1,145 @@
+"""`layerswarm chat`."""
+
+import asyncio
+import logging
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from layerswarm.cli import options
+from layerswarm.cli.console import track
+from layerswarm.cli.options import option
+from layerswarm.cli.text import format_route, print_answer
+from layerswarm.model.cache import resolve_cache
+from layerswarm.protocol.errors import LocalError, SwarmError, printable
+
+if TYPE_CHECKING:
+    from layerswarm.client import Stream, Swarm
+    from layerswarm.client.options import Options
+
+log = logging.getLogger(__name__)
+
+
+def chat(
+    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Without one, hold a conversation.")] = None,
+    model: Annotated[str | None, option("--model", "A hub name or a folder (default: the swarm's).", "MODEL")] = None,
+    join: options.Join = None,
+    system: Annotated[str | None, option("--system", "A system message.", "TEXT")] = None,
+    max_tokens: Annotated[int | None, option("--max-tokens", "The longest answer.", "N")] = None,
+    temperature: options.Temperature = 0.7,
+    top_p: Annotated[float | None, option("--top-p", "Sample among the likeliest tokens up to P.", "P")] = None,
+    top_k: Annotated[int | None, option("--top-k", "Sample among the K likeliest tokens.", "K")] = None,
+    seed: options.Seed = None,
+    wait: Annotated[float, option("--wait", "How long to wait for missing layers.", "SECONDS")] = 10,
+    min_precision: Annotated[options.PrecisionName | None, option("--min-precision", "Use no node below this.")] = None,
+    show_route: Annotated[bool, option("--show-route", "After each answer, print its route and speed.")] = False,
+    home: options.Home = None,
+) -> None:
+    """Ask the swarm. Every node on the route sees the prompt and the answer."""
+    from layerswarm.client import Swarm
+
+    if prompt is not None and not prompt.strip():
+        raise LocalError("The prompt is empty.")
+    chosen: Options = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "seed": seed,
+    }
+    model = model or asyncio.run(_find_model(join or [], home))
+    lowest = min_precision.value if min_precision else None
+    with Swarm(model, join or [], wait=wait, min_precision=lowest, home=home, track=track) as swarm:
+        conversation = _Conversation(swarm, system, chosen, show_route)
+        if prompt is not None:
+            conversation.answer(prompt)
+        elif sys.stdin.isatty():
+            conversation.hold_at_terminal()
+        else:
+            for line in filter(str.strip, sys.stdin):
+                conversation.answer(line.strip().removeprefix("\ufeff"))
+
+
+class _Conversation:
+    def __init__(self, swarm: "Swarm", system: str | None, chosen: "Options", show_route: bool) -> None:
+        self._swarm, self._options, self._show_route = swarm, chosen, show_route
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._messages = list(self._opening)
+        if not swarm.tokenizer.template.exists:
+            log.info("This model has no chat template, so it continues each prompt as plain text.")
+
+    def _start(self, prompt: str) -> "Stream":
+        if not self._swarm.tokenizer.template.exists:
+            return self._swarm.generate(prompt, **self._options)
+        return self._swarm.chat([*self._messages, {"role": "user", "content": prompt}], **self._options)
+
+    def answer(self, prompt: str) -> None:
+        times = [time.perf_counter()]
+        with self._start(prompt) as stream:
+            try:
+                for token in stream:
+                    times.append(time.perf_counter())
+                    print_answer(token.text)
+            finally:
+                if len(times) > 1:
+                    print(flush=True)
+                    self._messages += [
+                        {"role": "user", "content": prompt},
+                        {"role": "assistant", "content": stream.text},
+                    ]
+        if self._show_route:
+            rate = (len(times) - 2) / max(times[-1] - times[1], 1e-9)
+            log.info(
+                "%s; first token after %.2f s, then %.1f a second.",
+                format_route(stream.route),
+                times[1] - times[0],
+                rate,
+            )
+
+    def hold_at_terminal(self) -> None:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing and history)
+        log.info("Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit leaves.")
+        while True:
+            try:
+                prompt = input("> ").strip()
+            except EOFError:
+                prompt = "/exit"
+            if prompt == "/exit":
+                return
+            if prompt == "/clear":
+                self._messages = list(self._opening)
+            elif prompt:
+                try:
+                    self.answer(prompt)
+                except KeyboardInterrupt:
+                    continue
+                except SwarmError as error:
+                    log.error("Error: %s", error)
+
+
+async def _find_model(join: list[str], home: Path | None) -> str:
+    """Return the swarm's one model whose small files the hub or its cache has."""
+    from layerswarm.client.connection import joined
+    from layerswarm.client.survey import survey
+    from layerswarm.model.checkpoint import is_on_hub
+
+    async with joined(join, home) as connection:
+        models = await survey(connection)
+    if not models:
+        raise LocalError("The swarm serves no model. Start a node with: layerswarm node MODEL --join ADDRESS")
+    cache, served = resolve_cache(None, home), [each for each in models if not each.missing()] or models
+    names = sorted({each.name for each in served[:20] if is_on_hub(each.name, each.fingerprint.config, cache)})
+    if len(names) == 1:
+        return names[0]
+    listed = ", ".join(printable(name, 100) for name in names or sorted({each.name for each in served}))
+    if names:
+        raise LocalError(f"The swarm serves several models: {listed}. Choose one with --model.")
+    raise LocalError(
+        f"The swarm serves {listed}, whose tokenizer is not on the hub. "
+        "Give --model FOLDER; the folder needs the model's config and tokenizer, but no weights."
+    )

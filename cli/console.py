@@ -1,0 +1,68 @@
+"""Logs and progress, on standard error."""
+
+import logging
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from layerswarm.model.progress import Advance
+from layerswarm.protocol.units import format_size
+
+PLAIN_PROGRESS_S = 2.0
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)  # looked up now, since a progress bar redirects it
+
+
+def show_logs(verbose: bool) -> None:
+    logger = logging.getLogger("layerswarm")
+    logger.handlers = [_StandardError()]
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+    logging.getLogger("huggingface_hub").setLevel(logging.INFO if verbose else logging.ERROR)
+
+
+@contextmanager
+def track(title: str, total_bytes: int) -> Iterator[Advance]:
+    """Show a progress bar, or plain lines when standard error is not a terminal."""
+    with (_bar if sys.stderr.isatty() else _lines)(title, total_bytes) as advance:
+        yield advance
+
+
+@contextmanager
+def _bar(title: str, total_bytes: int) -> Iterator[Advance]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
+    shown = progress.TextColumn("{task.description}"), *columns, progress.TimeRemainingColumn()
+    with progress.Progress(*shown, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=total_bytes)
+        yield lambda size_bytes: bar.advance(task, size_bytes)
+
+
+@contextmanager
+def _lines(title: str, total_bytes: int) -> Iterator[Advance]:
+    done_bytes, lock, over = 0, threading.Lock(), threading.Event()
+
+    def advance(size_bytes: int) -> None:
+        nonlocal done_bytes
+        with lock:
+            done_bytes = min(total_bytes, done_bytes + size_bytes)
+
+    def show() -> None:
+        print(f"{title}: {format_size(done_bytes)} of {format_size(total_bytes)}", file=sys.stderr, flush=True)
+
+    def keep_showing() -> None:
+        while not over.wait(PLAIN_PROGRESS_S):
+            show()
+
+    show()
+    threading.Thread(target=keep_showing, daemon=True).start()
+    try:
+        yield advance
+    finally:
+        over.set()
+    show()

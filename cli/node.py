@@ -1,0 +1,116 @@
+"""`layerswarm node`."""
+
+import asyncio
+import os
+import signal
+import threading
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from layerswarm.cli import options
+from layerswarm.cli.console import track
+from layerswarm.cli.options import option
+from layerswarm.model.cache import resolve_cache
+from layerswarm.protocol.address import DEFAULT_PORT, Address
+from layerswarm.protocol.errors import LocalError, printable
+from layerswarm.protocol.home import resolve_home
+from layerswarm.protocol.units import format_ranges, parse_range, parse_size
+
+if TYPE_CHECKING:
+    from layerswarm.node.daemon import Ready
+    from layerswarm.node.settings import Settings
+
+
+class BackendName(StrEnum):
+    kernels = "kernels"
+    torch = "torch"
+
+
+def node(
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="A Hugging Face name, NAME@REVISION or a folder.")
+    ] = None,
+    layers: Annotated[str | None, option("--layers", "Serve layers A to B-1 (default: all).", "A:B")] = None,
+    name: Annotated[str | None, option("--name", "The name under which the model is offered.", "NAME")] = None,
+    precision: options.Precision = options.PrecisionName.bf16,
+    memory: Annotated[str | None, option("--memory", "The most that the whole process may use.", "8GB")] = None,
+    context: Annotated[int | None, option("--context", "The longest stream to hold, in tokens.", "N", min=1)] = None,
+    threads: options.Threads = None,
+    device: Annotated[str, option("--device", "Where to compute.", "auto|cpu")] = "auto",
+    backend: Annotated[BackendName | None, option("--backend", "Default: torch for float32, else kernels.")] = None,
+    listen: Annotated[str, option("--listen", "Port 0 is any free port.", "HOST:PORT")] = f"0.0.0.0:{DEFAULT_PORT}",
+    announce: Annotated[str | None, option("--announce", "The address that others dial.", "HOST:PORT")] = None,
+    join: options.Join = None,
+    home: options.Home = None,
+    cache: options.Cache = None,
+    idle_timeout: Annotated[float, option("--idle-timeout", "Drop a silent client's session.", "SECONDS", min=1)] = 30,
+    exit_with_stdin: Annotated[bool, option("--exit-with-stdin", "Stop when standard input closes.")] = False,
+) -> None:
+    """Serve layers of a model to the swarm. Without a model, only help peers to find each other."""
+    from layerswarm.node.addresses import is_wildcard
+    from layerswarm.node.settings import Serving, Settings
+
+    if device not in ("auto", "cpu"):
+        raise LocalError(f"This version computes only on the CPU, not on '{printable(device)}'. Use --device cpu.")
+    if model is None and layers is not None:
+        raise LocalError("--layers needs a model: layerswarm node MODEL --layers A:B")
+    announced = Address.parse(announce) if announce else None
+    if announced is not None and is_wildcard(announced.host):
+        raise LocalError(f"Nobody can dial {announced.host}. Give --announce the address that others reach you at.")
+    serving = None
+    if model is not None:
+        serving = Serving(
+            model=model,
+            cache=resolve_cache(cache, home),
+            layers=None if layers is None else parse_range(layers),
+            name=name,
+            precision=precision.value,
+            backend=backend.value if backend else None,
+            memory_bytes=None if memory is None else parse_size(memory),
+            context=context,
+            threads=threads or options.default_threads(),
+            idle_timeout_s=idle_timeout,
+        )
+    settings = Settings(serving, Address.parse(listen), announced, [Address.parse(each) for each in join or ()])
+    asyncio.run(_serve(settings, resolve_home(home), exit_with_stdin))
+
+
+def _print_ready(ready: "Ready") -> None:
+    print(f"ready {ready.address}" + (f" layers {format_ranges(ready.layers)}" if ready.layers else ""), flush=True)
+
+
+async def _serve(settings: "Settings", home: Path, exit_with_stdin: bool) -> None:
+    from layerswarm.node.daemon import Node
+    from layerswarm.protocol.host import real_host
+    from layerswarm.protocol.keystore import node_identity
+
+    with node_identity(home) as identity:
+        host, loop = real_host(identity), asyncio.get_running_loop()
+        try:
+            serving = asyncio.create_task(Node(settings, host, track).run(_print_ready))
+        except BaseException:
+            await host.network.close()
+            raise
+
+        def stop(*_: object) -> None:
+            for each in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(each, signal.SIG_DFL)  # a second signal ends the process at once
+            loop.call_soon_threadsafe(serving.cancel)
+
+        def stop_when_stdin_closes() -> None:
+            with suppress(OSError):
+                while os.read(0, 4096):
+                    pass
+            with suppress(RuntimeError):  # the node has already stopped
+                loop.call_soon_threadsafe(serving.cancel)
+
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, stop)
+        if exit_with_stdin:
+            threading.Thread(target=stop_when_stdin_closes, daemon=True).start()
+        with suppress(asyncio.CancelledError):
+            await serving

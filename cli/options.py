@@ -1,0 +1,39 @@
+"""Options that several commands share. Each can also be set as LAYERSWARM_<OPTION>."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def option(flag: str, help: str, metavar: str | None = None, **settings: Any) -> Any:
+    variable = "LAYERSWARM_" + flag.removeprefix("--").replace("-", "_").upper()
+    return typer.Option(flag, help=help, metavar=metavar, envvar=variable, show_envvar=False, **settings)
+
+
+class PrecisionName(StrEnum):
+    bf16 = "bf16"
+    int8 = "int8"
+    int4 = "int4"
+    float32 = "float32"
+
+
+Join = Annotated[list[str] | None, option("--join", "Any node of the swarm. May be repeated.", "HOST:PORT")]
+Home = Annotated[Path | None, option("--home", "The folder for identities and downloaded layers.", "DIR")]
+Cache = Annotated[Path | None, option("--cache", "The folder for downloaded layers, if not in --home.", "DIR")]
+Json = Annotated[bool, option("--json", "Print one JSON object.")]
+Precision = Annotated[PrecisionName, option("--precision", "How weights are held. Lower is smaller and faster.")]
+Threads = Annotated[
+    int | None, option("--threads", "Threads that compute (default: one per core).", "N", min=1, max=512)
+]
+Temperature = Annotated[float, option("--temperature", "0 always takes the likeliest token.", "T")]
+Seed = Annotated[int | None, option("--seed", "The same seed gives the same answer.", "N")]
+
+
+def default_threads() -> int:
+    import psutil
+
+    allowed = psutil.Process().cpu_affinity() if hasattr(psutil.Process, "cpu_affinity") else None
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, len(allowed)) if allowed else cores

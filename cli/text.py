@@ -1,0 +1,17 @@
+"""Printing what models and peers wrote."""
+
+import re
+import sys
+
+from layerswarm.routing.route import Hop
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def print_answer(text: str) -> None:
+    """The last hop chooses the tokens, so they may not steer a terminal."""
+    print(_CONTROLS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def format_route(route: list[Hop]) -> str:
+    return " -> ".join(map(str, route))

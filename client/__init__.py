@@ -1,0 +1,26 @@
+"""Use a swarm from Python. Every node on a stream's route sees its prompt and its answer."""
+
+from layerswarm.client.async_swarm import AsyncSwarm
+from layerswarm.client.errors import BusyError, ContextLengthError, NoRouteError
+from layerswarm.client.stream import AsyncStream, Token
+from layerswarm.client.swarm import Stream, Swarm
+from layerswarm.client.watch import Timing
+from layerswarm.dht.kademlia import JoinError
+from layerswarm.protocol.errors import LocalError, SwarmError
+from layerswarm.routing.route import Hop
+
+__all__ = [
+    "AsyncStream",
+    "AsyncSwarm",
+    "BusyError",
+    "ContextLengthError",
+    "Hop",
+    "JoinError",
+    "LocalError",
+    "NoRouteError",
+    "Stream",
+    "Swarm",
+    "SwarmError",
+    "Timing",
+    "Token",
+]

@@ -1,0 +1,137 @@
+"""The nodes that serve one model, as far as they have answered this client lately."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+
+from layerswarm.client.connection import Connection
+from layerswarm.protocol.errors import LocalError, PeerError, printable
+from layerswarm.protocol.identity import short
+from layerswarm.protocol.link import Link
+from layerswarm.protocol.messages import Contact, Offer
+from layerswarm.protocol.patience import Patience
+from layerswarm.protocol.tasks import Tasks
+from layerswarm.routing.cost import Server
+
+log = logging.getLogger(__name__)
+
+FRESH_S = 5.0  # an older view is still used, and renewed in the background
+STALE_S = 60.0  # an older view is renewed first
+AVOID_S = 30.0
+MAX_PROBES = 256
+
+
+def choose_weights(offers: Mapping[str, Offer], name: str) -> str | None:
+    """For a client that cannot hash the weights: the only ones on offer, or the only ones under its model's name."""
+    labels = sorted({(offer.fingerprint.weights, offer.name) for offer in offers.values()})
+    for choices in ({weights for weights, _ in labels}, {weights for weights, label in labels if label == name}):
+        if len(choices) == 1:
+            return choices.pop()
+    if not labels:
+        return None
+    listed = ", ".join(f"{weights[:12]} (named {printable(label, 80)})" for weights, label in labels[:10])
+    raise LocalError(
+        f"The swarm serves several sets of weights that fit {name}: {listed}. "
+        "Name the model by its hub name, or by a folder that holds its weights or its manifest."
+    )
+
+
+class Directory:
+    def __init__(self, connection: Connection, name: str, config_key: str, weights: str | None) -> None:
+        self.name, self.config_key, self.weights = name, config_key, weights
+        self.problems: dict[str, tuple[Offer, str]] = {}  # why nodes that are on offer cannot be used
+        self._connection = connection
+        self._live: dict[str, Server] = {}
+        self._avoided: dict[str | tuple[str, str], float] = {}  # peers and pairs of peers, until when
+        self._probes: dict[str, asyncio.Task[bool]] = {}
+        self._refresh: asyncio.Task[None] | None = None
+        self._refreshed_at = float("-inf")
+        self._tasks = Tasks()
+        self._now = asyncio.get_running_loop().time
+        connection.peers.on_link_closed(self._forget)
+
+    def servers(self) -> list[Server]:
+        if self.weights is None:
+            self.weights = choose_weights({peer: each.offer for peer, each in self._live.items()}, self.name)
+        return [server for server in self._live.values() if server.offer.fingerprint.weights == self.weights]
+
+    def avoid(self, peer_id: str) -> None:
+        """Do not use a node until it answers again, and for a while only if there is no other."""
+        self._avoided[peer_id] = self._now() + AVOID_S
+        self._live.pop(peer_id, None)
+        self._connection.dht.suspect(peer_id)
+
+    def avoid_pair(self, sender: str, receiver: str) -> None:
+        self._avoided[sender, receiver] = self._now() + AVOID_S
+
+    def avoided(self) -> tuple[set[str], set[tuple[str, str]]]:
+        self._avoided = {key: until for key, until in self._avoided.items() if until > self._now()}
+        peers = {key for key in self._avoided if isinstance(key, str)}
+        return peers, {key for key in self._avoided if not isinstance(key, str)}
+
+    def _forget(self, link: Link) -> None:
+        if self._connection.peers.open_link(link.peer_id) is None:
+            self._live.pop(link.peer_id, None)
+
+    async def ensure_recent(self) -> None:
+        if self._now() - self._refreshed_at > STALE_S:
+            await self.refresh()
+        self.refresh_if_older(FRESH_S)
+
+    def refresh_if_older(self, age_s: float) -> None:
+        if self._now() - self._refreshed_at > age_s:
+            self._start_refresh()
+
+    async def refresh(self) -> None:
+        await asyncio.shield(self._start_refresh())
+
+    async def wait_for_dawdlers(self) -> None:
+        """Give nodes that are merely far away the time to answer."""
+        if probes := [probe for peer_id, probe in self._probes.items() if peer_id not in self._avoided]:
+            await asyncio.wait(probes)
+
+    def _start_refresh(self) -> asyncio.Task[None]:
+        if self._refresh is None or self._refresh.done():
+            self._refresh = self._tasks.spawn(self._look_around())
+        return self._refresh
+
+    async def _look_around(self) -> None:
+        known = {peer_id: server.offer for peer_id, server in self._live.items()}
+        offers = known | await self._connection.find_offers(self.config_key)
+        self.problems = {peer_id: problem for peer_id, problem in self.problems.items() if peer_id in offers}
+        patience, (avoided, _) = Patience[str, bool](), self.avoided()
+        for peer_id in self._connection.rng.sample(list(offers), min(len(offers), MAX_PROBES)):
+            if peer_id not in self._probes:
+                self._probes[peer_id] = self._tasks.spawn(self._probe(peer_id, offers[peer_id]))
+            patience.add(peer_id, self._probes[peer_id], suspect=peer_id in avoided)
+        while patience.is_waiting:
+            for dawdler in (await patience.wait())[1]:
+                self._live.pop(dawdler, None)  # its probe puts it back, if it does answer
+        self._refreshed_at = self._now()
+
+    async def _probe(self, peer_id: str, stored: Offer) -> bool:
+        try:
+            description, round_trip_s = await self._connection.describe(Contact(peer_id, stored.addresses))
+        except PeerError as error:
+            self._live.pop(peer_id, None)
+            self.problems[peer_id] = stored, str(error)
+            return False
+        finally:
+            del self._probes[peer_id]
+        self._live.pop(peer_id, None)
+        if (offer := description.offer) is None or offer.fingerprint.config != self.config_key:
+            self.problems.pop(peer_id, None)
+        elif self.weights not in (None, offer.fingerprint.weights):
+            problem = f"has other weights: {offer.fingerprint.weights[:12]}, where ours are {self.weights:.12}"
+            if self.problems.get(peer_id, (offer, ""))[1] != problem:
+                log.warning("Node %s will not be used. It %s.", short(peer_id), problem)
+            self.problems[peer_id] = offer, problem
+        elif offer.state != "serving":
+            self.problems[peer_id] = offer, f"is {offer.state}"
+        else:
+            self.problems.pop(peer_id, None)
+            self._live[peer_id] = Server(peer_id, offer, round_trip_s)
+        return True
+
+    async def close(self) -> None:
+        await self._tasks.close()

@@ -1,0 +1,22 @@
+"""Why a stream could not be served."""
+
+from collections.abc import Sequence
+
+from layerswarm.protocol.errors import LocalError, SwarmError
+from layerswarm.protocol.units import Range
+
+
+class NoRouteError(SwarmError):
+    """No chain of usable nodes covers the model. `missing` lists the uncovered layers."""
+
+    def __init__(self, message: str, missing: Sequence[Range] = ()) -> None:
+        super().__init__(message)
+        self.missing = list(missing)
+
+
+class BusyError(NoRouteError):
+    """The nodes that hold the `missing` layers have no room for a new stream. A later try may succeed."""
+
+
+class ContextLengthError(LocalError):
+    """The prompt is longer than the model, or any route, can hold."""

@@ -1,0 +1,101 @@
+"""Checks on what a caller asks for."""
+
+import math
+import numbers
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import numpy as np
+
+from layerswarm.client.errors import ContextLengthError
+from layerswarm.model.spec import ModelSpec
+from layerswarm.protocol.errors import LocalError, printable
+from layerswarm.protocol.messages import Sampling
+from layerswarm.protocol.tensors import Floats
+
+DEFAULT_TEMPERATURE = 0.7
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+
+
+class Options(TypedDict, total=False):
+    max_tokens: int | None  # None runs to an end token, or to the end of the route's context
+    temperature: float | None  # 0 is greedy
+    top_p: float | None
+    top_k: int | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+
+
+@dataclass(frozen=True)
+class Ending:
+    max_tokens: int | None
+    stops: tuple[str, ...]
+    ignore_eos: bool
+
+
+def check_number(name: str, value: Any, low: float, high: float, *, whole: bool = False) -> Any:
+    kind = numbers.Integral if whole else numbers.Real
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+        bounds = (
+            "" if low == -math.inf else f" of at least {low:g}" if high == math.inf else f" from {low:g} to {high:g}"
+        )
+        raise LocalError(f"{name} must be a {'whole ' * whole}number{bounds}, not {printable(repr(value), 40)}.")
+    return int(value) if whole else float(value)  # type: ignore[arg-type]
+
+
+def read_options(options: Options, rng: random.Random) -> tuple[Sampling, Ending]:
+    if unknown := sorted(set(options) - set(Options.__annotations__)):
+        raise LocalError(f"There is no option {unknown[0]}. The options are {', '.join(Options.__annotations__)}.")
+
+    def number(name: str, default: Any, low: float, high: float, whole: bool = False) -> Any:
+        value = options.get(name)
+        return default if value is None else check_number(name, value, low, high, whole=whole)
+
+    sampling = Sampling(
+        temperature=number("temperature", DEFAULT_TEMPERATURE, 0, 1000),
+        top_k=min(number("top_k", 0, 0, math.inf, whole=True), 2**31 - 1),
+        top_p=max(number("top_p", 1.0, 0, 1), 1e-30),
+        seed=number("seed", rng.getrandbits(63), -math.inf, math.inf, whole=True) % 2**63,
+    )
+    stop = options.get("stop")
+    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+    texts = tuple(each for each in stops if isinstance(each, str) and 0 < len(each) <= MAX_STOP_LENGTH)
+    if len(texts) < len(stops) or len(stops) > MAX_STOPS:
+        raise LocalError(f"stop must be up to {MAX_STOPS} strings, each of 1 to {MAX_STOP_LENGTH} characters.")
+    return sampling, Ending(number("max_tokens", None, 1, math.inf, whole=True), texts, bool(options.get("ignore_eos")))
+
+
+def check_length(tokens: int, spec: ModelSpec) -> None:
+    if not tokens:
+        raise LocalError("The prompt is empty.")
+    if tokens > spec.context:
+        raise ContextLengthError(f"The prompt has {tokens} tokens, but the model's context is {spec.context}.")
+
+
+def read_ids(prompt: Any, spec: ModelSpec) -> list[int]:
+    if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | dict):
+        raise LocalError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
+    ids = list(prompt.tolist() if hasattr(prompt, "tolist") else prompt)
+    check_length(len(ids), spec)
+    for token in ids:
+        if isinstance(token, bool) or not isinstance(token, numbers.Integral):
+            raise LocalError(f"A token id is a whole number, not {printable(repr(token), 40)}.")
+        if not 0 <= int(token) < spec.vocab_size:
+            raise LocalError(f"The token id {token} is outside the vocabulary, which has 0 to {spec.vocab_size - 1}.")
+    return [int(token) for token in ids]
+
+
+def read_activations(x: Any, spec: ModelSpec) -> Floats:
+    try:
+        values = np.array(x, np.float32)
+    except (TypeError, ValueError):
+        values = np.zeros(0, np.float32)
+    if values.ndim != 2 or values.shape[1] != spec.hidden_size:
+        raise LocalError(f"After layer 0 the input is activations of shape [tokens, {spec.hidden_size}].")
+    check_length(len(values), spec)
+    if not np.isfinite(values).all():
+        raise LocalError("The activations hold NaN or infinity.")
+    return np.ascontiguousarray(values)

@@ -1,0 +1,140 @@
+"""Finds one stream a route, again after each failure, and decides how long to wait for one."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import get_args
+
+from layerswarm.client.directory import Directory
+from layerswarm.client.errors import BusyError, ContextLengthError, NoRouteError
+from layerswarm.client.watch import Failure
+from layerswarm.protocol.errors import SwarmError
+from layerswarm.protocol.identity import short
+from layerswarm.protocol.messages import Precision
+from layerswarm.protocol.units import Range, format_ranges
+from layerswarm.routing.cost import Server
+from layerswarm.routing.coverage import missing_ranges
+from layerswarm.routing.route import Hop, Route, choose_route
+
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 1.0
+
+
+@dataclass(frozen=True)
+class Wish:
+    layers: Range
+    expected_tokens: int  # a route that can hold this many is preferred
+    wait_s: float
+    min_precision: Precision | None
+    warm_route: Route = ()  # whose nodes probably hold the start of the prompt
+
+
+class Planner:
+    def __init__(self, directory: Directory, wish: Wish) -> None:
+        self.is_running = False  # the stream has had results, so a want of room may delay it but never end it
+        self._directory, self._wish = directory, wish
+        self._now = asyncio.get_running_loop().time
+        self._banned: set[str] = set()  # for the whole stream
+        self._full: set[str] = set()  # until the next pause
+        self._retried: set[tuple[str, str]] = set()  # links, and sessions that a node lost
+        self._troubles: dict[str, tuple[Hop, str]] = {}
+        self._searches, self._waited_s = 0, 0.0  # since the last result
+
+    def note_progress(self) -> None:
+        self.is_running, self._searches, self._waited_s = True, 0, 0.0
+        self._retried.clear()
+        self._full.clear()
+
+    def note_failure(self, route: Route, failure: Failure) -> bool:
+        """Return whether to try the same route once more."""
+        hop = route[failure.hop]
+        pair = hop.peer_id, route[failure.hop + 1].peer_id if failure.kind == "link" else ""
+        if failure.kind in ("link", "gone") and pair not in self._retried:
+            self._retried.add(pair)
+            return True
+        self._troubles[hop.peer_id] = hop, failure.reason
+        if failure.kind == "link":
+            self._directory.avoid_pair(*pair)
+        elif failure.kind == "full":
+            self._full.add(hop.peer_id)
+        else:
+            self._directory.avoid(hop.peer_id)
+            if failure.kind == "wrong":
+                self._banned.add(hop.peer_id)
+        return False
+
+    async def find(self, before: Route, tokens: int, before_waiting: Callable[[], None]) -> Route:
+        if not before:
+            await self._directory.ensure_recent()
+        route = self._choose(before, tokens, cautious=True)
+        while route is None:
+            began, left_s = self._now(), self._wish.wait_s - self._waited_s
+            if self._searches:
+                error = self._explain(tokens)
+                paused = isinstance(error, BusyError) and self.is_running
+                if isinstance(error, ContextLengthError) or (left_s <= 0 and not paused):
+                    await self._directory.wait_for_dawdlers()
+                    if route := self._choose(before, tokens, cautious=True):
+                        return route
+                    raise error
+                before_waiting()
+                pause_s = min(LONGEST_PAUSE_S, FIRST_PAUSE_S * self._searches)
+                await asyncio.sleep(pause_s if paused else min(pause_s, left_s))
+                self._full.clear()
+            else:
+                paused = False
+            self._searches += 1
+            await self._directory.refresh()
+            route = self._choose(before, tokens, cautious=True) or self._choose(before, tokens, cautious=False)
+            self._waited_s += 0 if paused else self._now() - began
+        return route
+
+    def _allowed(self, tokens: int) -> list[Server]:
+        lowest = PRECISIONS.index(self._wish.min_precision or PRECISIONS[0])
+        return [
+            server
+            for server in self._directory.servers()
+            if server.peer_id not in self._banned
+            and server.offer.context >= tokens
+            and PRECISIONS.index(server.offer.precision) >= lowest
+        ]
+
+    def _choose(self, before: Route, tokens: int, *, cautious: bool) -> Route | None:
+        peers, pairs = self._directory.avoided() if cautious else (set(), set())
+        kept = {hop.peer_id for hop in before}
+        usable = [server for server in self._allowed(tokens) if server.peer_id not in peers | self._full]
+        roomy = [s for s in usable if s.offer.context >= self._wish.expected_tokens or s.peer_id in kept]
+        layers, earlier = self._wish.layers, before or self._wish.warm_route
+        return choose_route(roomy, layers, earlier, pairs) or choose_route(usable, layers, earlier, pairs)
+
+    def _gaps(self, servers: Iterable[Server]) -> list[Range]:
+        return missing_ranges(((each.offer.start, each.offer.stop) for each in servers), self._wish.layers)
+
+    def _explain(self, tokens: int) -> SwarmError:
+        name, allowed = self._directory.name, self._allowed(tokens)
+        missing = self._gaps(allowed)
+        if missing and not self.is_running and not self._gaps(self._allowed(0)):
+            contexts = {server.offer.context for server in self._allowed(0)}
+            most = max(context for context in contexts if not self._gaps(self._allowed(context)))
+            return ContextLengthError(f"The prompt has {tokens} tokens, but the swarm's nodes hold at most {most}.")
+        if not missing and (full := self._gaps(each for each in allowed if each.peer_id not in self._full)):
+            return BusyError(f"The nodes with layers {format_ranges(*full)} of {name} are full. Try again soon.", full)
+        missing = missing or sorted({hop.layers for hop, _ in self._troubles.values()})
+        reasons = "".join(
+            f" Node {short(peer)} {why}." for peer, why in list(self._reasons(missing, tokens).items())[:5]
+        )
+        start = f"layerswarm node {name} --layers {format_ranges(*missing[:1])}"
+        return NoRouteError(
+            f"No usable node serves layers {format_ranges(*missing)} of {name}.{reasons} To add one: {start}", missing
+        )
+
+    def _reasons(self, missing: list[Range], tokens: int) -> dict[str, str]:
+        """Say, for each node that holds missing layers, why it is of no use."""
+        known = {peer: ((o.start, o.stop), why) for peer, (o, why) in self._directory.problems.items()}
+        allowed = {server.peer_id for server in self._allowed(tokens)}
+        for server in (each for each in self._directory.servers() if each.peer_id not in allowed):
+            offer = server.offer
+            why = f"holds only {offer.context} tokens" if offer.context < tokens else f"runs at {offer.precision}"
+            known[server.peer_id] = (offer.start, offer.stop), why
+        known |= {peer: (hop.layers, why) for peer, (hop, why) in self._troubles.items()}
+        return {peer: why for peer, ((a, b), why) in known.items() if any(a < y and x < b for x, y in missing)}

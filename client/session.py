@@ -1,0 +1,99 @@
+"""A request's life across failures: route, run an epoch, and start the next when something fails."""
+
+import asyncio
+import itertools
+import logging
+
+from layerswarm.client.connection import Connection
+from layerswarm.client.directory import Directory
+from layerswarm.client.epoch import Epoch, Request
+from layerswarm.client.planner import Planner, Wish
+from layerswarm.client.watch import Failure, Timing
+from layerswarm.protocol import messages as m
+from layerswarm.protocol.link import Link
+from layerswarm.routing.route import Route
+
+log = logging.getLogger(__name__)
+
+_SPARES_AGE_S = 15.0  # a running stream keeps its view of the spares at least this fresh
+
+
+class Switchboard:
+    """Hands what nodes say to the session that it is about."""
+
+    def __init__(self, connection: Connection, directory: Directory, timing: Timing) -> None:
+        self.connection, self.directory, self.timing = connection, directory, timing
+        self.epochs: dict[bytes, Epoch] = {}
+        for kind in (m.Progress, m.Results, m.Step, m.Failed):
+            connection.peers.handle(kind, self._deliver)
+        connection.peers.on_link_closed(self._link_closed)
+
+    def _deliver(self, link: Link, message: m.HopMessage) -> None:
+        if (epoch := self.epochs.get(message.key.session)) is not None:
+            epoch.hear(link, message)
+
+    def _link_closed(self, link: Link) -> None:
+        for epoch in self.epochs.values():
+            if link in epoch.links:
+                epoch.end()
+
+
+class Session:
+    def __init__(self, switchboard: Switchboard, request: Request, wish: Wish) -> None:
+        self.request = request
+        self.route: Route = ()
+        self.failovers = 0
+        self._switchboard = switchboard
+        self._id = switchboard.connection.rng.randbytes(16)
+        self._planner = Planner(switchboard.directory, wish)
+        self._opened: dict[tuple[str, m.HopKey], Link] = {}
+        self._now = asyncio.get_running_loop().time
+
+    def carry_tokens(self) -> None:
+        if (epoch := self._switchboard.epochs.get(self._id)) is not None:
+            epoch.carry_tokens()
+
+    async def run(self) -> None:
+        board, request, planner, began = self._switchboard, self.request, self._planner, self._now()
+        try:
+            self.route, redial = await planner.find((), len(request.ids), self._close_hops), None
+            for number in itertools.count():
+                epoch = Epoch(board.connection.peers, request, self.route, self._id, number, board.timing)
+                board.epochs[self._id], delivered = epoch, request.delivered
+                age_s = self._now() - began if planner.is_running else 0.0
+                try:
+                    failure = await epoch.run(age_s, redial, lambda: board.directory.refresh_if_older(_SPARES_AGE_S))
+                finally:
+                    hops = zip(epoch.route, epoch.keys, epoch.links, strict=False)
+                    self._opened |= {(hop.peer_id, key): link for hop, key, link in hops}
+                if failure is None:
+                    return
+                if request.delivered > delivered:
+                    planner.note_progress()
+                await self._recover(failure)
+                redial = failure.hop if failure.kind == "link" and self.route == epoch.route else None
+        finally:
+            board.epochs.pop(self._id, None)
+            self._close_hops()
+
+    async def _recover(self, failure: Failure) -> None:
+        old, hop = self.route, self.route[failure.hop]
+        if self._planner.note_failure(old, failure):
+            log.info("Node %s %s. Trying the same route again.", hop, failure.reason)
+            self.failovers += 1
+            return
+        self.route = await self._planner.find(old, len(self.request.ids), self._close_hops)
+        self._close_hops(keep=self.route)
+        if failure.kind == "full" and (self.route == old or not self._planner.is_running):
+            return
+        self.failovers += 1
+        gone = "".join(f", and {each} is out too" for each in old if each not in (*self.route, hop))
+        new = " and ".join(str(each) for each in self.route if each not in old) or "the same route"
+        log.warning("Node %s %s%s. Going on with %s.", hop, failure.reason, gone, new)
+
+    def _close_hops(self, keep: Route = ()) -> None:
+        """What a closed hop computed stays in its node's prefix cache for as long as there is room."""
+        kept = {(hop.peer_id, hop.layers) for hop in keep}
+        for peer_id, key in list(self._opened):
+            if (peer_id, (key.start, key.stop)) not in kept:
+                self._opened.pop((peer_id, key)).send(m.Close(key, 0))

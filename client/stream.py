@@ -1,0 +1,143 @@
+"""An answer as it is generated."""
+
+import asyncio
+from collections import deque
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from layerswarm.client.options import Ending
+from layerswarm.client.session import Session
+from layerswarm.model.tokenizer import StopStrings, Tokenizer
+from layerswarm.protocol.errors import SwarmError
+from layerswarm.routing.route import Hop
+
+FinishReason = Literal["stop", "length", "closed"]
+
+READ_AHEAD = 2  # tokens; nodes do not work far ahead of a reader who has paused
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    text: str  # empty while held back
+    logprob: float  # under the model's own distribution
+
+
+class Generation:
+    """Turns a session's tokens into text, and decides when the answer ends."""
+
+    def __init__(self, session: Session, tokenizer: Tokenizer, ending: Ending) -> None:
+        self.session = session
+        self.prompt_tokens = len(session.request.ids)
+        self.unread: deque[Token] = deque()
+        self.finish_reason: FinishReason | None = None
+        self.error: BaseException | None = None
+        self.has_news = asyncio.Event()
+        self._ending = ending
+        self._end_ids = frozenset() if ending.ignore_eos else tokenizer.end_ids
+        self._decoder, self._stops = tokenizer.decoder(session.request.ids), StopStrings(ending.stops)
+        session.request.on_token = self._take
+
+    async def run(self) -> None:
+        try:
+            await self.session.run()
+        except Exception as error:  # the reader gets it
+            self.error = error
+
+    def _take(self, token: int, logprob: float) -> None:
+        held, ended = len(self.session.request.ids), token in self._end_ids
+        context = min(hop.server.offer.context for hop in self.session.route)
+        last = ended or held > context or held - self.prompt_tokens == self._ending.max_tokens
+        text = "" if ended else self._decoder.step(token)
+        text = self._stops.feed(text + self._decoder.release() if last else text)
+        if last or self._stops.matched:
+            text += self._stops.release()
+            self.finish_reason = "stop" if ended or self._stops.matched else "length"
+            self.session.request.is_finished = True
+        self.unread.append(Token(token, text, logprob))
+        self.has_news.set()
+        self.go_on()
+
+    def go_on(self) -> None:
+        if self.finish_reason is None and len(self.unread) <= READ_AHEAD:
+            self.session.carry_tokens()
+
+
+class AsyncStream:
+    """Iterate over it for tokens. Awaiting it waits for the first token, and raises if there will be none."""
+
+    def __init__(self, generation: Generation, task: asyncio.Task[None]) -> None:
+        self._generation, self._task = generation, task
+        self._texts: list[str] = []
+        self._closed = False
+        task.add_done_callback(lambda _: generation.has_news.set())
+
+    @property
+    def text(self) -> str:
+        """The text of the tokens read so far."""
+        return "".join(self._texts)
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return "closed" if self._closed else None if self._generation.unread else self._generation.finish_reason
+
+    @property
+    def failovers(self) -> int:
+        return self._generation.session.failovers
+
+    @property
+    def route(self) -> list[Hop]:
+        return list(self._generation.session.route)
+
+    @property
+    def seed(self) -> int:
+        return self._generation.session.request.sampling.seed
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._generation.prompt_tokens
+
+    async def _wait_for_token(self) -> Self:
+        generation = self._generation
+        while not generation.unread and not self._task.done():
+            generation.has_news.clear()
+            await generation.has_news.wait()
+        if not generation.unread and self.finish_reason is None:
+            raise generation.error or SwarmError("The swarm was closed before the answer ended.")
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._wait_for_token().__await__()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Token:
+        await self._wait_for_token()
+        if not self._generation.unread:
+            raise StopAsyncIteration
+        token = self._generation.unread.popleft()
+        self._texts.append(token.text)
+        self._generation.go_on()
+        return token
+
+    async def close(self) -> None:
+        """Stop generating, and free the nodes."""
+        self._closed = self.finish_reason in (None, "closed")
+        self._generation.session.request.is_finished = True
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        self._generation.unread.clear()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __del__(self) -> None:
+        if not self._task.done():
+            with suppress(RuntimeError):  # the loop has closed
+                self._task.get_loop().call_soon_threadsafe(self._task.cancel)

@@ -1,0 +1,185 @@
+"""The client, for programs without asyncio: an `AsyncSwarm` on a thread of its own."""
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, Self, TypeVar, Unpack
+
+from layerswarm.client.async_swarm import AsyncSwarm, Prompt
+from layerswarm.client.connection import Join
+from layerswarm.client.options import Options
+from layerswarm.client.stream import AsyncStream, FinishReason, Token
+from layerswarm.client.watch import Timing
+from layerswarm.model.progress import Track, track_silently
+from layerswarm.model.spec import ModelSpec
+from layerswarm.model.template import Messages
+from layerswarm.model.tokenizer import Tokenizer
+from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.messages import Precision
+from layerswarm.protocol.tensors import Floats
+from layerswarm.protocol.units import Range
+from layerswarm.routing.route import Hop
+
+T = TypeVar("T")
+
+
+class _LoopThread:
+    def __init__(self) -> None:
+        self.is_running = True
+        self._loop, self._stop, self._lock = asyncio.new_event_loop(), asyncio.Event(), threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="layerswarm-client", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._stop.wait())
+
+    def call(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        closed = LocalError("This swarm is closed.")
+        with self._lock:
+            if not self.is_running:
+                raise closed
+            future = asyncio.run_coroutine_threadsafe(start(), self._loop)
+        try:
+            while not concurrent.futures.wait([future], timeout=0.5).done and not future.cancelled():
+                pass  # on Windows, Ctrl-C cannot interrupt an endless wait
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise closed from None
+        finally:
+            future.cancel()
+
+    def stop(self) -> None:
+        with self._lock:
+            if self.is_running:
+                self.is_running = False
+                self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+
+
+class Stream:
+    """Iterate over it for tokens. See `AsyncStream`."""
+
+    def __init__(self, stream: AsyncStream, thread: _LoopThread) -> None:
+        self._stream, self._thread = stream, thread
+
+    @property
+    def text(self) -> str:
+        return self._stream.text
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self._stream.finish_reason
+
+    @property
+    def failovers(self) -> int:
+        return self._stream.failovers
+
+    @property
+    def route(self) -> list[Hop]:
+        return self._stream.route
+
+    @property
+    def seed(self) -> int:
+        return self._stream.seed
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._stream.prompt_tokens
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Token:
+        async def next_token() -> Token | None:
+            return await anext(self._stream, None)
+
+        if self.finish_reason is not None or (token := self._thread.call(next_token)) is None:
+            raise StopIteration
+        return token
+
+    def close(self) -> None:
+        if self._thread.is_running:
+            self._thread.call(self._stream.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Swarm:
+    """See `AsyncSwarm`. It joins the swarm as it is made, and any thread may use it."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        join: Join = (),
+        *,
+        wait: float = 10,
+        min_precision: Precision | None = None,
+        home: str | os.PathLike[str] | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        timing: Timing = Timing(),
+        track: Track = track_silently,
+    ) -> None:
+        self._swarm = AsyncSwarm(
+            model, join, wait=wait, min_precision=min_precision, home=home, cache=cache, timing=timing, track=track
+        )
+        self._thread = _LoopThread()
+        try:
+            self._thread.call(self._swarm.start)
+        except BaseException:
+            self._thread.stop()
+            raise
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self._swarm.spec
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._swarm.tokenizer
+
+    def _stream(self, start: Callable[[], AsyncStream]) -> Stream:
+        async def on_loop() -> Stream:
+            return Stream(start(), self._thread)
+
+        return self._thread.call(on_loop)
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        return self._stream(lambda: self._swarm.generate(prompt, **options))
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Stream:
+        return self._stream(
+            lambda: self._swarm.chat(messages, tools=tools, template_variables=template_variables, **options)
+        )
+
+    def score(self, prompt: Prompt) -> list[float]:
+        return self._thread.call(lambda: self._swarm.score(prompt))
+
+    def forward(self, x: Any, layers: Range | None = None) -> Floats:
+        return self._thread.call(lambda: self._swarm.forward(x, layers))
+
+    def close(self) -> None:
+        try:
+            if self._thread.is_running:
+                self._thread.call(self._swarm.close)
+        finally:
+            self._thread.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,78 @@
+"""Whom to blame when a stream stops moving. It counts heartbeats, and does no I/O."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from layerswarm.protocol.messages import Progress
+
+
+@dataclass(frozen=True)
+class Timing:
+    heartbeat_s: float = 0.5
+    step_timeout_s: float = 3.0  # for a silent node, and for a link that carries nothing
+    stall_timeout_s: float = 20.0  # for a node that holds input and completes no pass
+    queue_timeout_s: float = 180.0  # for a node or link that serves others but never this stream
+
+
+@dataclass(frozen=True)
+class Failure:
+    """`lost`: the node is gone or stuck. `wrong`: it sent nonsense. `link`: it cannot reach the next hop."""
+
+    kind: Literal["lost", "wrong", "link", "full", "gone"]
+    hop: int
+    reason: str
+
+
+class _Stall:
+    """Counts the heartbeats for which a number has stood still while more was due."""
+
+    def __init__(self) -> None:
+        self._value, self.beats = -1, 0
+
+    def note(self, due: bool, value: int) -> int:
+        self.beats = self.beats + 1 if due and value == self._value else 0
+        self._value = value
+        return self.beats
+
+
+class Watch:
+    """Watches one epoch. Counting heartbeats, not seconds, means that a client's own pause blames nobody."""
+
+    def __init__(self, hop_count: int, timing: Timing) -> None:
+        self._timing = timing
+        self._reports: list[Progress | None] = [None] * hop_count
+        self._silent_beats = [0] * hop_count
+        self._stalls: dict[tuple[str, int], _Stall] = {}
+
+    def hear(self, hop: int, report: Progress | None = None) -> None:
+        self._silent_beats[hop] = 0
+        self._reports[hop] = report or self._reports[hop]
+
+    def _stuck(self, name: str, hop: int, due: bool, value: int, timeout_s: float) -> bool:
+        return self._stalls.setdefault((name, hop), _Stall()).note(due, value) * self._timing.heartbeat_s >= timeout_s
+
+    def beat(self, sent: int, delivered: int) -> Failure | None:
+        """Call before each heartbeat, with the positions given to the first hop and those answered by the last."""
+        timing, silences = self._timing, self._silent_beats
+        self._silent_beats = [beats + 1 for beats in silences]
+        for hop, beats in enumerate(silences):
+            if beats * timing.heartbeat_s >= timing.step_timeout_s:
+                return Failure("lost", hop, f"was silent for {timing.step_timeout_s:g} s")
+        reports = [report for report in self._reports if report is not None]
+        if any(silences) or len(reports) < len(self._reports):
+            return None  # an old report could put a frozen node's fault on its link
+        failures = []
+        for hop, report in enumerate(reports):
+            incoming = (reports[hop - 1].computed if hop else sent) > report.received
+            if self._stuck("link", hop, incoming, report.arrivals, timing.step_timeout_s) | self._stuck(
+                "link queue", hop, incoming, report.received, timing.queue_timeout_s
+            ):
+                failures.append(Failure("link" if hop else "lost", max(0, hop - 1), "did not get what was sent"))
+            waiting = report.received > report.computed
+            if self._stuck("node", hop, waiting, report.passes, timing.stall_timeout_s) | self._stuck(
+                "node queue", hop, waiting, report.computed, timing.queue_timeout_s
+            ):
+                failures.append(Failure("lost", hop, "stopped computing"))
+        if self._stuck("results", 0, reports[-1].computed > delivered, delivered, timing.step_timeout_s):
+            failures.append(Failure("lost", len(reports) - 1, "kept its results"))
+        return failures[0] if failures else None

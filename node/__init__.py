@@ -1,0 +1,1 @@
+"""The daemon: it offers layers, holds sessions, and batches their work."""

@@ -1,0 +1,76 @@
+"""How a node divides its memory: the process itself, the weights, and the rest for sessions."""
+
+from dataclasses import dataclass
+
+from layerswarm.model.formats import PAGE_TOKENS, dtype_for, kv_token_bytes, round_up, weight_bytes
+from layerswarm.model.spec import ModelSpec
+from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.messages import Precision
+from layerswarm.protocol.tensors import VALUE_BYTES
+from layerswarm.protocol.units import Range, format_ranges, format_size
+
+PROCESS_BYTES = 230_000_000  # Python, the libraries, the compiled kernels and the links' buffers
+TORCH_BYTES = 300_000_000
+DEFAULT_STREAMS = 16  # without --memory, room for at most this many streams of full length
+_BOOKKEEPING_BYTES = 256  # for each position: its id, its hash, and Python's share of its row
+_PASS_TOKENS, _HEAD_TOKENS = 96, 32
+
+
+@dataclass(frozen=True)
+class Budget:
+    weight_bytes: int
+    working_bytes: int
+    cache_bytes: int
+    context: int  # the longest stream that fits
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.working_bytes + self.cache_bytes
+
+
+def session_bytes(spec: ModelSpec, layers: Range, precision: Precision, tokens: int) -> int:
+    """Return what a hop holds for a stream: keys and values, and each position's input or output."""
+    row_bytes = spec.hidden_size * VALUE_BYTES[dtype_for(precision)]
+    token_bytes = (layers[1] - layers[0]) * kv_token_bytes(spec, precision) + row_bytes + _BOOKKEEPING_BYTES
+    return round_up(tokens, PAGE_TOKENS) * token_bytes
+
+
+def working_bytes(spec: ModelSpec, uses_torch: bool) -> int:
+    mixtures = {layer.experts for layer in spec.layers}
+    mlps = [(each.chosen, each.width) if each else (1, spec.mlp_width) for each in mixtures]
+    row = 14 * spec.hidden_size + 5 * spec.heads * spec.head_dim
+    row += sum(fanout * (4 * width + 3 * spec.hidden_size) for fanout, width in mlps)
+    scratch = 4 * (_PASS_TOKENS * row + _HEAD_TOKENS * spec.vocab_size)
+    return PROCESS_BYTES + scratch + (TORCH_BYTES + scratch) * uses_torch
+
+
+def plan_memory(
+    spec: ModelSpec,
+    layers: Range,
+    precision: Precision,
+    *,
+    uses_torch: bool,
+    limit_bytes: int | None,
+    free_bytes: int,
+    context: int | None,
+) -> Budget:
+    if context is not None and context > spec.context:
+        raise LocalError(f"--context {context} is more than the model's limit of {spec.context} tokens.")
+    weights, working = weight_bytes(spec, layers, precision), working_bytes(spec, uses_torch)
+    longest = context or spec.context
+    least = session_bytes(spec, layers, precision, context or 1)
+    room = (free_bytes if limit_bytes is None else limit_bytes) - weights - working
+    if room < least:
+        have = f"only {format_size(free_bytes)} is free" if limit_bytes is None else "--memory allows less"
+        remedies = (
+            "fewer layers" + ", a lower --precision" * (precision != "int4") + ", a shorter --context" * bool(context)
+        )
+        raise LocalError(
+            f"Layers {format_ranges(layers)} at {precision} need at least "
+            f"{round_up(weights + working + least, 10**6) // 10**6}MB of memory, and {have}. "
+            f"Choose {remedies} or a higher --memory."
+        )
+    if limit_bytes is None:
+        room = max(least, min(room // 2, DEFAULT_STREAMS * session_bytes(spec, layers, precision, longest)))
+    fitting = room // session_bytes(spec, layers, precision, PAGE_TOKENS) * PAGE_TOKENS
+    return Budget(weights, working, room, min(longest, fitting))

@@ -1,0 +1,136 @@
+"""The rules of one hop of one session, without I/O and without tensors. A row is one position's activations."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from layerswarm.protocol.messages import Open, Results
+
+
+class ContradictionError(Exception):
+    """The predecessor sent other ids than the client gave as fact."""
+
+
+@dataclass(frozen=True)
+class Work:
+    position: int
+    ids: list[int]
+    rows: list[bytes]
+    predict: int  # how many of the final positions need the token that follows
+    targets: list[int] | None  # those tokens, when scoring
+
+
+class Hop:
+    def __init__(self, plan: Open) -> None:
+        self.ids: list[int] = []  # of every position received
+        self.digests: list[bytes] = []  # a running hash of the inputs up to each of them
+        self.outputs: list[bytes] = []  # of every position computed
+        self._inputs: list[bytes] = []  # of the positions between
+        self._valid_until: int | None = None  # while work is out: how much of it is still wanted
+        self.open(plan)
+
+    def open(self, plan: Open) -> None:
+        """Enter an epoch. What agrees with the client's ids is kept."""
+        self.plan = plan
+        self._truth = list(plan.ids)  # and, on a last hop, its own samples
+        self._answered = plan.delivered
+        self.sent: int | None = plan.delivered if plan.successor is None else None if plan.epoch else 0
+        self._drop_from(_agreement(self.ids, plan.ids))
+        if self.predicts and self.computed > plan.delivered:  # results were lost on their way to the client
+            self._drop_from(plan.delivered)
+        if plan.key.start == 0:
+            self.receive(0, plan.ids, [b""] * len(plan.ids))
+
+    @property
+    def received(self) -> int:
+        return len(self.ids)
+
+    @property
+    def computed(self) -> int:
+        return len(self.outputs)
+
+    @property
+    def predicts(self) -> bool:
+        return self.plan.successor is None and self.plan.goal != "forward"
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.plan.goal == "generate" and self.computed >= len(self.plan.ids)
+
+    def receive(self, position: int, ids: Sequence[int], rows: Sequence[bytes]) -> None:
+        """Skip what is held with the same ids; from the first id that differs, drop everything and append."""
+        if position > self.received:
+            return  # an earlier step was lost; the client will see that this hop does not advance
+        facts = self.plan.ids[position : position + len(ids)]
+        if tuple(ids[: len(facts)]) != facts:
+            raise ContradictionError
+        if (held := _agreement(self.ids[position : position + len(ids)], ids)) == len(ids):
+            return
+        self._drop_from(position + held)
+        digest = self.digests[-1] if self.digests else b""
+        for token, row in zip(ids[held:], rows[held:], strict=True):
+            digest = hashlib.sha256(digest + token.to_bytes(4, "little") + row).digest()
+            self.digests.append(digest)
+        self.ids += ids[held:]
+        self._inputs += rows[held:]
+
+    def _drop_from(self, position: int) -> None:
+        if position >= self.received:
+            return
+        del self._inputs[max(0, position - self.computed) :]
+        del self.ids[position:], self.digests[position:], self.outputs[position:]
+        if self._valid_until is not None:
+            self._valid_until = min(self._valid_until, position)
+        if self.sent is not None and self.plan.successor is not None:
+            self.sent = min(self.sent, position)
+
+    @property
+    def skippable(self) -> int:
+        """How far the prefix cache may take this hop: through the prompt, but not past a result that is due."""
+        if self._valid_until is not None:
+            return self.computed
+        return min(self.received, self._answered if self.predicts else len(self.plan.ids))
+
+    def skip(self, outputs: Sequence[bytes]) -> None:
+        self.outputs += outputs
+        del self._inputs[: len(outputs)]
+
+    def take_work(self, limit: int) -> Work:
+        position, end = self.computed, min(self.received, self.computed + limit)
+        predict = max(0, end - max(position, self._answered)) if self.predicts else 0
+        following = self.plan.ids[end - predict + 1 : end + 1]
+        # Nothing follows the last position; the client discards its score.
+        targets = [*following, *[0] * (predict - len(following))] if self.plan.goal == "score" else None
+        self._valid_until = end
+        return Work(position, self.ids[position:end], self._inputs[: end - position], predict, targets)
+
+    def finish_work(
+        self, work: Work, rows: Sequence[bytes], ids: Sequence[int], logprobs: Sequence[float]
+    ) -> Results | None:
+        """Keep what was not dropped meanwhile, and return the results that are now due to the client."""
+        valid, self._valid_until = max(0, (self._valid_until or 0) - work.position), None
+        self.skip(rows[:valid])
+        first_predicted, first_due = work.position + len(work.ids) - work.predict, self._answered
+        while ids and first_predicted <= self._answered < min(self.computed, first_predicted + len(ids)):
+            if self.plan.goal == "generate":
+                given = len(self.plan.ids)
+                if self.ids[given : self._answered + 1] != self._truth[given:]:
+                    break  # this position follows a token that we did not sample
+                self._truth.append(ids[self._answered - first_predicted])
+            self._answered += 1
+        if self._answered == first_due:
+            return None
+        due = slice(first_due - first_predicted, self._answered - first_predicted)
+        return Results(self.plan.key, self.plan.epoch, first_due, tuple(ids[due]), tuple(logprobs[due]))
+
+    def take_output(self, limit: int) -> tuple[int, list[int], list[bytes]] | None:
+        """Return the position, ids and rows that the successor, or the client, should get next."""
+        if self.predicts or self.sent is None or self.sent >= self.computed:
+            return None
+        position, self.sent = self.sent, min(self.computed, self.sent + limit)
+        return position, self.ids[position : self.sent], self.outputs[position : self.sent]
+
+
+def _agreement(one: Sequence[int], other: Sequence[int]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))

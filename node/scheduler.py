@@ -1,0 +1,51 @@
+"""What goes into the next pass over the weights. It is pure, and touches no tensors."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+SHARED_PASS_S = 0.17  # how long a pass may hold up running streams; they can miss one pass and wait for the next
+LONE_PASS_S = 1.0
+MIN_PROMPT_TOKENS = 4  # fewer would take no less time: the weights still have to be read
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    waiting: int  # tokens received and not computed
+    decoding: bool  # past its prompt
+    hop_count: int  # of its route
+    served_at: float
+    token_s: float  # what one more token adds to a pass
+
+
+def batch_size(demands: Sequence[Demand]) -> int:
+    """Return how many decoding streams a pass should serve.
+
+    On a route of n hops it is one in n, so that the streams form n batches and every hop has one to work on.
+    """
+    return math.ceil(sum(1 / demand.hop_count for demand in demands if demand.decoding) - 1e-9)
+
+
+def expects_more(demands: Sequence[Demand]) -> bool:
+    """Say whether a short wait may fill the batch, since the steps of one batch arrive one after another."""
+    return sum(demand.decoding and demand.waiting > 0 for demand in demands) < batch_size(demands)
+
+
+def plan_pass(demands: Sequence[Demand], max_tokens: int) -> dict[int, int]:
+    """Return how many tokens to take, by index of demand: decoding streams first, then prompts, all in turn."""
+    queue = sorted((index for index, each in enumerate(demands) if each.waiting), key=lambda n: demands[n].served_at)
+    prompts = [index for index in queue if not demands[index].decoding]
+    plan, room = {}, max_tokens - (MIN_PROMPT_TOKENS if prompts else 0)
+    for index in [index for index in queue if demands[index].decoding][: batch_size(demands)]:
+        if room:
+            plan[index] = min(demands[index].waiting, room)
+            room -= plan[index]
+    room = max_tokens - sum(plan.values())
+    left_s = SHARED_PASS_S if any(demand.decoding for demand in demands) else LONE_PASS_S
+    for turn, index in enumerate(prompts):
+        affordable = max(int(left_s / demands[index].token_s), 0 if turn else MIN_PROMPT_TOKENS)
+        if (tokens := min(demands[index].waiting, affordable, room)) == 0:
+            break
+        plan[index] = tokens
+        room, left_s = room - tokens, left_s - tokens * demands[index].token_s
+    return plan

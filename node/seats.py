@@ -1,0 +1,121 @@
+"""The sessions that a node holds, and the room that they take."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from layerswarm.engine.kv import KvCache
+from layerswarm.engine.runner import Engine
+from layerswarm.node.budget import session_bytes
+from layerswarm.node.hop import Hop
+from layerswarm.node.prefixes import Prefix, Prefixes
+from layerswarm.protocol.link import Link
+from layerswarm.protocol.messages import Failed, Fault, HopKey, Open
+
+MAX_SESSIONS = 512
+
+
+@dataclass(eq=False)
+class Seat:
+    """A hop, with its cache and its links."""
+
+    hop: Hop
+    cache: KvCache
+    client: Link
+    born_at: float  # when its stream began; the youngest gives way when room runs out
+    heard_at: float
+    served_at: float = 0.0
+    size_bytes: int = 0
+    onward: Link | None = None
+    sender: asyncio.Task[None] | None = None
+    has_output: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def report(self, fault: Fault, reason: str) -> None:
+        self.client.send(Failed(self.hop.plan.key, self.hop.plan.epoch, fault, reason))
+
+
+class Seats:
+    def __init__(self, engine: Engine, capacity_bytes: int) -> None:
+        self.capacity_bytes = capacity_bytes
+        self.used_bytes = 0
+        self.prefixes = Prefixes[KvCache]()
+        self._engine = engine
+        self._seats: dict[HopKey, Seat] = {}
+        self._now = asyncio.get_running_loop().time
+
+    def __iter__(self) -> Iterator[Seat]:
+        return iter(list(self._seats.values()))
+
+    def __len__(self) -> int:
+        return len(self._seats)
+
+    def __contains__(self, seat: Seat) -> bool:
+        return self._seats.get(seat.hop.plan.key) is seat
+
+    def get(self, key: HopKey) -> Seat | None:
+        return self._seats.get(key)
+
+    def _size(self, key: HopKey, tokens: int) -> int:
+        return session_bytes(self._engine.spec, (key.start, key.stop), self._engine.precision, tokens)
+
+    def admit(self, plan: Open, client: Link) -> Seat | None:
+        """Seat a hop if there is room for its ids. Only a stream that is already running may displace younger ones."""
+        now, size = self._now(), self._size(plan.key, len(plan.ids))
+        if len(self) >= MAX_SESSIONS or not self._make_room(size, now - plan.age_s if plan.age_s else None):
+            return None
+        cache = self._engine.new_cache((plan.key.start, plan.key.stop))
+        seat = self._seats[plan.key] = Seat(Hop(plan), cache, client, now - plan.age_s, now, size_bytes=size)
+        self.used_bytes += size
+        self.skip_cached(seat)  # before `trim`, which may evict the very entry that it needs
+        self.trim()
+        return seat
+
+    def grow(self, seat: Seat, tokens: int) -> bool:
+        """Take room for a longer stream. If there is none, the seat is given up and its client told."""
+        if (more := self._size(seat.hop.plan.key, tokens) - seat.size_bytes) <= 0:
+            return True
+        if not self._make_room(more, seat.born_at):
+            self.evict(seat, "full", "has no room for a longer stream")
+            return False
+        seat.size_bytes += more
+        self.used_bytes += more
+        self.trim()
+        return True
+
+    def _make_room(self, size_bytes: int, born_at: float | None) -> bool:
+        if (lacking := self.used_bytes + size_bytes - self.capacity_bytes) <= 0:
+            return True
+        younger = [seat for seat in self if born_at is not None and seat.born_at > born_at]
+        if sum(seat.size_bytes for seat in younger) < lacking:
+            return False
+        for seat in sorted(younger, key=lambda each: -each.born_at):
+            if self.used_bytes + size_bytes > self.capacity_bytes:
+                self.evict(seat, "full", "needs its room for an older stream")
+        return True
+
+    def skip_cached(self, seat: Seat) -> None:
+        hop = seat.hop
+        if hop.skippable > hop.computed:
+            found = self.prefixes.find(hop.plan.key, hop.digests, hop.skippable, self._now())
+            if found is not None and found[1] > hop.computed:
+                prefix, length = found
+                seat.cache.borrow(prefix.cache, length)
+                hop.skip(prefix.outputs[hop.computed : length])
+
+    def evict(self, seat: Seat, fault: Fault, reason: str) -> None:
+        seat.report(fault, reason)
+        self.free(seat, keep=fault not in ("compute", "input"))
+
+    def free(self, seat: Seat, *, keep: bool = True) -> None:
+        hop = seat.hop
+        del self._seats[hop.plan.key]
+        self.used_bytes -= seat.size_bytes
+        if seat.sender is not None:
+            seat.sender.cancel()
+        if keep and hop.computed:
+            size = self._size(hop.plan.key, hop.computed)
+            self.prefixes.add(Prefix(hop.plan.key, hop.digests, hop.outputs, seat.cache, size), self._now())
+            self.trim()
+
+    def trim(self) -> None:
+        self.prefixes.shrink(self.capacity_bytes - self.used_bytes, self._now())

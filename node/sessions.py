@@ -1,0 +1,196 @@
+"""A node's side of the session protocol: it checks each message, applies it to a hop, and forwards outputs."""
+
+import asyncio
+from collections import Counter
+
+from msgspec.structs import replace
+
+from layerswarm.engine.runner import Engine
+from layerswarm.model.formats import dtype_for
+from layerswarm.node.early import EarlyMessages
+from layerswarm.node.hop import ContradictionError
+from layerswarm.node.seats import Seat, Seats
+from layerswarm.node.worker import Worker
+from layerswarm.protocol.errors import PeerError
+from layerswarm.protocol.link import Link
+from layerswarm.protocol.messages import (
+    Close,
+    Failed,
+    Heartbeat,
+    Holding,
+    HopMessage,
+    Offer,
+    Open,
+    Progress,
+    Resume,
+    Step,
+)
+from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.tasks import Tasks
+from layerswarm.protocol.tensors import VALUE_BYTES, join_rows, pack, read_activations, split_rows, tokens_per_step
+from layerswarm.protocol.units import format_ranges
+
+_SWEEP_S = 1.0
+
+
+def find_objection(plan: Open, sender: str, offer: Offer, vocab_size: int) -> str | None:
+    """Say why a node with this offer will not open this hop."""
+    key, ours, theirs = plan.key, offer.fingerprint, plan.fingerprint
+    if key.client != sender:
+        return "takes a session only from the client that owns it"
+    if theirs != ours:
+        return (
+            f"serves the model {ours.config[:12]}/{ours.weights[:12]}, not {theirs.config[:12]}/{theirs.weights[:12]}"
+        )
+    if not offer.start <= key.start < key.stop <= offer.stop:
+        return f"holds layers {format_ranges((offer.start, offer.stop))}, not {format_ranges((key.start, key.stop))}"
+    if len(plan.ids) > offer.context:
+        return f"holds streams of up to {offer.context} tokens, not {len(plan.ids)}"
+    if max(plan.ids) >= vocab_size:
+        return f"knows no token {max(plan.ids)}; the vocabulary has {vocab_size}"
+    if plan.successor is None and plan.goal != "forward" and key.stop != offer.layer_count:
+        return f"cannot predict tokens after layer {key.stop - 1}"
+    if plan.delivered > len(plan.ids) or (plan.goal == "generate" and plan.delivered != len(plan.ids) - 1):
+        return f"cannot answer {len(plan.ids)} tokens from position {plan.delivered}"
+    return None
+
+
+class Sessions:
+    def __init__(self, peers: Peers, engine: Engine, offer: Offer, seats: Seats, worker: Worker) -> None:
+        self._peers, self._spec, self._offer, self._seats, self._worker = peers, engine.spec, offer, seats, worker
+        self._dtype = dtype_for(engine.precision)
+        self._early = EarlyMessages()
+        self._arrivals = Counter[str]()  # steps, by sender
+        self._tasks = Tasks()
+        self._now = asyncio.get_running_loop().time
+        peers.handle(Open, self._open)
+        peers.handle(Step, self._from_predecessor)
+        peers.handle(Resume, self._from_predecessor)
+        peers.handle(Holding, self._resume_sending)
+        peers.handle(Heartbeat, self._answer_heartbeat)
+        peers.handle(Close, self._close)
+        peers.on_link_closed(self._link_closed)
+
+    def _open(self, link: Link, plan: Open) -> Progress | Failed | None:
+        if (objection := find_objection(plan, link.peer_id, self._offer, self._spec.vocab_size)) is not None:
+            return Failed(plan.key, plan.epoch, "refused", objection)
+        if (seat := self._seats.get(plan.key)) is None:
+            if (seat := self._seats.admit(plan, link)) is None:
+                return Failed(plan.key, plan.epoch, "full", "has no room for another stream")
+        elif plan.epoch <= seat.hop.plan.epoch or not self._reopen(seat, link, plan):
+            return None
+        if not seat.hop.predicts:
+            seat.sender = self._tasks.spawn(self._send_outputs(seat))
+        for sender, message in self._early.take(plan.key):
+            if (reply := self._from_predecessor(sender, message)) is not None:
+                sender.send(reply)
+        self._worker.wake()
+        return self._progress(seat)
+
+    def _reopen(self, seat: Seat, link: Link, plan: Open) -> bool:
+        if seat.sender is not None:
+            seat.sender.cancel()
+        if plan.redial and seat.onward is not None and seat.onward is not seat.client:
+            seat.onward.close("stopped carrying steps")
+        seat.client, seat.onward, seat.heard_at = link, None, self._now()
+        seat.hop.open(plan)
+        return self._seats.grow(seat, len(plan.ids))
+
+    def _from_predecessor(self, link: Link, message: Step | Resume) -> Holding | Progress | None:
+        self._arrivals[link.peer_id] += 1
+        if (seat := self._seats.get(message.key)) is None or message.epoch > seat.hop.plan.epoch:
+            self._early.hold(link, message, self._now())
+            return None
+        if message.epoch < seat.hop.plan.epoch or link.peer_id != seat.hop.plan.predecessor:
+            return None
+        if isinstance(message, Resume):
+            return Holding(message.asker, message.epoch, seat.hop.received)
+        try:
+            self._take_step(seat, message)
+        except PeerError as error:
+            self._seats.evict(seat, "input", str(error))
+        # A client's heartbeats can be stuck behind the activations that it uploads.
+        return self._progress(seat) if link is seat.client and message.activations else None
+
+    def _take_step(self, seat: Seat, step: Step) -> None:
+        end = step.position + len(step.ids)
+        if end > self._offer.context or max(step.ids) >= self._spec.vocab_size:
+            raise PeerError("sent a token outside the vocabulary or past the context")
+        rows = [b""] * len(step.ids)
+        if step.key.start:
+            values, given = read_activations(step, self._spec.hidden_size), step.activations
+            rows = split_rows(given if given and given.dtype == self._dtype else pack(values, self._dtype))
+        if step.position <= seat.hop.received and self._seats.grow(seat, end):
+            try:
+                seat.hop.receive(step.position, step.ids, rows)
+            except ContradictionError:
+                raise PeerError("sent other tokens than the client gave") from None
+            self._seats.skip_cached(seat)
+            if seat.hop.sent != seat.hop.computed:
+                seat.has_output.set()
+            self._worker.wake()
+
+    async def _send_outputs(self, seat: Seat) -> None:
+        hop, plan = seat.hop, seat.hop.plan
+        limit = tokens_per_step(self._spec.hidden_size * VALUE_BYTES[self._dtype])
+        try:
+            link, key = seat.client, plan.key
+            if plan.successor is not None:
+                link = seat.onward = await self._peers.connect(plan.successor.contact)
+                key = replace(key, start=key.stop, stop=plan.successor.stop)
+                if hop.sent is None:
+                    link.send(Resume(key, plan.epoch, asker=plan.key))
+            while True:
+                await link.wait_for_room()
+                if (output := hop.take_output(limit)) is None:
+                    seat.has_output.clear()
+                    await seat.has_output.wait()
+                else:
+                    position, ids, rows = output
+                    link.send(Step(key, plan.epoch, position, tuple(ids), join_rows(rows, self._dtype)))
+        except PeerError as error:
+            seat.report("link", str(error))
+
+    def _current_seat(self, message: HopMessage) -> Seat | None:
+        seat = self._seats.get(message.key)
+        return seat if seat is not None and seat.hop.plan.epoch == message.epoch else None
+
+    def _resume_sending(self, link: Link, holding: Holding) -> None:
+        if (seat := self._current_seat(holding)) is not None and link is seat.onward and seat.hop.sent is None:
+            seat.hop.sent = holding.count
+            seat.has_output.set()
+
+    def _answer_heartbeat(self, link: Link, heartbeat: Heartbeat) -> Progress | Failed:
+        if (seat := self._current_seat(heartbeat)) is None or link is not seat.client:
+            return Failed(heartbeat.key, heartbeat.epoch, "gone", "no longer holds the session")
+        return self._progress(seat)
+
+    def _progress(self, seat: Seat) -> Progress:
+        hop, plan, seat.heard_at = seat.hop, seat.hop.plan, self._now()
+        arrivals = self._arrivals[plan.predecessor]
+        return Progress(plan.key, plan.epoch, hop.received, hop.computed, self._worker.passes, arrivals)
+
+    def _close(self, link: Link, close: Close) -> None:
+        if (seat := self._seats.get(close.key)) is not None and link.peer_id == close.key.client:
+            self._seats.free(seat)
+
+    def _link_closed(self, link: Link) -> None:
+        self._arrivals.pop(link.peer_id, None)
+        for seat in self._seats:
+            if seat.client is link:
+                self._seats.free(seat)
+            elif seat.onward is link:
+                seat.report("link", link.failure or "closed the connection")
+
+    async def sweep_forever(self, idle_timeout_s: float) -> None:
+        """Free what silent clients left behind."""
+        try:
+            while True:
+                await asyncio.sleep(_SWEEP_S)
+                self._early.expire(self._now())
+                self._seats.trim()
+                for seat in self._seats:
+                    if seat.heard_at + idle_timeout_s < self._now():
+                        self._seats.evict(seat, "gone", "dropped the session, because the client was silent")
+        finally:
+            await self._tasks.close()

@@ -1,0 +1,121 @@
+"""The loop that turns waiting tokens into passes of the engine."""
+
+import asyncio
+import logging
+import math
+from functools import partial
+
+import numpy as np
+
+from layerswarm.engine.runner import MAX_PASS_TOKENS, Engine, Job, Outcome
+from layerswarm.model.formats import dtype_for
+from layerswarm.node.hop import Work
+from layerswarm.node.scheduler import MIN_PROMPT_TOKENS, Demand, expects_more, plan_pass
+from layerswarm.node.seats import Seat, Seats
+from layerswarm.protocol.host import Compute
+from layerswarm.protocol.tensors import join_rows, pack, split_rows, unpack
+from layerswarm.protocol.waiting import wait_for_event
+
+log = logging.getLogger(__name__)
+
+_GATHER_SHARE = 0.04  # of the last pass: how long a gap between steps may be before a batch leaves without the rest
+_MIN_GATHER_S = 0.001
+
+
+class Worker:
+    def __init__(self, engine: Engine, seats: Seats, compute: Compute) -> None:
+        self.passes = self.tokens_computed = 0
+        self.layer_s = 0.0  # one layer, one token
+        self._engine, self._seats, self._compute = engine, seats, compute
+        self._now = asyncio.get_running_loop().time
+        self._has_work = asyncio.Event()
+        self._last_pass_s = 0.0
+        self._effort_s = 1e-6  # the time of one layer for one token of a prompt, near its start
+        spec = engine.spec
+        # At about this position, attention takes as long as the matrices do.
+        self._attention_horizon = (spec.hidden_size + spec.mlp_width) * spec.hidden_size / (spec.heads * spec.head_dim)
+
+    def wake(self) -> None:
+        self._has_work.set()
+
+    async def measure(self) -> None:
+        engine, (start, stop) = self._engine, self._engine.layers
+
+        async def time_pass(tokens: int) -> float:
+            hidden = np.ones((tokens, engine.spec.hidden_size), np.float32)
+            job, began = Job(cache, 0, [0] * tokens, hidden), self._now()
+            await self._compute(partial(engine.run, [job]))
+            return (self._now() - began) / (stop - start)
+
+        cache = engine.new_cache(engine.layers)
+        await time_pass(1)
+        self.layer_s = sorted([await time_pass(1) for _ in range(3)])[1]
+        self._effort_s = max(1e-9, await time_pass(MIN_PROMPT_TOKENS) / MIN_PROMPT_TOKENS)
+
+    def _effort(self, seat: Seat) -> float:
+        key = seat.hop.plan.key
+        return (key.stop - key.start) * (1 + seat.hop.computed / self._attention_horizon)
+
+    def _demands(self) -> tuple[list[Seat], list[Demand]]:
+        def demand(seat: Seat) -> Demand:
+            hop, token_s = seat.hop, self._effort(seat) * self._effort_s
+            return Demand(hop.received - hop.computed, hop.is_decoding, hop.plan.hop_count, seat.served_at, token_s)
+
+        seats = list(self._seats)
+        return seats, [demand(seat) for seat in seats]
+
+    async def run_forever(self) -> None:
+        while True:
+            self._has_work.clear()
+            if not any(seat.hop.received > seat.hop.computed for seat in self._seats):
+                await self._has_work.wait()
+                continue
+            await self._gather()
+            seats, demands = self._demands()
+            if plan := plan_pass(demands, MAX_PASS_TOKENS):
+                await self._run_pass({seats[index]: tokens for index, tokens in plan.items()})
+
+    async def _gather(self) -> None:
+        """Wait while steps keep arriving and the batch is not full, but never for long."""
+        gap_s = max(_MIN_GATHER_S, _GATHER_SHARE * self._last_pass_s)
+        deadline = self._now() + 5 * gap_s
+        while self._now() < deadline and expects_more(self._demands()[1]):
+            await wait_for_event(self._has_work, gap_s)
+            if not self._has_work.is_set():
+                return
+            self._has_work.clear()
+
+    async def _run_pass(self, plan: dict[Seat, int]) -> None:
+        began, effort = self._now(), sum(self._effort(seat) * count for seat, count in plan.items())
+        works = {seat: seat.hop.take_work(count) for seat, count in plan.items()}
+        try:
+            outcomes = await self._compute(partial(self._engine.run, [self._job(*each) for each in works.items()]))
+        except Exception as error:
+            log.exception("A pass failed. Its sessions will move to other nodes.")
+            for seat in filter(self._seats.__contains__, works):
+                self._seats.evict(seat, "compute", f"failed to compute ({type(error).__name__})")
+            return
+        self._last_pass_s, tokens = self._now() - began, sum(plan.values())
+        self.passes += 1
+        self.tokens_computed += tokens
+        if tokens >= MIN_PROMPT_TOKENS:
+            self._effort_s = max(1e-9, (self._effort_s + self._last_pass_s / effort) / 2)
+        for (seat, work), outcome in zip(works.items(), outcomes, strict=True):
+            if seat in self._seats:
+                self._finish(seat, work, outcome)
+
+    def _job(self, seat: Seat, work: Work) -> Job:
+        plan, engine = seat.hop.plan, self._engine
+        hidden = unpack(join_rows(work.rows, dtype_for(engine.precision))) if plan.key.start else None
+        return Job(seat.cache, work.position, work.ids, hidden, work.predict, plan.sampling, work.targets)
+
+    def _finish(self, seat: Seat, work: Work, outcome: Outcome) -> None:
+        if not np.isfinite(outcome.hidden).all() or not all(map(math.isfinite, outcome.logprobs)):
+            self._seats.evict(seat, "compute", "computed NaN or infinity")
+            return
+        seat.served_at = self._now()
+        rows = split_rows(pack(outcome.hidden, dtype_for(self._engine.precision)))
+        if (results := seat.hop.finish_work(work, rows, outcome.ids, outcome.logprobs)) is not None:
+            seat.client.send(results)
+        if not seat.hop.predicts:
+            seat.has_output.set()

@@ -1,0 +1,1 @@
+"""Pure functions of plain data: what a route costs, and which one to take."""

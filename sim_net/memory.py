@@ -1,0 +1,164 @@
+"""A network in memory, whose hosts and links can be made to fail. Nothing here touches a socket."""
+
+import asyncio
+import ipaddress
+import random
+from collections import deque
+from collections.abc import Callable
+from typing import TypeVar
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from layerswarm.protocol.errors import LocalError, PeerError
+from layerswarm.protocol.host import Host
+from layerswarm.protocol.identity import Identity
+from layerswarm.protocol.network import Accept, Pipe
+from layerswarm.protocol.tasks import Tasks
+
+T = TypeVar("T")
+
+Tamper = Callable[["Machine", "Machine", bytes], bytes | None]  # sender, receiver, payload; None drops it
+
+
+class _MemoryPipe:
+    other: "_MemoryPipe"
+
+    def __init__(self, machine: "Machine", remote: "Machine") -> None:
+        self.machine, self.remote, self.peer_id = machine, remote, remote.peer_id
+        self.is_open, self.is_silenced = True, False
+        self._inbox: deque[tuple[float, bytes | None]] = deque()  # None closes
+        self._has_mail = asyncio.Event()
+        machine.pipes[self] = None
+
+    def _post(self, payload: bytes | None) -> None:
+        if not self.is_silenced:
+            due = asyncio.get_running_loop().time() + self.machine.delay_s + self.remote.delay_s
+            self.other._inbox.append((due, payload))
+            self.other._has_mail.set()
+
+    async def send(self, payload: bytes) -> None:
+        await self.machine.awake.wait()
+        if not self.is_open:
+            raise PeerError("closed the connection")
+        if (tampered := self.machine.net.tamper(self.machine, self.remote, payload)) is not None:
+            self._post(tampered)
+
+    async def receive(self) -> bytes:
+        while self.is_open and not self._inbox:
+            self._has_mail.clear()
+            await self._has_mail.wait()
+        if self.is_open:
+            due, payload = self._inbox.popleft()
+            await asyncio.sleep(due - asyncio.get_running_loop().time())
+            await self.machine.awake.wait()
+            if self.is_open and payload is not None:
+                return payload
+        raise PeerError("closed the connection")
+
+    def shut(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._post(None)
+            self._has_mail.set()
+            del self.machine.pipes[self]
+
+    async def close(self) -> None:
+        self.shut()
+
+
+class Machine:
+    """One host. A message takes its sender's `delay_s` plus its receiver's, and a piece of work takes `compute_s`."""
+
+    def __init__(self, net: "MemoryNet", ip: str, identity: Identity, delay_s: float, compute_s: float) -> None:
+        self.net, self.ip, self.peer_id = net, ip, identity.peer_id
+        self.delay_s, self.compute_s = delay_s, compute_s
+        self.is_dead = False
+        self.awake = asyncio.Event()
+        self.awake.set()
+        self.pipes: dict[_MemoryPipe, None] = {}
+        self.host = Host(identity, self, random.Random(net.rng.random()), self._compute)
+        self._listeners: dict[int, Accept] = {}
+        self._tasks = Tasks()
+
+    async def _compute(self, work: Callable[[], T]) -> T:
+        result = work()
+        await asyncio.sleep(self.compute_s)
+        await self.awake.wait()
+        return result
+
+    def kill(self) -> None:
+        """Close every connection and refuse new ones, as the system does for a killed process."""
+        self.is_dead = True
+        for pipe in list(self.pipes):
+            pipe.shut()
+
+    def freeze(self) -> None:
+        self.awake.clear()
+
+    def thaw(self) -> None:
+        self.awake.set()
+
+    async def resolve(self, host: str) -> list[str]:
+        try:
+            return [str(ipaddress.ip_address(host))]
+        except ValueError:
+            raise PeerError("has a host name that does not resolve") from None
+
+    async def dial(self, ip: str, port: int) -> Pipe:
+        self.net.dialled.add(ip)
+        remote = self.net.machines.get(ip)
+        if remote is None or frozenset((self, remote)) in self.net.partitions:
+            await asyncio.Event().wait()
+        assert remote is not None
+        await asyncio.sleep(8 * (self.delay_s + remote.delay_s))  # TCP, WebSocket and TLS take four round trips
+        await self.awake.wait()
+        await remote.awake.wait()
+        if self.is_dead or remote.is_dead or port not in remote._listeners:
+            raise PeerError("cannot be reached (Connection refused)")
+        near, far = _MemoryPipe(self, remote), _MemoryPipe(remote, self)
+        near.other, far.other = far, near
+        remote._tasks.spawn(remote._serve(port, far))
+        return near
+
+    async def _serve(self, port: int, pipe: _MemoryPipe) -> None:
+        if (accept := self._listeners.get(port)) is not None:
+            await accept(pipe)
+
+    async def listen(self, host: str, port: int, accept: Accept) -> int:
+        if (port := port or 40000 + len(self._listeners)) in self._listeners:
+            raise LocalError(f"Cannot listen on {host}:{port}: Address already in use.")
+        self._listeners[port] = accept
+        return port
+
+    async def close(self) -> None:
+        self._listeners.clear()
+        self.kill()
+        await self._tasks.close()
+
+
+class MemoryNet:
+    def __init__(self, seed: int = 0) -> None:
+        self.rng = random.Random(seed)
+        self.machines: dict[str, Machine] = {}
+        self.partitions: set[frozenset[Machine]] = set()
+        self.dialled: set[str] = set()
+        self.tamper: Tamper = lambda _sender, _receiver, payload: payload
+
+    def add_machine(self, delay_s: float = 0.001, compute_s: float = 0.01, identity: Identity | None = None) -> Machine:
+        ip = str(ipaddress.ip_address("10.0.0.1") + len(self.machines))
+        identity = identity or Identity(Ed25519PrivateKey.from_private_bytes(self.rng.randbytes(32)))
+        machine = self.machines[ip] = Machine(self, ip, identity, delay_s, compute_s)
+        return machine
+
+    def cut(self, one: Machine, other: Machine, *, silently: bool = False, lasting: bool = False) -> None:
+        """Break the connections between two hosts. If `lasting`, new ones hang until `heal`."""
+        for pipe in [pipe for pipe in one.pipes if pipe.remote is other]:
+            if silently:
+                pipe.is_silenced = pipe.other.is_silenced = True
+            else:
+                pipe.shut()
+        if lasting:
+            self.partitions.add(frozenset((one, other)))
+
+    def heal(self) -> None:
+        self.partitions.clear()

@@ -1,0 +1,152 @@
+"""Real node processes on loopback, to start, kill and freeze."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Self
+
+import psutil
+
+from layerswarm.protocol.errors import SwarmError
+from layerswarm.protocol.units import Range, format_ranges
+
+READY_TIMEOUT_S = 600.0
+_READY = re.compile(r"ready (?P<peer_id>[0-9a-f]{64})@(?P<endpoint>\S+)")
+# A process group of its own keeps the terminal's Ctrl-C from a node, which is then stopped by its owner alone.
+_OWN_GROUP = {"creationflags": 0x200} if sys.platform == "win32" else {"process_group": 0}
+
+
+class NodeProcess:
+    """A `layerswarm node`. It ends when its owner does, however that happens."""
+
+    def __init__(
+        self, arguments: Sequence[str], layers: Range | None, log: Path, environment: Mapping[str, str]
+    ) -> None:
+        self.layers, self.peer_id, self.address = layers, "", ""
+        self._log = log
+        with log.open("wb") as errors:
+            self.process: subprocess.Popen[bytes] = subprocess.Popen(  # type: ignore[call-overload]
+                [sys.executable, "-P", "-m", "layerswarm.cli", "node", "--exit-with-stdin", *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=environment,
+                **_OWN_GROUP,
+            )
+        self._reader = threading.Thread(target=self._read_ready_line, args=[self.process.stdout], daemon=True)
+        self._reader.start()
+
+    def _read_ready_line(self, output: IO[bytes]) -> None:
+        with output:
+            if match := _READY.match(output.readline().decode(errors="replace")):
+                self.peer_id, self.address = match["peer_id"], f"{match['peer_id']}@{match['endpoint']}"
+
+    def wait_until_ready(self, timeout_s: float = READY_TIMEOUT_S) -> Self:
+        self._reader.join(timeout_s)
+        if not self.address:
+            last_words = (self.log.strip().splitlines() or ["it said nothing"])[-1]
+            raise SwarmError(f"A node {'is not ready' if self._reader.is_alive() else 'did not start'}: {last_words}")
+        return self
+
+    @property
+    def log(self) -> str:
+        return self._log.read_text(encoding="utf-8", errors="replace")
+
+    @property
+    def is_alive(self) -> bool:
+        return self.process.poll() is None
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        if self.process.stdin is not None:
+            self.process.stdin.close()
+
+    def stop(self, timeout_s: float = 10.0) -> int:
+        """Ask the node to leave, with SIGTERM where there is one, and return its exit status."""
+        if sys.platform == "win32" and self.process.stdin is not None:
+            self.process.stdin.close()
+        else:
+            self.process.terminate()
+        return self.process.wait(timeout_s)
+
+    def freeze(self) -> None:
+        psutil.Process(self.process.pid).suspend()
+
+    def thaw(self) -> None:
+        psutil.Process(self.process.pid).resume()
+
+
+class LocalSwarm:
+    """Node processes for one model. They share `cache`, and keep all other state in a temporary folder."""
+
+    def __init__(self, model: str | Path, cache: Path | None = None) -> None:
+        self.nodes: list[NodeProcess] = []
+        self._model = str(model)
+        self._temporary = tempfile.TemporaryDirectory(prefix="layerswarm-", ignore_cleanup_errors=True)
+        self.folder = Path(self._temporary.name)
+        self._cache = cache or self.folder / "cache"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def addresses(self) -> list[str]:
+        """Where to join: the nodes that are ready and still alive."""
+        return [node.address for node in self.nodes if node.address and node.is_alive]
+
+    def by_id(self, peer_id: str) -> NodeProcess:
+        return next(node for node in reversed(self.nodes) if node.peer_id == peer_id)
+
+    def launch(
+        self, layers: Range | None, environment: Mapping[str, str] | None = None, **options: object
+    ) -> NodeProcess:
+        """Start a node without waiting for it. Without layers it is a DHT peer. `options` are `node`'s flags."""
+        number = len(self.nodes)
+        flags: dict[str, object] = {"listen": "127.0.0.1:0", "home": self.folder / f"node-{number}"}
+        flags |= {"join": self.addresses[:3], "cache": self._cache}
+        flags |= {"layers": format_ranges(layers), "threads": 1} if layers else {}
+        model = options.pop("model", self._model)
+        arguments = [
+            f"--{flag.replace('_', '-')}={each}"
+            for flag, value in (flags | options).items()
+            for each in (value if isinstance(value, list) else [value])
+        ]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("LAYERSWARM_")}
+        arguments += ["--", str(model)] if layers else []
+        node = NodeProcess(arguments, layers, self.folder / f"node-{number}.log", inherited | dict(environment or {}))
+        self.nodes.append(node)
+        return node
+
+    def start(
+        self, layers: Range | None, environment: Mapping[str, str] | None = None, **options: object
+    ) -> NodeProcess:
+        return self.launch(layers, environment, **options).wait_until_ready()
+
+    def start_all(self, ranges: Iterable[Range], **options: object) -> list[NodeProcess]:
+        """Start several nodes, all at once but for the swarm's very first."""
+        nodes = []
+        for layers in ranges:
+            nodes.append(self.launch(layers, None, **options))
+            if not self.addresses:
+                nodes[-1].wait_until_ready()
+        return [node.wait_until_ready() for node in nodes]
+
+    def close(self) -> None:
+        for node in self.nodes:
+            with suppress(OSError):
+                node.kill()
+        self._temporary.cleanup()
+
+
+def even_ranges(layer_count: int, parts: int) -> list[Range]:
+    return [(layer_count * part // parts, layer_count * (part + 1) // parts) for part in range(parts)]

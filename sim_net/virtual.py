@@ -1,0 +1,89 @@
+"""Real nodes and clients on the in-memory network."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from layerswarm.client import AsyncSwarm
+from layerswarm.model.cache import resolve_cache
+from layerswarm.node.daemon import Node, Ready
+from layerswarm.node.settings import Serving, Settings
+from layerswarm.protocol.address import DEFAULT_PORT, Address
+from layerswarm.protocol.identity import Identity
+from layerswarm.protocol.units import Range
+from layerswarm.sim_net.memory import Machine, MemoryNet
+
+
+@dataclass(frozen=True)
+class VirtualNode:
+    node: Node
+    machine: Machine
+    address: Address
+    task: asyncio.Task[None]
+
+    @property
+    def peer_id(self) -> str:
+        return self.machine.peer_id
+
+    def kill(self) -> None:
+        self.machine.kill()
+        self.task.cancel()
+
+    async def stop(self) -> None:
+        """Leave in good order, as on SIGTERM."""
+        self.machine.thaw()
+        self.task.cancel()
+        await asyncio.wait([self.task])
+
+
+class VirtualSwarm:
+    """Use it with `async with`, inside `run_in_virtual_time`. Newcomers join through the nodes that are still up."""
+
+    def __init__(self, model: str | Path, home: Path, seed: int = 0) -> None:
+        self.net = MemoryNet(seed)
+        self.nodes: list[VirtualNode] = []
+        self._model, self._home = str(model), home
+        self._cleanup = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._cleanup.aclose()
+
+    def _first_addresses(self) -> list[Address]:
+        return [each.address for each in self.nodes if not each.machine.is_dead][:3]
+
+    def by_id(self, peer_id: str) -> VirtualNode:
+        return next(each for each in reversed(self.nodes) if each.peer_id == peer_id)
+
+    async def add_node(
+        self,
+        layers: Range | None = None,
+        *,
+        delay_s: float = 0.001,
+        compute_s: float = 0.01,
+        identity: Identity | None = None,
+        **serving: Any,
+    ) -> VirtualNode:
+        """Return a node that is ready. Without layers it is a DHT peer. `serving` holds `Serving` fields."""
+        machine = self.net.add_machine(delay_s, compute_s, identity)
+        served = replace(Serving(self._model, resolve_cache(None, self._home), layers), **serving) if layers else None
+        node = Node(Settings(served, Address(machine.ip, DEFAULT_PORT), join=self._first_addresses()), machine.host)
+        ready = asyncio.Future[Ready]()
+        task = asyncio.create_task(node.run(ready.set_result))
+        await asyncio.wait([task, ready], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        if task.done():
+            task.result()
+        self.nodes.append(added := VirtualNode(node, machine, ready.result().address, task))
+        self._cleanup.push_async_callback(added.stop)
+        return added
+
+    async def add_client(
+        self, machine: Machine | None = None, model: str | Path | None = None, **options: Any
+    ) -> AsyncSwarm:
+        host = (machine or self.net.add_machine()).host
+        swarm = AsyncSwarm(model or self._model, self._first_addresses(), home=self._home, host=host, **options)
+        return await self._cleanup.enter_async_context(swarm)
