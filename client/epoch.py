@@ -45,7 +45,7 @@ class Epoch:
         self.keys = [m.HopKey(peers.peer_id, session, *hop.layers) for hop in route]
         self.links: list[Link] = []
         self._peers, self._request, self._number, self._timing = peers, request, number, timing
-        self._watch = Watch(len(route), timing)
+        self._watch = Watch(len(route), timing, max(hop.server.round_trip_s for hop in route))
         self._sent = 0  # positions given to the first hop
         self._upload: asyncio.Task[None] | None = None
         self._failure: Failure | None = None

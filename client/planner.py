@@ -1,6 +1,7 @@
 """Finds one stream a route, again after each failure, and decides how long to wait for one."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import get_args
@@ -39,6 +40,7 @@ class Planner:
         self._retried: set[tuple[str, str]] = set()  # links, and sessions that a node lost
         self._troubles: dict[str, tuple[Hop, str]] = {}
         self._searches, self._waited_s = 0, 0.0  # since the last result
+        self._found_at = 0.0
 
     def note_progress(self) -> None:
         self.is_running, self._searches, self._waited_s = True, 0, 0.0
@@ -52,6 +54,8 @@ class Planner:
         if failure.kind in ("link", "gone") and pair not in self._retried:
             self._retried.add(pair)
             return True
+        if self._searches and hop.peer_id in self._troubles:  # trying a known troublemaker again counts as waiting
+            self._waited_s += self._now() - self._found_at
         self._troubles[hop.peer_id] = hop, failure.reason
         if failure.kind == "link":
             self._directory.avoid_pair(*pair)
@@ -68,25 +72,23 @@ class Planner:
             await self._directory.ensure_recent()
         route = self._choose(before, tokens, cautious=True)
         while route is None:
-            began, left_s = self._now(), self._wish.wait_s - self._waited_s
-            if self._searches:
-                error = self._explain(tokens)
-                paused = isinstance(error, BusyError) and self.is_running
-                if isinstance(error, ContextLengthError) or (left_s <= 0 and not paused):
+            began, error = self._now(), self._explain(tokens) if self._searches else None
+            endless = isinstance(error, BusyError) and self.is_running
+            if error is not None:
+                left_s = math.inf if endless else self._wish.wait_s - self._waited_s
+                if left_s <= 0 or isinstance(error, ContextLengthError):
                     await self._directory.wait_for_dawdlers()
                     if route := self._choose(before, tokens, cautious=True):
-                        return route
+                        break
                     raise error
                 before_waiting()
-                pause_s = min(LONGEST_PAUSE_S, FIRST_PAUSE_S * self._searches)
-                await asyncio.sleep(pause_s if paused else min(pause_s, left_s))
+                await asyncio.sleep(min(FIRST_PAUSE_S * self._searches, LONGEST_PAUSE_S, left_s))
                 self._full.clear()
-            else:
-                paused = False
             self._searches += 1
             await self._directory.refresh()
             route = self._choose(before, tokens, cautious=True) or self._choose(before, tokens, cautious=False)
-            self._waited_s += 0 if paused else self._now() - began
+            self._waited_s += 0 if endless else self._now() - began
+        self._found_at = self._now()
         return route
 
     def _allowed(self, tokens: int) -> list[Server]:

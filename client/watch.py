@@ -5,6 +5,8 @@ from typing import Literal
 
 from layerswarm.protocol.messages import Progress
 
+_DIAL_ROUND_TRIPS = 6  # a hop may have to dial its successor and ask what it holds
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -38,41 +40,42 @@ class _Stall:
 class Watch:
     """Watches one epoch. Counting heartbeats, not seconds, means that a client's own pause blames nobody."""
 
-    def __init__(self, hop_count: int, timing: Timing) -> None:
+    def __init__(self, hop_count: int, timing: Timing, round_trip_s: float) -> None:
         self._timing = timing
+        self._silence_timeout_s = timing.step_timeout_s + round_trip_s
+        self._link_timeout_s = timing.step_timeout_s + _DIAL_ROUND_TRIPS * round_trip_s
         self._reports: list[Progress | None] = [None] * hop_count
         self._silent_beats = [0] * hop_count
-        self._stalls: dict[tuple[str, int], _Stall] = {}
+        self._stalls: dict[tuple[str, int], list[_Stall]] = {}
 
     def hear(self, hop: int, report: Progress | None = None) -> None:
         self._silent_beats[hop] = 0
         self._reports[hop] = report or self._reports[hop]
 
-    def _stuck(self, name: str, hop: int, due: bool, value: int, timeout_s: float) -> bool:
-        return self._stalls.setdefault((name, hop), _Stall()).note(due, value) * self._timing.heartbeat_s >= timeout_s
+    def _stuck(self, place: tuple[str, int], due: bool, *counters: tuple[int, float]) -> bool:
+        """Say whether one of the counters has stood still for its timeout, while more was due."""
+        stalls = self._stalls.setdefault(place, [_Stall() for _ in counters])
+        beats = [stall.note(due, value) for stall, (value, _) in zip(stalls, counters, strict=True)]
+        return any(n * self._timing.heartbeat_s >= limit_s for n, (_, limit_s) in zip(beats, counters, strict=True))
 
     def beat(self, sent: int, delivered: int) -> Failure | None:
         """Call before each heartbeat, with the positions given to the first hop and those answered by the last."""
         timing, silences = self._timing, self._silent_beats
         self._silent_beats = [beats + 1 for beats in silences]
         for hop, beats in enumerate(silences):
-            if beats * timing.heartbeat_s >= timing.step_timeout_s:
+            if beats * timing.heartbeat_s >= self._silence_timeout_s:
                 return Failure("lost", hop, f"was silent for {timing.step_timeout_s:g} s")
         reports = [report for report in self._reports if report is not None]
         if any(silences) or len(reports) < len(self._reports):
             return None  # an old report could put a frozen node's fault on its link
-        failures = []
+        failures, queue_s = [], timing.queue_timeout_s
         for hop, report in enumerate(reports):
-            incoming = (reports[hop - 1].computed if hop else sent) > report.received
-            if self._stuck("link", hop, incoming, report.arrivals, timing.step_timeout_s) | self._stuck(
-                "link queue", hop, incoming, report.received, timing.queue_timeout_s
-            ):
+            due = (reports[hop - 1].computed if hop else sent) > report.received
+            if self._stuck(("link", hop), due, (report.arrivals, self._link_timeout_s), (report.received, queue_s)):
                 failures.append(Failure("link" if hop else "lost", max(0, hop - 1), "did not get what was sent"))
-            waiting = report.received > report.computed
-            if self._stuck("node", hop, waiting, report.passes, timing.stall_timeout_s) | self._stuck(
-                "node queue", hop, waiting, report.computed, timing.queue_timeout_s
-            ):
+            due = report.received > report.computed
+            if self._stuck(("node", hop), due, (report.passes, timing.stall_timeout_s), (report.computed, queue_s)):
                 failures.append(Failure("lost", hop, "stopped computing"))
-        if self._stuck("results", 0, reports[-1].computed > delivered, delivered, timing.step_timeout_s):
+        if self._stuck(("results", 0), reports[-1].computed > delivered, (delivered, timing.stall_timeout_s)):
             failures.append(Failure("lost", len(reports) - 1, "kept its results"))
         return failures[0] if failures else None

@@ -175,6 +175,7 @@ def _gpt_oss(config: Config) -> ModelSpec:
     if not config.get("rope_scaling", Any, None) and not config.get("rope_parameters", Any, None):
         raise LocalError("config.json lacks rope_parameters.")
     config.require("swiglu_limit", 7.0)
+    config.require("swiglu_alpha", 1.702)
     config.pass_over("experts_per_token", "initial_context_length")  # repeat other keys
     heads = {"num_key_value_heads": 8, "head_dim": 64, "attention_bias": True}
     spec = _decoder(config, None, **heads, max_position_embeddings=131_072, rope_theta=150_000.0, rms_norm_eps=1e-5)

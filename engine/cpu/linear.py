@@ -8,7 +8,8 @@ from layerswarm.engine.cpu.emit import F32, I8, I16, I32, Value, instruction, ve
 from layerswarm.engine.cpu.jit import routine
 from layerswarm.engine.cpu.maths import ZERO, emit_fold, emit_larger, emit_nearest_int
 from layerswarm.engine.cpu.memory import floats
-from layerswarm.engine.cpu.tiles import INT4, INT8, TILE_PANELS, TILE_ROWS, WEIGHT_BYTES, multiply_tile
+from layerswarm.engine.cpu.shapes import TILE_PANELS, TILE_ROWS
+from layerswarm.engine.cpu.tiles import INT4, INT8, WEIGHT_BYTES, multiply_tile
 
 _PREFETCH_BYTES = 1024  # how far a single tile's prefetching runs ahead of its reading
 

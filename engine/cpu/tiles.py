@@ -11,22 +11,14 @@ from numba.core import types
 
 from layerswarm.engine.cpu.dots import dot_bytes, dot_words
 from layerswarm.engine.cpu.emit import F32, I8, I16, I32, I64, Value, Variable, cases, instruction, loop, vector
-from layerswarm.engine.cpu.jit import FEATURES
 from layerswarm.engine.cpu.maths import emit_widen
+from layerswarm.engine.cpu.shapes import TILE_PANELS, TILE_ROWS
 from layerswarm.model.formats import SLICE_BYTES, Format
 
 FORMATS: tuple[Format, ...] = ("bf16", "int8", "int4", "mxfp4")
 BF16, INT8, INT4, MXFP4 = range(4)
 WEIGHT_BYTES = tuple(SLICE_BYTES[name] for name in FORMATS)  # of one panel, for 64 inputs
 INPUT_BYTES = (256, 132, 80, 256)  # of one prepared row, for 64 inputs
-
-# By format: the most rows in a tile, and the panels in a tile of one, two and more rows.
-if "avx512bw" in FEATURES:  # 32 registers, each as wide as a panel
-    TILE_ROWS = (6, 6, 6, 6)
-    TILE_PANELS = ((4, 4, 4), (4, 4, 4), (2, 2, 2), (2, 2, 2))
-else:
-    TILE_ROWS = (6, 4, 4, 4)
-    TILE_PANELS = ((4, 2, 1), (2, 2, 1), (2, 1, 1), (2, 1, 1))
 
 _FLOATS, _INTS = vector(F32), vector(I32)
 

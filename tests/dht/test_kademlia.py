@@ -1,0 +1,141 @@
+import asyncio
+import random
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import pytest
+from msgspec.structs import replace
+
+from layerswarm.dht import records
+from layerswarm.dht.kademlia import Dht
+from layerswarm.dht.table import K, Table, distance
+from layerswarm.protocol import messages as m
+from layerswarm.protocol.address import Address
+from layerswarm.protocol.errors import PeerError
+from layerswarm.protocol.identity import Identity
+from layerswarm.protocol.peers import Peers
+from layerswarm.sim_net.memory import Machine, MemoryNet
+from support.swarms import now, virtual
+
+KEY = "5" * 64
+
+
+@dataclass
+class Peer:
+    machine: Machine
+    peers: Peers
+    dht: Dht
+
+
+@asynccontextmanager
+async def dht_swarm(count):
+    net, members = MemoryNet(), []
+
+    async def add(listens=True, identity=None):
+        machine = net.add_machine(delay_s=net.rng.uniform(0.001, 0.02), identity=identity)
+        peers = Peers(machine.host.identity, machine)
+        peer = Peer(machine, peers, Dht(peers, machine.host.rng))
+        await peers.widen_reach([machine.ip])
+        if listens:
+            peers.addresses = (f"{machine.ip}:{await peers.listen(Address(machine.ip, 1))}",)
+        if alive := [each for each in members if each.peers.addresses and not each.machine.is_dead]:
+            await peer.dht.join([Address(net.rng.choice(alive).machine.ip, 1)])
+        if listens:
+            await peer.dht.refresh()
+        members.append(peer)
+        return peer
+
+    try:
+        yield [await add() for _ in range(count)], add
+    finally:
+        for peer in members:
+            await peer.dht.close()
+            await peer.peers.close()
+
+
+@virtual
+async def test_records_lie_at_the_k_closest_peers_and_outlive_a_third_of_the_swarm():
+    async with dht_swarm(90) as (peers, add):
+        signer = peers[-1]
+        assert await signer.dht.put(KEY, b"here") == K
+        holders = [peer for peer in peers[:-1] if peer.dht._store.get(KEY, now())]
+        closest = sorted(peers[:-1], key=lambda peer: distance(peer.peers.peer_id, KEY))[:K]
+        assert {peer.peers.peer_id for peer in holders} == {peer.peers.peer_id for peer in closest}
+
+        for peer in [signer, *peers[:30]]:  # the first peer among them
+            peer.machine.kill()
+        for _ in range(5):
+            assert await (await add(listens=False)).dht.get(KEY) == {signer.peers.peer_id: b"here"}
+
+
+@virtual
+async def test_a_record_expires_and_can_be_replaced_or_withdrawn():
+    async with dht_swarm(4) as ((one, two, three, reader), _):
+        for peer, values in ((one, [b"old", b"new"]), (two, [b"old", b""])):
+            for value in values:
+                await peer.dht.put(KEY, value)
+        await asyncio.sleep(records.TTL_S - 10)
+        await three.dht.put(KEY, b"late")
+        assert await reader.dht.get(KEY) == {one.peers.peer_id: b"new", three.peers.peer_id: b"late"}
+        await asyncio.sleep(11)
+        assert await reader.dht.get(KEY) == {three.peers.peer_id: b"late"}
+
+
+@virtual
+async def test_a_restarted_signer_outranks_its_old_record():
+    async with dht_swarm(3) as ((old, reader, _), add):
+        for _ in range(3):
+            await old.dht.put(KEY, b"before")
+        old.machine.kill()
+        await (await add(identity=Identity(old.peers.identity.key, starts=1))).dht.put(KEY, b"after")
+        assert await reader.dht.get(KEY) == {old.peers.peer_id: b"after"}
+
+
+@virtual
+async def test_a_key_with_more_records_than_one_reply_holds():
+    async with dht_swarm(3) as (peers, add):
+        for number in range(m.RECORDS_PER_REPLY + 20):
+            await (await add(listens=False)).dht.put(KEY, b"%d" % number)
+        assert len(await (await add(listens=False)).dht.get(KEY)) == m.RECORDS_PER_REPLY + 20
+        assert len(peers[0].dht.table) == 2  # clients are in nobody's table
+
+
+@virtual
+async def test_forged_borrowed_and_replayed_records_are_not_stored():
+    async with dht_swarm(3) as ((holder, signer, stranger), _):
+        record = records.sign(signer.peers.identity, KEY, 5, b"mine").record
+
+        async def store(sender, record):
+            link = await sender.peers.dial(Address(holder.machine.ip, 1))
+            return await link.request(m.Store(record), m.Stored)
+
+        with pytest.raises(PeerError, match="only its signer"):
+            await store(stranger, record)
+        with pytest.raises(PeerError):
+            await store(signer, replace(record, payload=record.payload.replace(b"mine", b"evil")))
+        assert await holder.dht.get(KEY) == {}
+        await store(signer, record)
+        with pytest.raises(PeerError, match="stale"):
+            await store(signer, record)
+
+
+@virtual
+async def test_a_lookup_does_not_wait_out_a_frozen_peer():
+    async with dht_swarm(6) as (peers, _):
+        await peers[0].dht.put(KEY, b"here")
+        peers[1].machine.freeze()
+        for limit_s in (1.0, 0.4):
+            began = now()
+            assert await peers[2].dht.get(KEY)
+            assert now() - began < limit_s
+
+
+def test_a_full_bucket_keeps_old_contacts_and_refills_from_its_reserve():
+    table = Table("0" * 64)
+    contacts = [m.Contact(f"f{number:063x}", ("10.0.0.1:1",)) for number in range(K + 1)]
+    for contact in contacts:
+        table.see(contact)
+    assert table.closest("0" * 64, 99) == contacts[:K]
+    table.drop(contacts[0])
+    assert table.closest("0" * 64, 99) == contacts[1:]
+    assert [target[0] >= "8" for target in table.refresh_targets(random.Random(0))] == [False, True]

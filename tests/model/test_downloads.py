@@ -1,0 +1,186 @@
+"""Real nodes that fetch their layers from a hub on loopback."""
+
+import json
+import re
+
+import pytest
+from safetensors.torch import load_file
+
+from layerswarm.client import Swarm
+from layerswarm.sim_net.processes import LocalSwarm
+from support import checkpoints
+from support.hub import COMMIT, NAME, Hub
+from support.swarms import error_of, run_command, some_ids, wait_until
+
+IDS = some_ids(20)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    sizes = {"num_hidden_layers": 8, "hidden_size": 256, "intermediate_size": 768}
+    folder = tmp_path_factory.mktemp("hub") / "tiny"
+    return checkpoints.save(checkpoints.random_model(**sizes).bfloat16(), folder, max_shard_size="5MB")
+
+
+@pytest.fixture(scope="module")
+def needed_bytes(model):
+    tensors = [item for path in model.glob("*.safetensors") for item in load_file(path).items()]
+    return sum(tensor.nbytes for name, tensor in tensors if re.search(r"layers\.[23]\.", name))
+
+
+@pytest.fixture(scope="module")
+def reference(model, home):
+    with LocalSwarm(model, home / "cache") as swarm:
+        swarm.start((0, 8))
+        with Swarm(model, swarm.addresses) as client:
+            return client.forward(IDS, (0, 2)), client.forward(IDS, (0, 4)).tolist()
+
+
+@pytest.fixture
+def hub(model):
+    with Hub(model) as server:
+        yield server
+
+
+@pytest.fixture
+def swarm(tmp_path):
+    with LocalSwarm(NAME, tmp_path / "cache") as local:
+        yield local
+
+
+@pytest.fixture
+def env(hub, tmp_path):
+    return hub.environment(tmp_path / "hf")
+
+
+def assert_serves(swarm, model, reference):
+    with Swarm(model, swarm.addresses) as client:  # a folder of the same weights has the same fingerprint
+        assert client.forward(reference[0], (2, 4)).tolist() == reference[1]
+
+
+def fetched_bytes(tmp_path):
+    return sum(path.stat().st_size for path in tmp_path.glob("cache/layers/*/*.fetched/*"))
+
+
+def test_s6_a_node_fetches_only_its_layers_reports_progress_and_is_not_routed_to_before(
+    hub, env, swarm, model, needed_bytes, reference, tmp_path
+):
+    hub.hold_at = needed_bytes // 2
+    first = swarm.start(None)
+    node = swarm.launch((2, 4), env)
+    wait_until(lambda: node.log.count("Downloading: ") >= 3)
+    assert re.search(r"Downloading 3\.15 MB\. It needs .* of disk .* is free\.\nDownloading: 0 B of 3\.15 MB", node.log)
+    (status,) = json.loads(run_command("status", "--json", "--join", first.address).stdout)["models"]
+    assert (status["nodes"][0]["state"], status["missing"]) == ("loading", [[0, 8]])
+
+    hub.hold_at = None
+    hub.released.set()
+    node.wait_until_ready()
+    assert needed_bytes < hub.weight_bytes <= 1.05 * needed_bytes
+    assert not list(tmp_path.glob("cache/layers/*/*.fetched"))
+    assert_serves(swarm, model, reference)
+
+
+def test_s7_a_cut_transfer_resumes(hub, env, swarm, model, needed_bytes, reference):
+    hub.cut_at = needed_bytes // 2
+    swarm.start((2, 4), env)
+    assert hub.cut_at is None
+    assert hub.weight_bytes <= 1.05 * needed_bytes
+    assert_serves(swarm, model, reference)
+
+
+def test_s7_a_node_killed_in_mid_download_goes_on_from_there(hub, env, swarm, model, needed_bytes, reference, tmp_path):
+    hub.hold_at = needed_bytes // 3
+    node = swarm.launch((2, 4), env)
+    wait_until(lambda: fetched_bytes(tmp_path) > 0.98 * hub.weight_bytes > 0.98 * hub.hold_at)
+    node.kill()
+    hub.hold_at = None
+    swarm.start((2, 4), env)
+    assert hub.weight_bytes <= 1.05 * needed_bytes
+    assert_serves(swarm, model, reference)
+
+
+def test_two_nodes_that_share_a_cache_fetch_once_and_s8_restart_without_the_hub(
+    hub, env, swarm, model, needed_bytes, reference
+):
+    for node in [swarm.launch((2, 4), env) for _ in range(2)]:
+        node.wait_until_ready()
+    assert hub.weight_bytes <= 1.05 * needed_bytes
+    for node in swarm.nodes:
+        node.kill()
+    hub.requests.clear()
+    swarm.start((2, 4), env | {"HF_HUB_OFFLINE": "1"}).kill()
+    assert not hub.requests
+    hub.__exit__()
+    swarm.start((2, 4), env)
+    assert_serves(swarm, model, reference)
+
+
+def fill_hugging_face_cache(model, tmp_path):
+    repository = tmp_path / "hf" / "hub" / "models--friends--tiny"
+    snapshot = checkpoints.copy_of(model, repository / "snapshots" / COMMIT)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(COMMIT)
+    return snapshot
+
+
+@pytest.mark.parametrize("offline", ["0", "1"])
+def test_s8_files_in_the_hugging_face_cache_are_used(hub, env, swarm, model, reference, tmp_path, offline):
+    fill_hugging_face_cache(model, tmp_path)
+    swarm.start((2, 4), env | {"HF_HUB_OFFLINE": offline})
+    assert hub.weight_bytes == 0
+    assert_serves(swarm, model, reference)
+
+
+def test_s7_a_truncated_file_in_the_hugging_face_cache_is_named_and_fetched_again(
+    env, swarm, model, reference, tmp_path
+):
+    for path in fill_hugging_face_cache(model, tmp_path).glob("*.safetensors"):
+        path.write_bytes(path.read_bytes()[:-1000])
+    assert re.search(r"model-0000\d-of-\d+\.safetensors is damaged", swarm.start((2, 4), env).log)
+    assert_serves(swarm, model, reference)
+
+
+def test_s8_a_folder_that_lacks_a_file_is_refused_by_name(model, tmp_path):
+    lost = sorted(checkpoints.copy_of(model, tmp_path / "copy").glob("*.safetensors"))[1]
+    lost.unlink()
+    assert f"has no {lost.name}" in error_of(run_command("node", lost.parent, "--listen", "127.0.0.1:0"))
+
+
+def test_the_token_opens_a_gated_revision_and_does_not_follow_a_redirect(hub, env, swarm, model, reference):
+    hub.token = "hf_secret"
+    with Hub(model) as storage:
+        hub.redirect_to = storage.url
+        swarm.start((2, 4), env | {"HF_TOKEN": "hf_secret"}, model=f"{NAME}@v1")
+    assert any("/resolve/v1/" in path for _, path, _ in hub.requests)
+    assert storage.weight_bytes > 0
+    assert not any("Authorization" in headers for _, _, headers in storage.requests)
+    assert_serves(swarm, model, reference)
+
+
+@pytest.mark.parametrize(
+    ("name", "trouble", "message"),
+    [
+        ("friends/tinny", {}, "Check the spelling"),
+        (f"{NAME}@v9", {}, "revision"),
+        (NAME, {"token": "x"}, "Accept its licence"),
+        (NAME, {"ignores_ranges": True}, "does not send the parts"),
+        (NAME, {"files": ["m.gguf"]}, "GGUF"),
+        (NAME, {"files": ["config.json", "tokenizer.json", "pytorch_model.bin"]}, "pickled"),
+    ],
+)
+def test_what_cannot_be_fetched_is_explained(hub, env, model, tmp_path, name, trouble, message):
+    vars(hub).update(trouble)
+    if "files" in trouble:
+        (folder := tmp_path / "repository").mkdir()
+        for file in trouble["files"]:
+            (folder / file).write_bytes((model / file).read_bytes() if (model / file).exists() else b"")
+        hub.folder = folder
+    assert message in error_of(run_command("node", name, "--listen", "127.0.0.1:0", "--home", tmp_path, env=env))
+    assert not list(tmp_path.rglob("*.packed"))
+
+
+def test_chat_finds_the_swarms_model_on_the_hub_and_fetches_no_weights(hub, env, swarm, model, tmp_path):
+    node = swarm.start((0, 8), model=model, name=NAME)
+    result = run_command("chat", "Hi", "--max-tokens", 5, "--join", node.address, "--home", tmp_path, env=env)
+    assert (result.returncode, result.stderr, hub.weight_bytes) == (0, "", 0)

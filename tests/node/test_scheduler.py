@@ -1,0 +1,35 @@
+from layerswarm.node.scheduler import MIN_PROMPT_TOKENS, SHARED_PASS_S, Demand, expects_more, plan_pass
+
+
+def decoder(served_at=0.0, waiting=1, hop_count=1):
+    return Demand(waiting, True, hop_count, served_at, 0.01)
+
+
+def prompt(waiting, served_at=0.0, token_s=0.01):
+    return Demand(waiting, False, 1, served_at, token_s)
+
+
+def test_one_pass_serves_every_waiting_stream():
+    assert plan_pass([decoder(), decoder(waiting=0), decoder(), prompt(5), prompt(3)], 96) == {0: 1, 2: 1, 3: 5, 4: 3}
+
+
+def test_streams_form_one_batch_per_hop_oldest_first():
+    demands = [decoder(served_at=-index, hop_count=3) for index in range(6)]
+    assert plan_pass(demands, 96) == {5: 1, 4: 1}
+
+
+def test_a_prompt_holds_up_running_streams_only_briefly():
+    assert plan_pass([prompt(4096)], 96) == {0: 96}
+    assert plan_pass([prompt(4096), decoder(waiting=0)], 96) == {0: int(SHARED_PASS_S / 0.01)}
+
+
+def test_prompts_take_turns_and_always_advance():
+    assert plan_pass([prompt(4096, served_at=2), prompt(4096, served_at=1)], 96) == {1: 96}
+    plan = plan_pass([prompt(4096, token_s=9), *(decoder() for _ in range(200))], 96)
+    assert (plan[0], sum(plan.values())) == (MIN_PROMPT_TOKENS, 96)
+
+
+def test_only_an_incomplete_batch_is_worth_waiting_for():
+    assert expects_more([decoder(), decoder(waiting=0)])
+    assert not expects_more([decoder()])
+    assert not expects_more([decoder(hop_count=2), decoder(waiting=0, hop_count=2)])

@@ -1,0 +1,64 @@
+import contextlib
+
+import msgpack
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from layerswarm.protocol import codec
+from layerswarm.protocol import messages as m
+from layerswarm.protocol.errors import PeerError, printable
+
+KEY = {"client": "a" * 64, "session": b"s" * 16, "start": 2, "stop": 4}
+TENSOR = {"dtype": "bf16", "shape": [1, 2], "values": b"abcd"}
+STEP = {"key": KEY, "epoch": 0, "position": 3, "ids": [5], "activations": TENSOR}
+
+
+def frame(body, kind="step", **envelope):
+    return msgpack.packb({"type": kind, "body": body, **envelope})
+
+
+def test_messages_are_plain_msgpack_in_both_directions():
+    step = m.Step(m.HopKey(**KEY), 0, 3, (5,), m.Tensor("bf16", (1, 2), b"abcd"))
+    assert codec.decode(frame(STEP, request=9)) == (step, 9, 0)
+    assert msgpack.unpackb(codec.encode(step)) == {"type": "step", "body": STEP}
+
+
+def test_unknown_fields_and_types_pass():
+    assert codec.decode(frame(STEP | {"later": [1]}, hint=1)).message == codec.decode(frame(STEP)).message
+    assert codec.decode(frame({}, "a-later-type")).message is None
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"position": -1},
+        {"position": True},
+        {"position": "3"},
+        {"ids": []},
+        {"ids": [1] * (m.MAX_STEP_TOKENS + 1)},
+        {"key": KEY | {"client": "a" * 64 + "\n"}},
+        {"activations": TENSOR | {"dtype": "float16"}},
+        {"activations": TENSOR | {"shape": [2, 2]}},
+    ],
+)
+def test_wrong_types_and_sizes_are_refused(change):
+    with pytest.raises(PeerError, match="malformed"):
+        codec.decode(frame(STEP | change))
+
+
+def test_deep_nesting_is_refused():
+    with pytest.raises(PeerError):
+        codec.decode(b"\x82\xa4type\xa4step\xa4body" + b"\x91" * 200_000 + b"\0")
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.integers(0, len(frame(STEP)) - 1), st.binary(max_size=6), st.integers(0, 6))
+def test_damaged_bytes_raise_nothing_but_peer_errors(at, inserted, removed):
+    whole = frame(STEP)
+    with contextlib.suppress(PeerError):
+        assert isinstance(codec.decode(whole[:at] + inserted + whole[at + removed :]), codec.Frame)
+
+
+def test_a_peers_text_cannot_steer_a_terminal_or_forge_a_line():
+    assert printable("naïve\x1b[2J\nready\u202e") == "naïve\\x1b[2J\\nready\\u202e"

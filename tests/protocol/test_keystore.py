@@ -1,0 +1,27 @@
+import sys
+
+import pytest
+
+from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.keystore import client_identity, node_identity
+
+
+def test_nodes_that_share_a_home_get_their_own_lasting_identities(tmp_path):
+    with node_identity(tmp_path) as first, node_identity(tmp_path) as second:
+        assert len({first.peer_id, second.peer_id, client_identity(tmp_path).peer_id}) == 3
+    with node_identity(tmp_path) as again:
+        assert (again.peer_id, again.starts) == (first.peer_id, first.starts + 1)
+    assert client_identity(tmp_path).peer_id == client_identity(tmp_path).peer_id
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no mode bits")
+def test_only_its_owner_can_read_a_key(tmp_path):
+    assert client_identity(tmp_path).path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_damaged_identity_is_named_and_left_alone(tmp_path):
+    path = client_identity(tmp_path).path
+    path.write_bytes(damaged := path.read_bytes()[:200])
+    with pytest.raises(LocalError, match=r"client\.pem is damaged"):
+        client_identity(tmp_path)
+    assert path.read_bytes() == damaged

@@ -1,0 +1,49 @@
+import pytest
+
+from layerswarm.protocol.address import Address, Locality, locality_of
+from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.units import parse_range, parse_size
+
+
+@pytest.mark.parametrize("text", ["host.example:7447", "[::1]:80", f"{'a' * 64}@10.0.0.1:0"])
+def test_addresses_survive_printing(text):
+    assert str(Address.parse(f" {text.upper()} ")) == text
+
+
+@pytest.mark.parametrize("text", ["host", "host:", ":1", "host:70000", "abc@host:1", "http://host:1", "a/b:1", "::1:2"])
+def test_what_is_no_address_is_refused_with_an_example(text):
+    with pytest.raises(LocalError, match="HOST:PORT"):
+        Address.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("ip", "locality"),
+    [
+        ("8.8.8.8", Locality.PUBLIC),
+        ("192.168.1.2", Locality.PRIVATE),
+        ("100.64.0.1", Locality.PRIVATE),
+        ("127.0.0.9", Locality.LOOPBACK),
+        ("::ffff:127.0.0.1", Locality.LOOPBACK),
+        ("169.254.1.1", Locality.FORBIDDEN),
+        ("0.0.0.0", Locality.FORBIDDEN),
+    ],
+)
+def test_locality(ip, locality):
+    assert locality_of(ip) == locality
+
+
+@pytest.mark.parametrize(("text", "size"), [("8GB", 8e9), ("8 GiB", 2**33), ("8g", 8e9), ("1.5gb", 1.5e9)])
+def test_sizes_parse_as_people_type_them(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["8", "GB", "1,5GB", "-1GB"])
+def test_an_unclear_size_is_refused_with_an_example(text):
+    with pytest.raises(LocalError, match="8GB"):
+        parse_size(text)
+
+
+def test_ranges():
+    assert parse_range(" 3 : 10") == (3, 10)
+    with pytest.raises(LocalError, match="A:B"):
+        parse_range("3-10")

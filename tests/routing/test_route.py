@@ -1,0 +1,70 @@
+import itertools
+import random
+
+import pytest
+
+from layerswarm.protocol.messages import Fingerprint, Offer
+from layerswarm.routing.cost import Server, compute_s, delay_s
+from layerswarm.routing.coverage import missing_ranges
+from layerswarm.routing.route import choose_route
+
+
+def server(name, start, stop, layer_ms=1.0, round_trip_ms=1.0, precision="bf16", neighbours=None):
+    fingerprint = Fingerprint("0" * 64, "0" * 64)
+    offer = Offer(
+        "m", fingerprint, 12, start, stop, precision, "", "serving", (), 99, 0, layer_ms / 1e3, neighbours or {}
+    )
+    return Server(name, offer, round_trip_ms / 1e3)
+
+
+def chosen(servers, **options):
+    route = choose_route(servers, (0, 12), **options)
+    return route and [(hop.peer_id, *hop.layers) for hop in route]
+
+
+def test_an_overlap_goes_to_the_faster_node():
+    assert chosen([server("a", 0, 8, 3), server("b", 4, 12, 1)]) == [("a", 0, 4), ("b", 4, 12)]
+    assert chosen([server("a", 0, 8, 1), server("b", 4, 12, 3)]) == [("a", 0, 8), ("b", 8, 12)]
+
+
+def test_one_near_node_beats_faster_far_ones():
+    far = [server(name, start, start + 6, 0.1, 100) for name, start in (("b", 0), ("c", 6))]
+    assert chosen([server("a", 0, 12, 2), *far]) == [("a", 0, 12)]
+
+
+def test_delays_between_nodes_count():
+    servers = [server("a", 0, 6, neighbours={"b": 0.2, "c": 0.002}), server("b", 6, 12, 1), server("c", 6, 12, 2)]
+    assert chosen(servers) == [("a", 0, 6), ("c", 6, 12)]
+
+
+def test_a_gap_leaves_no_route():
+    assert chosen([server("a", 0, 4), server("b", 5, 12)]) is None
+    assert missing_ranges([(5, 9), (0, 4), (6, 7), (14, 20)], (0, 12)) == [(4, 5), (9, 12)]
+
+
+def test_failover_keeps_the_survivors_and_prefers_the_same_precision():
+    a, b, c = server("a", 0, 4), server("b", 4, 8), server("c", 8, 12)
+    before = choose_route([a, b, c], (0, 12))
+    quick, slow = server("q", 0, 12, 0.01, precision="int4"), server("s", 0, 12, 5)
+    assert chosen([a, c, quick, slow], before=before) == [("a", 0, 4), ("s", 4, 8), ("c", 8, 12)]
+    assert chosen([a, c, quick], before=before) == [("a", 0, 4), ("q", 4, 8), ("c", 8, 12)]
+
+
+def test_a_broken_pair_is_not_used():
+    servers = [server("a", 0, 6), server("b", 6, 12), server("c", 6, 12, 9)]
+    assert chosen(servers, broken_pairs={("a", "b")}) == [("a", 0, 6), ("c", 6, 12)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_assignment_of_layers_to_nodes_is_faster(seed):
+    def seconds(hops):
+        ends = [None, *(each for each, _ in hops), None]
+        return sum(itertools.starmap(delay_s, itertools.pairwise(ends))) + sum(itertools.starmap(compute_s, hops))
+
+    rng = random.Random(seed)
+    ranges = [(0, 6), *(sorted(rng.sample(range(7), 2)) for _ in range(4))]
+    servers = [server(str(n), *layers, rng.uniform(1, 20), rng.uniform(1, 20)) for n, layers in enumerate(ranges)]
+    holders = [[each for each in servers if each.offer.start <= layer < each.offer.stop] for layer in range(6)]
+    runs = ([(each, len(list(run))) for each, run in itertools.groupby(way)] for way in itertools.product(*holders))
+    route = choose_route(servers, (0, 6))
+    assert seconds([(h.server, h.layers[1] - h.layers[0]) for h in route]) == pytest.approx(min(map(seconds, runs)))

@@ -1,0 +1,72 @@
+"""What a user installs."""
+
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support.swarms import error_of
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = sorted(path.parent.name for path in ROOT.glob("*/py.typed"))
+WITHOUT = """
+import os, sys
+import asyncio, subprocess  # the standard library picks its own platform's modules
+sys.modules.update(dict.fromkeys({modules}))
+vars(os).pop("fork", None)
+"""
+UNIX_ONLY = ["fcntl", "grp", "pwd", "resource", "termios", "readline"]
+
+
+def run_python(code, *arguments):
+    command = [sys.executable, "-P", "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_the_wheel_holds_every_source_file_and_nothing_else(tmp_path):
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    expected = {f"layerswarm/{p.relative_to(tmp_path).as_posix()}" for p in tmp_path.rglob("*") if p.is_file()}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+
+
+def test_every_package_is_checked_by_mypy_and_import_linter():
+    tools = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]
+    assert tools["mypy"]["packages"] == tools["importlinter"]["root_packages"] == [f"layerswarm.{f}" for f in FOLDERS]
+
+
+def test_s5_the_client_and_help_work_without_the_engine_unix_modules_or_fork():
+    start = WITHOUT.format(modules=[*UNIX_ONLY, "torch", "numba", "llvmlite"])
+    result = run_python(f"{start}import layerswarm.client\nfrom layerswarm.cli.app import main; main()", "--help")
+    assert (result.returncode, "status" in result.stdout) == (0, True), result.stderr
+
+
+@pytest.mark.parametrize("arguments", [["sim", "--model"], ["node", "--listen", "127.0.0.1:0"]])
+def test_s5_a_command_that_needs_the_engine_says_so_in_one_line(tiny, arguments):
+    start = WITHOUT.format(modules=["torch", "numba", "llvmlite"])
+    result = run_python(f"{start}from layerswarm.cli.app import main; main()", *arguments, tiny)
+    assert result.stderr.strip() == error_of(result)
+    assert "[node] extra" in result.stderr
+
+
+def test_a_client_at_work_loads_neither_torch_nor_numba(local, tiny):
+    code = f"""
+import sys
+from layerswarm.client import Swarm
+with Swarm({str(tiny)!r}, {local.start((0, 6)).address!r}) as swarm:
+    print(len(list(swarm.generate("a", max_tokens=3, ignore_eos=True))), {{"torch", "numba"}} & set(sys.modules))
+"""
+    assert run_python(code).stdout == "3 set()\n"
+
+
+def test_the_product_uses_nothing_that_windows_lacks():
+    sources = "".join(path.read_text(encoding="utf-8") for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))
+    assert not [word for word in ("fcntl", "os.fork", "add_signal_handler", "signal.SIGKILL") if word in sources]
