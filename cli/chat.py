@@ -20,6 +20,7 @@ from layerswarm.protocol.errors import LocalError, SwarmError, printable
 if TYPE_CHECKING:
     from layerswarm.client import Stream, Swarm
     from layerswarm.client.options import Options
+    from layerswarm.protocol.messages import Precision
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def chat(
         "seed": seed,
     }
     model = model or asyncio.run(_find_model(join or [], home))
-    lowest = min_precision.value if min_precision else None
+    lowest: Precision | None = min_precision.value if min_precision else None
     with Swarm(model, join or [], wait=wait, min_precision=lowest, home=home, track=track) as swarm:
         conversation = _Conversation(swarm, system, chosen, show_route)
         if prompt is not None:

@@ -37,13 +37,13 @@ class Ending:
 
 
 def check_number(name: str, value: Any, low: float, high: float, *, whole: bool = False) -> Any:
-    kind = numbers.Integral if whole else numbers.Real
-    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+    is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
+    if not is_number or not low <= value <= high:
         bounds = (
             "" if low == -math.inf else f" of at least {low:g}" if high == math.inf else f" from {low:g} to {high:g}"
         )
         raise LocalError(f"{name} must be a {'whole ' * whole}number{bounds}, not {printable(repr(value), 40)}.")
-    return int(value) if whole else float(value)  # type: ignore[arg-type]
+    return int(value) if whole else float(value)
 
 
 def read_options(options: Options, rng: random.Random) -> tuple[Sampling, Ending]:

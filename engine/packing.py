@@ -28,7 +28,7 @@ class Matrix:
         """Return some rows, or all, as the float32 values that the packed ones stand for."""
         padded = round_up(self.columns, BLOCK)
         if self.format == "float32":
-            plain = self.packed[copy].view(np.float32).reshape(-1, padded)[: self.rows, : self.columns]
+            plain: Floats = self.packed[copy].view(np.float32).reshape(-1, padded)[: self.rows, : self.columns]
             return plain if rows is None else plain[rows]
         panel, lane = np.divmod(np.arange(self.rows) if rows is None else rows, LANES)
         size, run, scaled = _GROUPS[self.format]
@@ -75,7 +75,7 @@ def pack(rows: NDArray[Any], format: Format, importance: Floats | None = None) -
         )
     costs = np.ones(rows.shape[1], np.float32)
     if importance is not None:
-        costs[: len(importance)] = importance
+        costs = np.pad(importance, (0, len(costs) - len(importance)), constant_values=1e-6)
     return np.concatenate([_pack_int4(rows[first : first + BLOCK], costs) for first in range(0, len(rows), BLOCK)])
 
 
@@ -88,11 +88,11 @@ def _pack_int4(block: Floats, importance: Floats) -> Bytes:
     return _interleave("int4", codes.transpose(2, 0, 1), headers.T)
 
 
-def _interleave(format: Format, codes: Bytes, headers: NDArray[np.uint16] | None) -> Bytes:
+def _interleave(format: Format, codes: NDArray[Any], headers: NDArray[Any] | None) -> Bytes:
     """Lay `codes` [rows, groups, bytes] and `headers` [rows, groups] out in panels."""
     panels, groups = len(codes) // LANES, codes.shape[1]
     runs = np.ascontiguousarray(codes).view(f"<u{_GROUPS[format][1]}").reshape(panels, LANES, groups, -1)
-    fields = [runs.transpose(0, 2, 3, 1)]
+    fields: list[NDArray[Any]] = [runs.transpose(0, 2, 3, 1)]
     if headers is not None:
         fields.append(headers.reshape(panels, LANES, groups).transpose(0, 2, 1))
     laid = [np.ascontiguousarray(field).view(np.uint8).reshape(panels, groups, -1) for field in fields]

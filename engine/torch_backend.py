@@ -34,7 +34,7 @@ class TorchOperations:
 
     def norm(self, x: Tensor, weight: Floats, bias: Floats | None) -> Tensor:
         gains, eps = torch.from_numpy(weight[0]), self._spec.norm_eps
-        runs = x.unflatten(-1, (-1, len(gains)))
+        runs = x.reshape(len(x), -1, len(gains))
         if bias is None:
             return functional.rms_norm(runs, [len(gains)], gains, eps).flatten(1)
         return functional.layer_norm(runs, [len(gains)], gains, torch.from_numpy(bias[0]), eps).flatten(1)
@@ -58,14 +58,16 @@ class TorchOperations:
         positions = torch.cat([torch.arange(each.position, each.position + each.tokens) for each in self._extensions])
         angles = positions[:, None, None] * torch.from_numpy(frequencies(rope))  # [tokens, 1, dims / 2]
         cos, sin = angles.cos() * magnitude(rope), angles.sin() * magnitude(rope)
-        heads, half = x.unflatten(-1, (-1, self._spec.head_dim)), rope.dims // 2
+        heads, half = x.reshape(len(x), -1, self._spec.head_dim), rope.dims // 2
         low, high, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(1)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: int, sinks: Floats | None) -> Tensor:
         counts = [extension.tokens for extension in self._extensions]
-        streams = zip(self._extensions, *(torch.split(x, counts) for x in (q, k, v)), strict=True)
-        return torch.cat([self._attend_one(*stream, layer=layer, sinks=sinks) for stream in streams])
+        streams = zip(
+            self._extensions, torch.split(q, counts), torch.split(k, counts), torch.split(v, counts), strict=True
+        )
+        return torch.cat([self._attend_one(*stream, layer, sinks) for stream in streams])
 
     def _attend_one(
         self, extension: Extension, q: Tensor, k: Tensor, v: Tensor, layer: int, sinks: Floats | None
@@ -78,7 +80,7 @@ class TorchOperations:
             torch.from_numpy(page).view(self._dtype).view(shape)[layer - cache.layers[0], ..., : spec.head_dim]
             for page in cache.pages[first_page:]
         ]
-        new = torch.stack([k, v]).unflatten(-1, (spec.kv_heads, -1))  # [2, tokens, KV heads, head_dim]
+        new = torch.stack([k, v]).reshape(2, count, spec.kv_heads, spec.head_dim)
         for row in range(count):
             page, slot = divmod(position + row, PAGE_TOKENS)
             pages[page - first_page][:, slot] = new[:, row]
@@ -91,7 +93,7 @@ class TorchOperations:
         scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, torch.from_numpy(sinks)[..., None].expand(count, -1, 1)], -1)
-        shares = scores.softmax(-1)[..., : len(held)].unflatten(1, (spec.kv_heads, -1))
+        shares = scores.softmax(-1)[..., : len(held)].reshape(count, spec.kv_heads, -1, len(held))
         return torch.einsum("tkgs,skd->tkgd", shares, values).flatten(1)
 
     def activate(self, x: Tensor, up: Tensor | None, activation: Activation) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from layerswarm.engine.importance import Importance
 from layerswarm.engine.packing import Bytes, pack
 from layerswarm.model.cache import PACKED_FORMAT
 from layerswarm.model.formats import BLOCK, format_for
@@ -19,40 +20,32 @@ from layerswarm.model.layout import Part
 from layerswarm.model.tensors import Reader
 from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.messages import Precision
-from layerswarm.protocol.tensors import Floats
 
 _FOOTER = struct.Struct("<10sHI")  # the mark, the format's version, the CRC-32 of all before
 _MARK = b"layerswarm"
 _SLAB_VALUES = 1 << 18  # how much of a matrix is in memory at once
-_INPUT_NORMS = {"qkv": "attention_norm", "up": "mlp_norm", "experts_up": "mlp_norm"}
 
 
 def pack_unit(parts: Iterable[Part], reader: Reader, precision: Precision) -> Iterator[bytes]:
-    """Yield a unit's file piece by piece."""
-    checksum = 0
-    gains: dict[str | None, Floats] = {}
+    """Yield a unit's file, piece by piece."""
+    checksum, importance = 0, Importance()
     for part in parts:
-        slab_rows = max(1, _SLAB_VALUES // part.columns // BLOCK) * BLOCK
-        for copy in part.copies:
+        slab_rows, format = max(1, _SLAB_VALUES // part.columns // BLOCK) * BLOCK, format_for(part, precision)
+        for number, copy in enumerate(part.copies):
+            costs = importance.of_columns(part, number) if format == "int4" else None
             for rows in _whole_blocks((slab for piece in copy for slab in reader.slabs(piece, slab_rows)), part):
                 if rows.dtype == np.float32 and not np.isfinite(rows).all():
                     raise LocalError(f"The checkpoint is damaged: {copy[0].tensor} holds NaN or infinity.")
                 if part.kind == "vector":
-                    gains[part.role] = rows + np.float32(part.offset)
-                    packed = np.pad(gains[part.role], (0, -len(rows) % BLOCK)).tobytes()
+                    rows = rows + np.float32(part.offset)
+                    packed = np.pad(rows, (0, -len(rows) % BLOCK)).tobytes()
                 else:
-                    importance = _importance(gains.get(_INPUT_NORMS.get(part.role)))
-                    packed = pack(rows, format_for(part, precision), importance).tobytes()
+                    packed = pack(rows, format, costs).tobytes()
+                if part.kind == "vector" or format == "int4":
+                    importance.note(part, number, rows)
                 checksum = zlib.crc32(packed, checksum)
                 yield packed
     yield _FOOTER.pack(_MARK, PACKED_FORMAT, checksum)
-
-
-def _importance(gains: Floats | None) -> Floats | None:
-    """An input that its norm amplifies makes errors in its column cost more."""
-    if gains is None:
-        return None
-    return np.maximum(gains * gains, np.float32(1e-6))
 
 
 def _whole_blocks(slabs: Iterable[NDArray[Any]], part: Part) -> Iterator[NDArray[Any]]:

@@ -70,3 +70,9 @@ with Swarm({str(tiny)!r}, {local.start((0, 6)).address!r}) as swarm:
 def test_the_product_uses_nothing_that_windows_lacks():
     sources = "".join(path.read_text(encoding="utf-8") for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))
     assert not [word for word in ("fcntl", "os.fork", "add_signal_handler", "signal.SIGKILL") if word in sources]
+
+
+@pytest.mark.parametrize(("name", "output"), [("chat.py", "(layers 0:6)"), ("many_at_once.py", "Honey is made by")])
+def test_the_examples_run(local, tiny, name, output):
+    command = [sys.executable, "-X", "utf8", ROOT / "examples" / name, tiny, local.start((0, 6)).address]
+    assert output in subprocess.check_output(command, encoding="utf-8", timeout=120)

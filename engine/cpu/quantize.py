@@ -32,7 +32,7 @@ def quantize_int4(groups: Any, importance: Any, levels: Any, headers: Any) -> No
     For several ways to lay 16 levels over a group, it assigns the weights to levels, fits scale and zero point by
     least squares weighted by `importance` [groups, 32], and keeps the best.
     """
-    work = np.zeros((13, _LANES), np.float32)
+    work = np.zeros((11, _LANES), np.float32)
     low, high, inverse, shift, best, best_scale, best_zero = (
         work[0],
         work[1],

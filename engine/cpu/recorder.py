@@ -82,7 +82,7 @@ class Recorder:
 
     def norm(self, x: Buffer, weight: Floats, bias: Floats | None) -> Buffer:
         vectors = {"weight": address_of(weight), "bias": address_of(bias)}
-        return self._emit(Op.NORM, x, depth=weight.shape[-1], scalar=self._spec.norm_eps, **vectors)
+        return self._emit(Op.NORM, x, None, None, depth=weight.shape[-1], scalar=self._spec.norm_eps, **vectors)
 
     def linear(self, x: Buffer, matrix: Matrix, bias: Floats | None, choices: Choices | None = None) -> Buffer:
         kind = FORMATS.index(matrix.format)

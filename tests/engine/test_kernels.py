@@ -1,0 +1,118 @@
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from layerswarm.engine.cpu.backend import KERNELS_VERSION
+from layerswarm.engine.packing import Matrix, pack
+from layerswarm.engine.runner import Job
+from layerswarm.model.formats import PAGE_TOKENS
+from support import checkpoints, engines
+from support.swarms import some_ids
+
+GOLDEN = {1: {"bf16": "5785ee21bf319d65", "int8": "b9037e076f7f8493", "int4": "d9a3d63e07304ade"}}
+ON_X86 = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="these are x86 targets")
+
+
+def run_script(code, **environment):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | environment
+    result = subprocess.run([sys.executable, "-P", "-c", code], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def golden_hashes(before="", **environment):
+    return run_script(f"{before}\nfrom support import golden; golden.main()", **environment)
+
+
+def test_results_are_pinned_to_the_kernels_version():
+    assert golden_hashes() == GOLDEN[KERNELS_VERSION]
+
+
+@ON_X86
+def test_a_cpu_without_avx_or_fma_gives_the_same_bits():
+    assert golden_hashes(NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="") == GOLDEN[KERNELS_VERSION]
+
+
+def test_the_tile_shapes_of_avx512_give_the_same_bits(tmp_path):
+    wide = "from layerswarm.engine.cpu import shapes; shapes.TILE_ROWS, shapes.TILE_PANELS = shapes.WIDE"
+    assert golden_hashes(wide, NUMBA_CACHE_DIR=str(tmp_path)) == GOLDEN[KERNELS_VERSION]
+
+
+@ON_X86
+def test_the_kernels_compile_to_avx512():
+    code = """
+import json, numba
+from layerswarm.engine.cpu.tiles import multiply_tile
+kernel = numba.njit("void(int64)")(lambda n: multiply_tile(n & 3, n >> 2, n, n, n, n, n, n, n, n))
+lines = kernel.inspect_asm(kernel.signatures[0]).splitlines()
+print(json.dumps(sorted({line.split()[0] for line in lines if "zmm" in line})))
+"""
+    features = "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl,+avx512dq"
+    used = run_script(code, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features)
+    assert {"vpmaddwd", "vpmaddubsw", "vfmadd231ps"} <= set(used)
+
+
+def test_a_second_process_compiles_nothing_and_never_imports_torch(tiny, home):
+    engines.load(tiny, home / "cache")
+    code = f"""
+import gc, json, pathlib, sys, numba
+from layerswarm.engine.cpu.precompile import call_every_kernel
+from support import engines
+call_every_kernel()
+engines.scores(engines.load({str(tiny)!r}, pathlib.Path({str(home / "cache")!r})), [5, 6, 7])
+stats = [each.stats for each in gc.get_objects() if type(each) is numba.core.registry.CPUDispatcher]
+hits, misses = sum(len(s.cache_hits) for s in stats), sum(len(s.cache_misses) for s in stats)
+print(json.dumps([hits, misses, "torch" in sys.modules]))
+"""
+    hits, misses, has_torch = run_script(code)
+    assert (hits > 0, misses, has_torch) == (True, 0, False)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8", "int4"])
+def test_chunk_sizes_and_threads_change_no_bit(tiny, home, precision):
+    ids = some_ids(200)
+    expected = engines.scores(engines.load(tiny, home / "cache", precision), ids)
+    for threads in (1, 2, 5):
+        engine = engines.load(tiny, home / "cache", precision, threads)
+        for chunk in (*range(1, 15), 63, 65):
+            assert engines.scores(engine, ids, chunk).tolist() == expected.tolist()
+        engine.close()
+
+
+@pytest.mark.parametrize(("format", "most_error"), [("float32", 0), ("bf16", 0.002), ("int8", 0.007), ("int4", 0.076)])
+def test_packing_loses_only_what_its_bits_must(format, most_error):
+    rows = np.random.default_rng(0).normal(0, 0.05, (70, 250)).astype(np.float32)
+    rows[3], rows[4] = 0, np.abs(rows[4])
+    matrix = Matrix(format, 70, 250, pack(rows, format)[None])
+    assert np.linalg.norm(matrix.unpack() - rows) <= most_error * np.linalg.norm(rows)
+    assert not matrix.unpack()[3].any()
+    assert np.array_equal(matrix.unpack(np.array([69, 5])), matrix.unpack()[[69, 5]])
+
+
+def test_a_windowed_layer_reads_only_its_window(tmp_path):
+    engine = engines.load(checkpoints.save(checkpoints.random_model("mistral", sliding_window=20), tmp_path), tmp_path)
+    cache, ids = engine.new_cache(engine.layers), some_ids(PAGE_TOKENS + 30)
+    engine.run([Job(cache, 0, ids)])
+    expected = engine.run([Job(cache, len(ids), [9])])[0].hidden
+    cache.pages[0][:] = 0xFF  # NaN
+    assert np.array_equal(engine.run([Job(cache, len(ids), [9])])[0].hidden, expected)
+
+
+def test_a_mixture_reads_only_the_chosen_experts(tmp_path):
+    model = checkpoints.random_model("mixtral", num_hidden_layers=1, num_local_experts=5)
+    weights = engines.load(checkpoints.save(model, tmp_path), tmp_path)._weights
+    matrices = weights.units["layer-0"].matrices
+    whole, harmless = matrices["experts_down"], 0
+    for expert in range(5):
+        poisoned = whole.packed.copy()
+        poisoned[expert] = 0xFF
+        matrices["experts_down"] = Matrix(whole.format, whole.rows, whole.columns, poisoned)
+        engine = engines.Engine(weights, 1)
+        harmless += np.isfinite(engine.run([Job(engine.new_cache((0, 1)), 0, [9])])[0].hidden).all()
+    assert harmless == 3

@@ -1,0 +1,64 @@
+"""Prints hashes of what the kernels give on weights that are the same on every machine."""
+
+import hashlib
+import json
+import random
+
+import numpy as np
+
+from layerswarm.engine.runner import Engine, Job
+from layerswarm.engine.unit_file import pack_unit
+from layerswarm.engine.weights import Unit, Weights
+from layerswarm.model.layout import parts_of, units_for
+from layerswarm.model.spec import Experts, LayerSpec, ModelSpec, Rope
+from layerswarm.protocol.messages import Sampling
+
+SIZES = {"vocab_size": 300, "context": 512, "hidden_size": 96, "heads": 6, "kv_heads": 2, "head_dim": 80}
+SIZES |= {"mlp_width": 200, "norm_eps": 1e-5, "tied_head": True}
+YARN = Rope(1e4, 48, "yarn", 8.0, 64, 1.0, 32.0)
+MIXTURE = LayerSpec(YARN, 20, Experts(5, 2, 96, True, mxfp4=True))
+SPECS = [
+    ModelSpec("llama", (LayerSpec(Rope(1e4, 80)),) * 2, **SIZES, qk_norm=True, logit_cap=20.0),
+    ModelSpec("gpt_oss", (MIXTURE,) * 2, **SIZES, activation="clamped_swiglu", sinks=True, mlp_bias=True),
+    ModelSpec("gpt2", (LayerSpec(None),), **SIZES, activation="gelu_tanh", gated=False, layer_norm=True),
+]
+
+
+class _MadeUpReader:
+    def __init__(self):
+        self._rng = random.Random(0)
+
+    def _bytes(self, *shape):
+        return np.frombuffer(self._rng.randbytes(int(np.prod(shape))), np.uint8).reshape(shape).copy()
+
+    def slabs(self, piece, _slab_rows):
+        if piece.scales:
+            rows = self._bytes(piece.rows, piece.shape[2], 17)
+            rows[..., 16] = 120 + rows[..., 16] % 4
+            yield rows
+        elif len(piece.shape) == 1 or piece.tensor.endswith("_bias"):
+            yield self._bytes(piece.rows).astype(np.float32) / 256 + 0.5
+        else:
+            yield (self._bytes(piece.rows, piece.shape[0 if piece.transposed else 1]).astype(np.float32) - 128) / 900
+
+
+def _hash(precision):
+    digest = hashlib.sha256()
+    for spec in SPECS:
+        layers, units, reader = (0, spec.layer_count), {}, _MadeUpReader()
+        for name in units_for(spec, layers):
+            packed = np.frombuffer(b"".join(pack_unit(parts_of(spec, name), reader, precision)), np.uint8)
+            units[name] = Unit.over(packed, spec, name, precision)
+        engine = Engine(Weights(spec, layers, precision, units), 2)
+        cache, position = engine.new_cache(layers), 0
+        for count in (70, 1, 2, 3, 4, 5, 7):
+            ids = [(position + n) * 37 % 300 for n in range(count)]
+            (outcome,) = engine.run([Job(cache, position, ids, None, count, Sampling(3.0, 200, 0.9, 5))])
+            assert np.isfinite(outcome.logprobs).all()
+            digest.update(outcome.hidden.tobytes() + repr((outcome.ids, outcome.logprobs)).encode())
+            position += count
+    return digest.hexdigest()[:16]
+
+
+def main():
+    print(json.dumps({precision: _hash(precision) for precision in ("bf16", "int8", "int4")}))
