@@ -1,0 +1,1 @@
+"""Speed, memory and quality targets, each measured beside its baseline. See docs/benchmarks.md."""

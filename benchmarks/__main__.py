@@ -1,0 +1,42 @@
+"""`python -m benchmarks [SUITE]...` prints the tables, and saves them with a plot in `benchmarks/results`."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from benchmarks import machine
+from benchmarks.report import HEADER, Row, plot_ratios
+
+RESULTS = Path(__file__).parent / "results"
+SUITES = ["speed-360M", "speed-1.7B", "streams", "failover", "memory", "quality", "download", "scale"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Let nothing else run meanwhile.")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    suites = parser.parse_args().suites or SUITES
+    if unknown := set(suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()}")
+    RESULTS.mkdir(exist_ok=True)
+    print(f"{machine.describe()}, llama-cpp-python {metadata.version('llama-cpp-python')}")
+    missed = False
+    for suite in suites:
+        module, *arguments = suite.split("-")
+        print(f"\n### {suite}\n\n{HEADER}")
+        rows = []
+        for row in importlib.import_module(f"benchmarks.{module}").run(*arguments):
+            print(row, flush=True)
+            rows.append(dataclasses.asdict(row))
+            missed |= row.verdict == "MISSED"
+        (RESULTS / f"{suite}.json").write_text(json.dumps(rows, indent=1))
+    saved = [Row(**row) for path in sorted(RESULTS.glob("speed-*.json")) for row in json.loads(path.read_text())]
+    if ratios := [row for row in saved if row.at_least]:
+        plot_ratios(ratios, RESULTS / "speed.png")
+    sys.exit(missed)
+
+
+main()

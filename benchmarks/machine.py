@@ -1,0 +1,88 @@
+"""The machine's own limits: how fast it reads memory, and how fast it multiplies and adds."""
+
+import itertools
+import platform
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numba
+import numpy as np
+import psutil
+from numba.core import types
+
+from layerswarm.engine.cpu.emit import F32, I32, Value, Variable, cases, instruction, loop, vector
+from layerswarm.engine.cpu.jit import FEATURES
+
+_STREAMS = (1, 2, 4, 8)
+_CHAINS = 12 if "avx512f" in FEATURES else 6  # of 16 lanes each: enough to hide latency, and they fit the registers
+
+
+@instruction(types.void, *[types.int64] * 4)
+def _read(address: Value, size: Value, streams: Value, ahead: Value) -> None:
+    total = Variable(address.constant(vector(I32), 0))
+    for count in cases(streams, _STREAMS):
+        with loop(size // (64 * count)) as line:
+            for stream in range(count):
+                at = address + size // count * stream + line * 64
+                (at + ahead).prefetch()
+                total.value ^= at.load(vector(I32))
+    address.store(total.value)
+
+
+@instruction(types.void, types.int64, types.int64)
+def _multiply_add(address: Value, rounds: Value) -> None:
+    factor = address.load(vector(F32))
+    chains = [Variable((address + 64 * chain).load(vector(F32))) for chain in range(_CHAINS)]
+    with loop(rounds):
+        for chain in chains:
+            chain.value = factor.fma(factor, chain.value)
+    for index, chain in enumerate(chains):
+        (address + 64 * index).store(chain.value)
+
+
+@numba.njit(nogil=True)
+def _run_read(memory: np.ndarray, streams: int, ahead: int) -> None:
+    _read(memory.ctypes.data, memory.size, streams, ahead)
+
+
+@numba.njit(nogil=True)
+def _run_multiply_add(memory: np.ndarray, rounds: int) -> None:
+    _multiply_add(memory.ctypes.data, rounds)
+
+
+def _best_rate(work: Callable[[int], None], threads: int, amount: float) -> float:
+    times = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(6):
+            began = time.perf_counter()
+            list(pool.map(work, range(threads)))
+            times.append(time.perf_counter() - began)
+    return threads * amount / min(times)
+
+
+def memory_bandwidth(threads: int) -> float:
+    """In bytes per second: the best of several ways to read."""
+    size = 500 * 1000 * 1024
+    memory = np.ones((threads, size), np.uint8)
+    ways = itertools.product(_STREAMS, (1024, 4096, 65536))
+    return max(_best_rate(lambda n, way=way: _run_read(memory[n], *way), threads, size) for way in ways)
+
+
+def multiply_add_peak(threads: int) -> float:
+    """In float32 multiply-adds per second."""
+    rounds = 20_000_000
+    return _best_rate(lambda _: _run_multiply_add(np.zeros(256, np.float32), rounds), threads, rounds * _CHAINS * 16)
+
+
+def describe() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    vectors = "AVX-512" if "avx512bw" in FEATURES else "AVX2" if "avx2" in FEATURES else platform.machine()
+    memory = psutil.virtual_memory().total / 2**30
+    return (
+        f"{named[1] if named else platform.processor()} ({vectors}), {psutil.cpu_count()} cores, {memory:.0f} GiB, "
+        f"{platform.system()}, Python {platform.python_version()}, Numba {numba.__version__}"
+    )
