@@ -1,0 +1,21 @@
+"""Continue several prompts together: python examples/many_at_once.py MODEL HOST:PORT"""
+
+import asyncio
+import sys
+
+from layerswarm.client import AsyncSwarm
+
+PROMPTS = ["The capital of France is", "Two plus two is", "Honey is made by"]
+
+
+async def complete(swarm: AsyncSwarm, prompt: str) -> str:
+    return prompt + "".join([token.text async for token in swarm.generate(prompt, max_tokens=12, stop="\n")])
+
+
+async def main(model: str, address: str) -> None:
+    async with AsyncSwarm(model, join=[address]) as swarm:
+        for line in await asyncio.gather(*(complete(swarm, prompt) for prompt in PROMPTS)):
+            print(line)
+
+
+asyncio.run(main(*sys.argv[1:]))
