@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import json
+import logging
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -12,7 +13,7 @@ from benchmarks import machine
 from benchmarks.report import HEADER, Row, plot_ratios
 
 RESULTS = Path(__file__).parent / "results"
-SUITES = ["speed-360M", "speed-1.7B", "streams", "failover", "memory", "quality", "download", "scale"]
+SUITES = ["speed-360M", "speed-1.7B", "streams", "failover", "memory", "quality", "accuracy", "download", "scale"]
 
 
 def main() -> None:
@@ -21,6 +22,7 @@ def main() -> None:
     suites = parser.parse_args().suites or SUITES
     if unknown := set(suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
+    logging.getLogger("layerswarm").setLevel(logging.ERROR)
     RESULTS.mkdir(exist_ok=True)
     print(f"{machine.describe()}, llama-cpp-python {metadata.version('llama-cpp-python')}")
     missed = False

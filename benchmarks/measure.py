@@ -16,6 +16,7 @@ from layerswarm.sim_net.processes import LocalSwarm, NodeProcess
 WORK = Path(platformdirs.user_cache_dir("layerswarm", appauthor=False)) / "benchmarks"
 CACHE = WORK / "cache"
 PAIRS = 3
+THREADS = {1: "1 thread", 2: "2 threads"}
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 

@@ -77,7 +77,7 @@ def _growth() -> Iterator[Row]:
                 seconds = amount / joint_rate(local, amount, 20)
             live, peak = _live(local), peak_resident_bytes(pid)
             found[f"{amount} {job}"] = seconds, peak - before, peak - weights - live.cache_bytes - live.prefix_bytes
-            if amount == 8000:  # three such prompts are more than the cache holds
+            if amount == 8000:  # the cache is now nearly full, and two more prompts overflow it
                 for _ in range(2):
                     list(client.generate(fresh_ids(1500), max_tokens=1, **GREEDY))
                 yield Row("peak memory with a full cache, to --memory", peak_resident_bytes(pid) / limit, at_most=1)

@@ -1,21 +1,42 @@
 """One node, through the real client, beside llama.cpp."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
 from benchmarks import machine
 from benchmarks.baseline import FORMATS, Baseline
-from benchmarks.measure import CACHE, arrival_times, decode_rate, fresh_ids, prefill_rate, running, side_by_side, smol
+from benchmarks.measure import (
+    CACHE,
+    THREADS,
+    arrival_times,
+    decode_rate,
+    fresh_ids,
+    prefill_rate,
+    running,
+    side_by_side,
+    smol,
+)
 from benchmarks.report import Row
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.formats import kv_token_bytes, weight_bytes
 from layerswarm.model.layout import layer_unit, parts_of
 
-THREADS = (1, 2)
+Rate = Callable[[], float]
+
 DECODE_TARGETS = {"bf16": 1.4, "int8": 1.25, "int4": 1.1}
 LONG = 4096
+
+
+def _compare(name: str, ours: Rate, theirs: Rate, target: float, limit: tuple[float, float, str] | None) -> Row:
+    """`limit` holds the tokens per second that the machine allows, the share of that which counts, and its name."""
+    ratio, our_rate, their_rate = side_by_side(ours, theirs)
+    detail = f"{our_rate:.1f} and {their_rate:.1f} tokens/s"
+    if limit is None:
+        return Row(name, ratio, at_least=target, detail=detail)
+    share = our_rate / limit[0]
+    return Row(name, ratio, "x", target, None, f"{detail}; {share:.0%} of {limit[2]}", share >= limit[1])
 
 
 def run(size: str) -> Iterator[Row]:
@@ -23,48 +44,48 @@ def run(size: str) -> Iterator[Row]:
     spec = open_checkpoint(model, CACHE).spec
     layers = (0, spec.layer_count)
     products = spec.layer_count * sum(part.rows * part.columns for part in parts_of(spec, layer_unit(0)))
-    limits = {threads: (machine.memory_bandwidth(threads), machine.multiply_add_peak(threads)) for threads in THREADS}
-    for threads, (bandwidth, peak) in limits.items():
-        yield Row(f"memory bandwidth, {threads} thread(s)", bandwidth / 1e9, "GB/s")
-        yield Row(f"float32 multiply-add peak, {threads} thread(s)", peak / 1e9, "G/s")
+    bandwidth = {threads: machine.memory_bandwidth(threads) for threads in THREADS}
+    peak = {threads: machine.multiply_add_peak(threads) for threads in THREADS}
+    for threads, label in THREADS.items():
+        yield Row(f"memory bandwidth, {label}", bandwidth[threads] / 1e9, "GB/s")
+        yield Row(f"float32 multiply-add peak, {label}", peak[threads] / 1e9, "G/s")
 
     long_state = None  # llama.cpp's cache has one layout at every precision, so it reads the long prompt once
     for precision in reversed(FORMATS):
         with ExitStack() as stack:
-            # llama.cpp is faster with flash attention on short contexts, and without it on long ones.
-            baseline, long_prompt = Baseline(model, precision, flash_attn=True), fresh_ids(LONG)
             start = partial(running, model, [layers], precision=precision)
             clients = {threads: stack.enter_context(start(threads=threads))[1] for threads in THREADS}
-            weights = weight_bytes(spec, layers, precision)
+            name, weights = f"{size} {precision}", weight_bytes(spec, layers, precision)
 
-            def compare(what, ours, theirs, target, share_per_token, limit, precision=precision):
-                ratio, our_rate, their_rate = side_by_side(ours, theirs)
-                share = our_rate * share_per_token
-                detail = f"{our_rate:.1f} and {their_rate:.1f} tokens/s; {share:.0%} of the machine's limit"
-                return Row(f"{size} {precision}, {what}", ratio, "x", target, None, detail, share >= limit)
-
-            for threads, client in clients.items():
+            # llama.cpp is faster with flash attention on short contexts, and without it on long ones.
+            baseline = Baseline(model, precision, flash_attn=True)
+            for threads, label in THREADS.items():
                 baseline.use_threads(threads)
-                (bandwidth, peak), on = limits[threads], f"{threads} thread(s)"
-                decoding = partial(decode_rate, client), baseline.decode_rate
-                yield compare(f"decoding, {on}", *decoding, DECODE_TARGETS[precision], weights / bandwidth, 0.85)
-                reading = partial(prefill_rate, client), baseline.prefill_rate
-                yield compare(f"prefill, {on}", *reading, 1.3, products / peak, 0.8)
-
+                ours, limit = partial(decode_rate, clients[threads]), (bandwidth[threads] / weights, 0.85, "bandwidth")
+                yield _compare(
+                    f"{name}, decoding, {label}", ours, baseline.decode_rate, DECODE_TARGETS[precision], limit
+                )
+                # The float32 peak is no limit for integer products.
+                limit = (peak[threads] / products, 0.8, "the peak") if precision == "bf16" else None
+                ours = partial(prefill_rate, clients[threads])
+                yield _compare(f"{name}, prefill, {label}", ours, baseline.prefill_rate, 1.3, limit)
             baseline.llama.close()
-            baseline = Baseline(model, precision, LONG + 128, flash_attn=False)
+
+            baseline, prompt = Baseline(model, precision, LONG + 128, flash_attn=False), fresh_ids(LONG)
             if long_state is None:
                 baseline.llama.reset()
-                baseline.llama.eval(long_prompt)
+                baseline.llama.eval(prompt)
                 long_state = baseline.llama.save_state()
             baseline.llama.load_state(long_state)
             with ThreadPoolExecutor() as pool:  # untimed: it fills the nodes' prefix caches
-                list(pool.map(partial(arrival_times, ids=long_prompt, tokens=1), clients.values()))
+                list(pool.map(partial(arrival_times, ids=prompt, tokens=1), clients.values()))
             read = weights + LONG * spec.layer_count * kv_token_bytes(spec, precision)
-            for threads, client in clients.items():
+            for threads, label in THREADS.items():
                 baseline.use_threads(threads)
-                decoding = partial(decode_rate, client, long_prompt, 16), partial(baseline.decode_rate, LONG, 16)
-                yield compare(
-                    f"decoding at {LONG}, {threads} thread(s)", *decoding, 1.0, read / limits[threads][0], 0.85
+                ours, theirs = (
+                    partial(decode_rate, clients[threads], prompt, 16),
+                    partial(baseline.decode_rate, LONG, 16),
                 )
+                limit = bandwidth[threads] / read, 0.85, "bandwidth"
+                yield _compare(f"{name}, decoding at {LONG}, {label}", ours, theirs, 1.0, limit)
             baseline.llama.close()

@@ -12,6 +12,7 @@ from benchmarks.measure import (
     CACHE,
     GREEDY,
     PAIRS,
+    THREADS,
     arrival_times,
     decode_rate,
     fresh_ids,
@@ -64,16 +65,16 @@ def _prefix_gain(client: Swarm) -> tuple[float, float]:
 
 
 def run() -> Iterator[Row]:
-    for threads in (1, 2):
+    for threads, label in THREADS.items():
         start = partial(running, MODEL, threads=threads)
         with start(WHOLE) as (_, one), start(even_ranges(LAYERS, 3)) as (_, three):
             measured = side_by_side(partial(decode_rate, three), partial(decode_rate, one), 7)
-            yield _ratio_row(f"three nodes to one, bf16, {threads} thread(s)", measured, 0.85)
+            yield _ratio_row(f"three nodes to one, bf16, {label}", measured, 0.85)
 
-    for threads in (1, 2):
+    for threads, label in THREADS.items():
         with running(MODEL, WHOLE, precision="int8", threads=threads) as (local, client):
             measured = side_by_side(partial(joint_rate, local, 16), partial(prefill_rate, client))
-            yield _ratio_row(f"16 streams to prefill, int8, {threads} thread(s)", measured, 0.7)
+            yield _ratio_row(f"16 streams to prefill, int8, {label}", measured, 0.7)
 
     start = partial(running, MODEL, precision="int8", threads=1)
     # The last hop also applies the head, which is as large as five layers.

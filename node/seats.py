@@ -31,7 +31,7 @@ class Seat:
     has_output: asyncio.Event = field(default_factory=asyncio.Event)
 
     def report(self, fault: Fault, reason: str) -> None:
-        self.client.send(Failed(self.hop.plan.key, self.hop.plan.epoch, fault, reason))
+        self.client.send(Failed(self.hop.plan.key, self.hop.plan.epoch, fault, reason[:512]))
 
 
 class Seats:
