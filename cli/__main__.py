@@ -1,5 +1,16 @@
-"""`python -m layerswarm.cli` is the same as `layerswarm`."""
+"""The entry point of `layerswarm`, and of `python -m layerswarm.cli`."""
 
-from layerswarm.cli.app import main
+import sys
 
-main()
+
+def main() -> None:
+    try:
+        from layerswarm.cli import app  # here, so that Ctrl-C during the imports prints no traceback
+
+        app.run()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -110,6 +110,9 @@ class _Conversation:
                 prompt = input("> ").strip()
             except EOFError:
                 prompt = "/exit"
+            except KeyboardInterrupt:
+                print()
+                continue
             if prompt == "/exit":
                 return
             if prompt == "/clear":

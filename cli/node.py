@@ -1,6 +1,7 @@
 """`layerswarm node`."""
 
 import asyncio
+import logging
 import os
 import signal
 import threading
@@ -23,6 +24,8 @@ from layerswarm.protocol.units import format_ranges, parse_range, parse_size
 if TYPE_CHECKING:
     from layerswarm.node.daemon import Ready
     from layerswarm.node.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 class BackendName(StrEnum):
@@ -99,6 +102,7 @@ async def _serve(settings: "Settings", home: Path, exit_with_stdin: bool) -> Non
         def stop(*_: object) -> None:
             for each in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(each, signal.SIG_DFL)  # a second signal ends the process at once
+            loop.call_soon_threadsafe(log.info, "Stopping. A second signal stops at once.")
             loop.call_soon_threadsafe(serving.cancel)
 
         def stop_when_stdin_closes() -> None:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import logging
+import random
 import signal
 import sys
 import time
@@ -42,12 +43,15 @@ def sim(
 ) -> None:
     """Start a swarm on this machine, ask it something, and kill a node in mid-answer."""
     from layerswarm.client import Swarm
+    from layerswarm.client.options import read_options
     from layerswarm.engine.loading import Loader
     from layerswarm.model.checkpoint import open_checkpoint
     from layerswarm.sim_net.processes import LocalSwarm, even_ranges
 
     if not prompt.strip():
         raise LocalError("The prompt is empty.")
+    chosen: Options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    read_options(chosen, random.Random())  # refuse them before any process starts
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     cache = resolve_cache(cache, home)
     checkpoint = open_checkpoint(model, cache)
@@ -57,7 +61,6 @@ def sim(
     Loader(checkpoint, precision.value, cache, track).prepare((0, count))
 
     show = _Narrator(quiet=as_json)
-    chosen: Options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     with LocalSwarm(model, cache) as local:
         show.line(f"Starting {nodes} node processes on loopback...")
         ranges = even_ranges(count, nodes - nodes // 2) + even_ranges(count, nodes // 2)

@@ -20,7 +20,7 @@ from layerswarm.model.checkpoint import Checkpoint
 from layerswarm.model.formats import unit_bytes
 from layerswarm.model.headers import DamagedFileError
 from layerswarm.model.layout import parts_of, units_for
-from layerswarm.model.progress import Advance, Track, track_silently
+from layerswarm.model.progress import Advance, StoppedError, Track, track_silently
 from layerswarm.model.tensors import Tensors
 from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.home import replacing
@@ -30,10 +30,6 @@ from layerswarm.protocol.units import Range, format_size
 log = logging.getLogger(__name__)
 
 _UNITS_AT_ONCE = 2  # one is fetched while the other is packed
-
-
-class StoppedError(Exception):
-    """Loading was called off."""
 
 
 @dataclass
@@ -105,7 +101,8 @@ class Loader:
             self._compile()
             return
         parts = {unit: parts_of(self._spec, unit) for unit in units}
-        tensors = Tensors(self.checkpoint.source, self._files, [part for each in parts.values() for part in each])
+        wanted = [part for each in parts.values() for part in each]
+        tensors = Tensors(self.checkpoint.source, self._files, wanted, self.stop, tied_head=self._spec.tied_head)
         fetched = {unit: sum(fetch.end - fetch.begin for fetch in tensors.fetches(parts[unit])) for unit in units}
         self._check_disk(fetched)
         self._compile()
@@ -127,15 +124,19 @@ class Loader:
         kept = sum(folder_bytes(self._path(unit, ".fetched")) for unit in fetched)
         passing = max(0, sum(sorted(fetched.values())[-_UNITS_AT_ONCE:]) - kept)
         needed = passing + sum(unit_bytes(self._spec, unit, self.precision) for unit in fetched)
-        download, free = max(0, sum(fetched.values()) - kept), shutil.disk_usage(self._folder).free
+        download, free = sum(fetched.values()), shutil.disk_usage(self._folder).free
         disk = f"{format_size(needed)} of disk in {self.cache}, where {format_size(free)} is free"
         if needed > free:
             raise LocalError(
                 f"The disk is too full: these layers need {disk}. "
                 "Free some with `layerswarm cache remove`, or choose another disk with --cache."
             )
+        begun = f", of which {format_size(kept)} is here already" * bool(kept)
         log.info(
-            "%s. It needs %s.", f"Downloading {format_size(download)}" if download else "Nothing to download", disk
+            "%s%s. It needs %s.",
+            f"Downloading {format_size(download)}" if download else "Nothing to download",
+            begun,
+            disk,
         )
 
     def _build_unit(self, unit: str, tensors: Tensors, advance: Advance, share: int, downloading: bool) -> None:
@@ -150,8 +151,7 @@ class Loader:
                 return
             for draft in self._folder.glob(f".{unit}.packed.*"):  # left by a node that was killed
                 draft.unlink()
-            reader = tensors.fetch(parts, self._path(unit, ".fetched"), advance, self.stop)
-            self._check_stop()
+            reader = tensors.fetch(parts, self._path(unit, ".fetched"), advance)
             with replacing(self._path(unit)) as file:
                 for content in pack_unit(parts, reader, self.precision):
                     self._check_stop()

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
@@ -51,7 +52,8 @@ def packed_folder(cache: Path, name: str, fingerprint: Fingerprint, precision: P
 
 
 def list_cached(cache: Path) -> list[CachedModel]:
-    return sorted(map(_describe, cache.glob("layers/*/")), key=lambda model: (model.name, model.precision))
+    ours = (folder for folder in cache.glob("layers/*/") if re.fullmatch(r"[0-9a-f]{16}-\w+-v\d+", folder.name))
+    return sorted(map(_describe, ours), key=lambda model: (model.name, model.precision))
 
 
 def _describe(folder: Path) -> CachedModel:

@@ -1,23 +1,28 @@
 """Byte ranges of a file on the hub, fetched so that a cut loses nothing."""
 
 import logging
+import struct
 import threading
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import httpx2
 from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers
 
-from layerswarm.model.progress import Advance
+from layerswarm.model.progress import Advance, StoppedError
 from layerswarm.model.source import WeightFile
 from layerswarm.protocol.errors import LocalError, printable
 
 log = logging.getLogger(__name__)
 
 STALL_TIMEOUT_S = 8.0
-FIRST_PAUSE_S = 0.25
-FRUITLESS_TRIES = 7  # in a row, each after twice the pause of the one before
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 5.0
+HEADER_TRIES = 5
+BODY_TRIES = 60  # minutes, so that a long download outlasts a router's restart
+_CHUNK = struct.Struct("<II")  # a journal's entry: size and CRC-32
 
 
 class _CutError(Exception):
@@ -49,43 +54,65 @@ def _stream(file: WeightFile, begin: int, end: int, timeout_s: float) -> Iterato
         raise _CutError("the answer ended early")
 
 
-def _resuming(file: WeightFile, begin: int, end: int, stop: threading.Event) -> Iterator[bytes]:
+def _resuming(file: WeightFile, begin: int, end: int, stop: threading.Event, tries: int) -> Iterator[bytes]:
+    """Give up after so many tries in a row that bring nothing."""
     failures = 0
-    while begin < end and not stop.is_set():
+    while begin < end:
         try:
-            # A mirror may have to fetch the whole file before its first byte, so each try is more patient.
-            for chunk in _stream(file, begin, end, STALL_TIMEOUT_S * max(1, failures)):
+            _check(stop)
+            # A mirror may have to fetch the whole file before its first byte, so later tries are more patient.
+            for chunk in _stream(file, begin, end, STALL_TIMEOUT_S * min(max(1, failures), 4)):
                 yield chunk
                 begin, failures = begin + len(chunk), 0
-                if stop.is_set():
-                    return
+                _check(stop)
         except _CutError as cut:
-            if (failures := failures + 1) >= FRUITLESS_TRIES:
+            if (failures := failures + 1) >= tries:
                 raise LocalError(
                     f"Cannot download {file.name}: {cut}. Check the network and start again; what arrived is kept."
                 ) from None
-            log.debug("The download of %s was cut (%s), and will resume.", file.name, cut)
-            stop.wait(FIRST_PAUSE_S * 2 ** (failures - 1))
+            level = logging.WARNING if failures == 4 else logging.DEBUG
+            log.log(level, "The download of %s was cut (%s). Trying again.", file.name, cut)
+            stop.wait(min(FIRST_PAUSE_S * 2 ** (failures - 1), LONGEST_PAUSE_S))
 
 
-def fetch_bytes(file: WeightFile, begin: int, end: int) -> bytes:
-    return b"".join(_resuming(file, begin, end, threading.Event()))
+def _check(stop: threading.Event) -> None:
+    if stop.is_set():
+        raise StoppedError
+
+
+def fetch_bytes(file: WeightFile, stop: threading.Event, begin: int, end: int) -> bytes:
+    return b"".join(_resuming(file, begin, end, stop, HEADER_TRIES))
 
 
 def fetch_into(path: Path, file: WeightFile, begin: int, end: int, advance: Advance, stop: threading.Event) -> None:
-    """Append to `path` whatever it lacks of the range, unless `stop` is set first."""
+    """Append to `path` whatever it lacks of the range. A journal beside it says which bytes can be trusted."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab", buffering=0) as target:
-            if target.tell() > end - begin:
-                log.warning("%s is damaged: it is too long. Fetching it again.", path)
-                target.truncate(0)
-            held = target.seek(0, 2)
+        with path.open("a+b") as target, path.with_name(f"{path.name}.journal").open("a+b") as journal:
+            held = _keep_verified(target, journal)
             advance(held)
-            for chunk in _resuming(file, begin + held, end, stop):
-                rest = memoryview(chunk)
-                while rest:
-                    rest = rest[target.write(rest) :]
+            for chunk in _resuming(file, begin + held, end, stop, BODY_TRIES):
+                target.write(chunk)
+                target.flush()
+                journal.write(_CHUNK.pack(len(chunk), zlib.crc32(chunk)))
+                journal.flush()
                 advance(len(chunk))
     except OSError as error:
         raise LocalError(f"Cannot write {path}: {error.strerror}. What arrived is kept.") from None
+
+
+def _keep_verified(target: IO[bytes], journal: IO[bytes]) -> int:
+    """Cut both files back to the chunks that match their checksums, and return how many bytes those hold."""
+    held = chunks = 0
+    target.seek(0)
+    journal.seek(0)
+    while len(entry := journal.read(_CHUNK.size)) == _CHUNK.size:
+        size, checksum = _CHUNK.unpack(entry)
+        if len(chunk := target.read(size)) != size or zlib.crc32(chunk) != checksum:
+            log.warning("%s is damaged after byte %d. Fetching the rest again.", target.name, held)
+            break
+        held, chunks = held + size, chunks + 1
+    for file, size in ((target, held), (journal, chunks * _CHUNK.size)):
+        file.seek(size)
+        file.truncate()
+    return held

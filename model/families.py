@@ -39,6 +39,10 @@ def _decoder(config: Config, rope_aliases: dict[str, str] | None = None, **defau
     head_dim = size("head_dim", hidden // heads)
     theta = config.number("rope_theta", defaults.get("rope_theta", 10_000.0))
     rope = read_rope(config, rope_section(config), head_dim, context, theta, rope_aliases)
+    if rope.dims != head_dim and config.get("model_type", str, "") != "phi3":
+        raise LocalError("config.json sets partial_rotary_factor, which layerswarm supports only for phi3.")
+    if rope.kind == "yarn":  # people add it to a config to lengthen the context, and leave the old limit there
+        context = max(context, int(rope.original_context * rope.factor))
     bias = config.flag("attention_bias", defaults.get("attention_bias", False))
     return ModelSpec(
         family=config.get("model_type", str, ""),
@@ -115,6 +119,8 @@ def _qwen3(config: Config) -> ModelSpec:
 
 
 def _qwen3_moe(config: Config) -> ModelSpec:
+    for key, neutral in (("qkv_bias", False), ("use_qk_norm", True), ("shared_expert_intermediate_size", 0)):
+        config.require(key, neutral)
     spec = replace(_qwen(config, 0, num_key_value_heads=4), qk_norm=True)
     experts = Experts(
         count=config.size("num_experts", config.size("num_local_experts", 128)),
@@ -167,6 +173,8 @@ def _gemma3(config: Config) -> ModelSpec:
 def _phi3(config: Config) -> ModelSpec:
     for key in ("attention_bias", "mlp_bias", "lm_head_bias"):
         config.require(key, False)
+    for key in ("full_attn_mod", "interpolate_factor"):
+        config.require(key, 1)
     spec = _decoder(config, {"su": "longrope", "yarn": "longrope"}, max_position_embeddings=4096, rms_norm_eps=1e-5)
     return _windowed(spec, config, 0, lambda _: True)
 
@@ -195,7 +203,8 @@ def _gpt_oss(config: Config) -> ModelSpec:
 def _gpt2(config: Config) -> ModelSpec:
     config.require("scale_attn_by_inverse_layer_idx", False)
     config.require("add_cross_attention", False)
-    config.pass_over("n_ctx", "reorder_and_upcast_attn")
+    config.pass_over("n_ctx", "reorder_and_upcast_attn", "predict_special_tokens")
+    config.require("n_special", 0)
     hidden, heads = config.size("n_embd", 768), config.size("n_head", 12)
     return ModelSpec(
         family="gpt2",
@@ -295,6 +304,7 @@ FAMILIES = {
 # Keys that concern training, bookkeeping or other programs.
 _HARMLESS_KEYS = frozenset(
     {"architectures", "auto_map", "cache_implementation", "dtype", "initializer_range", "is_llama_config"}
+    | {"id2label", "label2id"}
     | {"model_type", "output_router_logits", "pretraining_tp", "router_aux_loss_coef", "router_jitter_noise"}
     | {"task_specific_params", "torch_dtype", "transformers.js_config", "transformers_version", "use_cache"}
 )

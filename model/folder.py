@@ -9,7 +9,15 @@ from filelock import FileLock
 
 from layerswarm.model.headers import DamagedFileError, read_header
 from layerswarm.model.progress import Track
-from layerswarm.model.source import MissingWeightsError, WeightFile, explain_missing, read_json, weight_file_names
+from layerswarm.model.source import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    MissingWeightsError,
+    WeightFile,
+    explain_missing,
+    read_json,
+    weight_file_names,
+)
 from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.home import replacing
 from layerswarm.protocol.messages import Count, Digest
@@ -17,18 +25,22 @@ from layerswarm.protocol.messages import Count, Digest
 MANIFEST_FILE = "layerswarm-manifest.json"
 
 
-class FileHash(msgspec.Struct, frozen=True):
+class FileHash(msgspec.Struct, frozen=True, omit_defaults=True):
     size: Count
     sha256: Digest
+    sample: Digest | None = None  # of a few blocks, which tells a fine-tune of the same size without a long read
 
 
 class Manifest(msgspec.Struct):
     format: int
     files: dict[str, FileHash]
 
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
     def save(self, path: Path) -> None:
         with replacing(path) as file:
-            file.write(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+            file.write(self.encode())
 
 
 def recall_manifest(path: Path) -> Manifest | None:
@@ -51,6 +63,11 @@ def read_range(path: Path, begin: int, end: int) -> bytes:
     return content
 
 
+def _sample(path: Path, size: int) -> str:
+    starts = (size * eighth // 8 for eighth in range(8))
+    return hashlib.sha256(b"".join(read_range(path, at, min(size, at + 512)) for at in starts)).hexdigest()
+
+
 class Folder:
     def __init__(self, path: Path, cache: Path) -> None:
         self._path, self._cache = path.resolve(), cache
@@ -58,7 +75,12 @@ class Folder:
         self.location = f"The folder {path}"
 
     def small_file(self, name: str) -> Path | None:
+        if name == INDEX_FILE and self.small_file(SINGLE_FILE):  # left over from an earlier, sharded save
+            return None
         return self._path / name if (self._path / name).is_file() else None
+
+    def refetch(self, name: str) -> bool:
+        return False
 
     def file_names(self) -> list[str]:
         return [path.name for path in self._path.glob("*")]
@@ -70,7 +92,8 @@ class Folder:
 
     def write_manifest(self, track: Track) -> Path:
         path = self._path / MANIFEST_FILE
-        self._hash(self._weight_paths(), track).save(path)
+        with replacing(path) as file:  # first, so that a read-only folder is refused before the long read
+            file.write(self._hash(self._weight_paths(), track).encode())
         path.chmod(0o644)  # other users of a shared disk read it
         return path
 
@@ -87,7 +110,8 @@ class Folder:
         if sorted(manifest.files) != weight_file_names(self):
             raise LocalError(f"{self._path / MANIFEST_FILE} lists other weight files than the model has. {again}")
         for name, listed in manifest.files.items():
-            if (path := self.small_file(name)) is not None and path.stat().st_size != listed.size:
+            path = self.small_file(name)
+            if path and (path.stat().st_size != listed.size or listed.sample not in (None, _sample(path, listed.size))):
                 raise LocalError(
                     f"{path} is damaged or has changed since it was fingerprinted. Restore it. Or: {again}"
                 )
@@ -121,5 +145,5 @@ class Folder:
                 for begin in range(0, size, 4 << 20):
                     digest.update(chunk := read_range(path, begin, min(size, begin + (4 << 20))))
                     advance(len(chunk))
-                files[path.name] = FileHash(size, digest.hexdigest())
+                files[path.name] = FileHash(size, digest.hexdigest(), _sample(path, size))
         return Manifest(format=1, files=files)

@@ -13,6 +13,7 @@ Format = Literal["float32", "bf16", "int8", "int4", "mxfp4"]
 LANES = 16  # a panel holds this many rows of a matrix side by side
 BLOCK = 64  # both sides of a matrix are padded to a multiple of this
 PAGE_TOKENS = 64
+TORCH_QUERY_TOKENS = 16  # the torch backend holds attention scores for so many tokens at a time
 SLICE_BYTES: dict[Format, int] = {"float32": 4096, "bf16": 2048, "int8": 1056, "int4": 576, "mxfp4": 576}  # 16 by 64
 
 

@@ -1,9 +1,10 @@
 """A model on the Hugging Face hub, pinned to one commit. What is cached works without the hub."""
 
+import logging
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2
@@ -16,6 +17,8 @@ from layerswarm.model.progress import Track
 from layerswarm.model.source import MissingWeightsError, WeightFile, explain_missing, weight_file_names
 from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.home import replacing
+
+log = logging.getLogger(__name__)
 
 TIMEOUT_S = 20.0
 TIMEOUT_WHEN_CACHED_S = 2.0
@@ -36,6 +39,8 @@ class HubModel:
         self._cache = cache
         self._online = True
         self._commit = self._resolve(revision or "main")
+        for name in ("tokenizer_config.json", "chat_template.jinja"):  # so that a node's machine can chat offline too
+            self.small_file(name)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -87,8 +92,6 @@ class HubModel:
 
     def _resolve(self, revision: str) -> str:
         cached = self._cached("config.json", revision)
-        if cached is not None and cached.parent.name == revision:
-            return revision
         self._commit = revision
         try:
             with self._explaining():
@@ -101,19 +104,23 @@ class HubModel:
                 if cached is None or cached.parent.name != commit:
                     self._download("config.json", revision)  # by branch, so that the cache notes the branch's commit
                 return str(commit)
-        except _NoSuchFileError:
-            raise (LocalError(explain_missing(self, "config.json")) if self.file_names() else self._unknown()) from None
-        except HubUnreachableError:
-            if cached is None:
+        except (_NoSuchFileError, LocalError) as error:
+            if cached is None and isinstance(error, LocalError):
                 raise
+            if cached is None:
+                raise (
+                    LocalError(explain_missing(self, "config.json")) if self.file_names() else self._unknown()
+                ) from None
+            if not isinstance(error, HubUnreachableError):
+                log.warning("The hub refuses %s, so only what is cached of it can be used. Is HF_TOKEN set?", self.name)
             self._online = False
             return cached.parent.name
 
-    def _download(self, name: str, revision: str) -> Path:
+    def _download(self, name: str, revision: str, *, again: bool = False) -> Path:
         shown = not are_progress_bars_disabled()
         disable_progress_bars()
         try:
-            return Path(hf.hf_hub_download(self._repo, name, revision=revision))
+            return Path(hf.hf_hub_download(self._repo, name, revision=revision, force_download=again))
         finally:
             if shown:
                 enable_progress_bars()
@@ -128,6 +135,11 @@ class HubModel:
         except _NoSuchFileError:
             with replacing(absent):
                 return None
+
+    def refetch(self, name: str) -> bool:
+        with suppress(_NoSuchFileError, HubUnreachableError), self._explaining():
+            return self._online and self._download(name, self._commit, again=True).exists()
+        return False
 
     def _memo(self, name: str) -> Path:
         """Return where to note something about this commit, which cannot change."""
@@ -153,9 +165,15 @@ class HubModel:
                 return Folder(config.parent, self._cache).weight_files(track)
             manifest.save(memo)
         return [
-            WeightFile(name, f.size, f.sha256, self._cached(name, self._commit), self._url(name))
+            WeightFile(name, f.size, f.sha256, self._local_copy(name, f), self._url(name))
             for name, f in manifest.files.items()
         ]
+
+    def _local_copy(self, name: str, published: FileHash) -> Path | None:
+        """A new commit seldom changes the weights, and the hub's cache keeps files by their hash."""
+        repository = Path(hf.constants.HF_HUB_CACHE) / f"models--{self._repo.replace('/', '--')}"
+        blob = repository / "blobs" / published.sha256
+        return self._cached(name, self._commit) or (blob if blob.is_file() else None)
 
     def _url(self, name: str) -> str:
         return hf.hf_hub_url(self._repo, name, revision=self._commit)

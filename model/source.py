@@ -1,5 +1,6 @@
 """What a folder and a hub repository have in common."""
 
+import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ import msgspec
 
 from layerswarm.model.progress import Track
 from layerswarm.protocol.errors import LocalError, printable
+
+log = logging.getLogger(__name__)
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -35,6 +38,9 @@ class Source(Protocol):
     def small_file(self, name: str) -> Path | None:
         """Return a local copy of a config or tokenizer file, if the model has it."""
 
+    def refetch(self, name: str) -> bool:
+        """Replace the local copy of a small file, if there is somewhere to fetch it from."""
+
     def file_names(self) -> list[str]:
         """List the model's files, as far as that is possible."""
 
@@ -52,13 +58,17 @@ def read_text(source: Source, name: str) -> str | None:
         raise LocalError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def read_json(source: Source, name: str) -> dict[str, Any] | None:
+def read_json(source: Source, name: str, *, may_refetch: bool = True) -> dict[str, Any] | None:
     if (text := read_text(source, name)) is None:
         return None
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:
-        raise LocalError(f"{name} of {source.location} is damaged: {error}.") from None
+        problem = f"{source.small_file(name)} is damaged: {error}."
+    if not (may_refetch and source.refetch(name)):
+        raise LocalError(f"{problem} Mend it, or copy or download it again.")
+    log.warning("%s It was fetched again.", problem)
+    return read_json(source, name, may_refetch=False)
 
 
 def weight_file_names(source: Source) -> list[str]:
@@ -66,12 +76,10 @@ def weight_file_names(source: Source) -> list[str]:
         return [SINGLE_FILE]
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise LocalError(f"{INDEX_FILE} of {source.location} is damaged: it has no weight_map.")
+        raise LocalError(f"{source.small_file(INDEX_FILE)} is damaged: it has no weight_map.")
     for name in weight_map.values():
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
-            raise LocalError(
-                f"{INDEX_FILE} of {source.location} names '{printable(str(name))}', which is no file name."
-            )
+            raise LocalError(f"{source.small_file(INDEX_FILE)} names '{printable(str(name))}', which is no file name.")
     return sorted(set(weight_map.values()))
 
 

@@ -68,14 +68,18 @@ class ChatTemplate:
     def exists(self) -> bool:
         return "default" in self._templates
 
-    def render(self, messages: Messages, tools: Sequence[Any] | None = None, **variables: Any) -> str:
+    def render(
+        self, messages: Messages, tools: Sequence[Any] | None = None, variables: Mapping[str, Any] | None = None
+    ) -> str:
         if not self.exists:
             raise LocalError(f"{self._name} has no chat template. Use generate() to continue plain text.")
         if not isinstance(messages, list | tuple) or not messages or not all(map(_is_message, messages)):
             raise LocalError('Messages must be a list of at least one, such as [{"role": "user", "content": "Hi"}].')
         text = self._templates.get("tool_use" if tools is not None else "default", self._templates["default"])
         plain = [{key: value for key, value in message.items() if value is not None} for message in messages]
-        settings = {"documents": None, "add_generation_prompt": True} | self._special_tokens | variables
+        if not isinstance(variables or {}, Mapping):
+            raise LocalError('template_variables must be a dict, such as {"enable_thinking": False}.')
+        settings = {"documents": None, "add_generation_prompt": True, **self._special_tokens, **(variables or {})}
         try:
             return _compile(text).render(settings, messages=plain, tools=tools)
         except Exception as error:  # a template is the model author's code, and can raise anything

@@ -3,7 +3,7 @@
 import logging
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from layerswarm.model.folder import read_range
 from layerswarm.model.headers import ITEM_BYTES, DamagedFileError, Span, read_header
 from layerswarm.model.layout import Part, Piece
-from layerswarm.model.progress import Advance
+from layerswarm.model.progress import Advance, StoppedError
 from layerswarm.model.source import INDEX_FILE, Source, WeightFile, explain_missing, read_json
 from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.tensors import from_bf16
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 PARALLEL_FETCHES = 4
 MAX_FETCH_BYTES = 32 << 20
 MIN_FETCH_BYTES = 1 << 20
+_HEAD = "lm_head.weight"
 _PREFIX = re.compile(r"^(?:model\.|language_model\.|transformer\.)+")
 
 
@@ -52,13 +53,23 @@ def plan_fetches(spans: Iterable[Span]) -> list[Fetch]:
 class Tensors:
     """Reads only the headers of the files that hold `parts`, and refuses tensors that the config did not promise."""
 
-    def __init__(self, source: Source, files: Iterable[WeightFile], parts: Iterable[Part]) -> None:
-        self._source = source
+    def __init__(
+        self,
+        source: Source,
+        files: Iterable[WeightFile],
+        parts: Sequence[Part],
+        stop: threading.Event,
+        *,
+        tied_head: bool,
+    ) -> None:
+        self._source, self._stop = source, stop
         self._files = {file.name: file for file in files}
         pieces = [piece for part in parts for copy in part.copies for piece in copy]
         names = {name for piece in pieces for name in (piece.tensor, piece.scales) if name}
+        tied = next((part for part in parts if tied_head and part.role == "embedding"), None)
         holders = set(self._files)
-        if (index := read_json(source, INDEX_FILE)) is not None:
+        if len(holders) > 1 and (index := read_json(source, INDEX_FILE)) is not None:
+            names |= {_HEAD} if tied else set()
             holders = {file for name, file in index["weight_map"].items() if _PREFIX.sub("", name) in names}
         with ThreadPoolExecutor(PARALLEL_FETCHES) as pool:
             headers = list(pool.map(self._header, sorted(holders)))
@@ -67,6 +78,8 @@ class Tensors:
             self._check(piece.tensor, piece.shape, ["U8"] if piece.scales else ["BF16", "F16", "F32"])
             if piece.scales:
                 self._check(piece.scales, piece.shape[:-1], ["U8"])
+        if tied is not None:
+            self._check_tied(tied)
 
     def _header(self, name: str) -> dict[str, Span]:
         file = self._files[name]
@@ -81,9 +94,25 @@ class Tensors:
                 file = self._files[name] = replace(file, path=None)
         if file.url is None:
             raise LocalError(explain_missing(self._source, name))
+        return read_header(name, file.size, partial(self._read, name))
+
+    def _read(self, name: str, begin: int, end: int) -> bytes:
+        if (file := self._files[name]).path is not None:
+            return read_range(file.path, begin, end)
         from layerswarm.model.download import fetch_bytes
 
-        return read_header(name, file.size, partial(fetch_bytes, file))
+        return fetch_bytes(file, self._stop, begin, end)
+
+    def _check_tied(self, embedding: Part) -> None:
+        """Refuse a checkpoint that is said to use its embedding as its head, but has another head."""
+        own, head = self._spans[embedding.copies[0][0].tensor], self._spans.get(_HEAD)
+        if head is not None and (head.dtype, head.shape) == (own.dtype, own.shape):
+            first, second = (self._read(s.file, s.begin, min(s.end, s.begin + 8192)) for s in (own, head))
+            if first != second:
+                raise LocalError(
+                    f"{self._source.location} has an {_HEAD} of its own, but its config.json ties the head to the "
+                    "embedding. Set tie_word_embeddings to false there."
+                )
 
     def _check(self, name: str, shape: tuple[int, ...], dtypes: list[str]) -> None:
         where = self._source.location
@@ -101,7 +130,7 @@ class Tensors:
     def fetches(self, parts: Iterable[Part]) -> list[Fetch]:
         return plan_fetches(span for span in self.spans(parts) if self._files[span.file].path is None)
 
-    def fetch(self, parts: Iterable[Part], folder: Path, advance: Advance, stop: threading.Event) -> "Reader":
+    def fetch(self, parts: Iterable[Part], folder: Path, advance: Advance) -> "Reader":
         """Bring to `folder` what this machine lacks of the parts, going on from what already lies there."""
         places = {f: folder / f"{f.file}.{f.begin}-{f.end}" for f in self.fetches(parts)}
         if places:
@@ -109,15 +138,18 @@ class Tensors:
 
             with ThreadPoolExecutor(PARALLEL_FETCHES) as pool:
                 jobs = [
-                    pool.submit(fetch_into, path, self._files[f.file], f.begin, f.end, advance, stop)
+                    pool.submit(fetch_into, path, self._files[f.file], f.begin, f.end, advance, self._stop)
                     for f, path in places.items()
                 ]
                 try:
                     for job in as_completed(jobs):
-                        job.result()
+                        if not isinstance(job.exception(), StoppedError):  # wait for the failure that stopped it
+                            job.result()
                 except BaseException:
-                    stop.set()
+                    self._stop.set()
                     raise
+        if self._stop.is_set():
+            raise StoppedError
         local = {Fetch(f.name, 0, f.size): f.path for f in self._files.values() if f.path is not None}
         return Reader(self._spans, places | local)
 

@@ -1,28 +1,32 @@
 """Text to token ids, and a stream of ids back to text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
+import msgspec
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from layerswarm.model.checkpoint import Checkpoint
-from layerswarm.model.source import read_text
+from layerswarm.model.source import read_json
 from layerswarm.model.template import ChatTemplate, special_tokens
 from layerswarm.protocol.errors import LocalError, printable
 
 _CONTEXT_TOKENS = 8  # of the prompt; enough to tell whether the first word of the answer follows a space
 _BROKEN = "\ufffd"
+_COMPILES = hasattr(tokenizers, "CompiledTokenizer")  # from 1.0 on; transformers holds its users below that
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         source = checkpoint.source
+        description = (read_json(source, "tokenizer.json") or {}) | {"truncation": None, "padding": None}
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(read_text(source, "tokenizer.json") or "")
+            loaded: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(description).decode())
+            self._tokenizer = loaded.compile() if _COMPILES else loaded
         except Exception as error:  # the library raises no narrower type
             raise LocalError(f"tokenizer.json of {source.name} is damaged: {printable(str(error))}.") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self.template = ChatTemplate(source)
         end_token = special_tokens(source).get("eos_token")
         end_id = self._tokenizer.token_to_id(end_token) if end_token else None
@@ -42,22 +46,26 @@ class Tokenizer:
 class Decoder:
     """Gives an answer's text as its tokens come, and never half of a character."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         context = list(prompt[-_CONTEXT_TOKENS:])
         while tokenizer.decode(context).startswith(_BROKEN):
             del context[0]
-        if tokenizer.decode(context).endswith(_BROKEN):
-            context = []
-        self._stream = DecodeStream(ids=context, skip_special_tokens=True)
+        self._step = self._start([] if tokenizer.decode(context).endswith(_BROKEN) else context)
         self._held: list[int] = []
+
+    def _start(self, context: list[int]) -> Callable[[int], str | None]:
+        if _COMPILES:
+            stream = self._tokenizer.decode_stream(context, skip_special_tokens=True)
+            return partial(stream.step)
+        return partial(DecodeStream(ids=context, skip_special_tokens=True).step, self._tokenizer)
 
     def step(self, token: int) -> str:
         try:
-            text = self._stream.step(self._tokenizer, token)
+            text = self._step(token)
         except Exception:  # bytes that never form a character can alter text already given, which the library refuses
-            self._stream = DecodeStream(skip_special_tokens=True)
-            text = self._stream.step(self._tokenizer, token)
+            self._step = self._start([])
+            text = self._step(token)
         self._held = [] if text else [*self._held, token]
         return text or ""
 

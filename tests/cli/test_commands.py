@@ -115,6 +115,12 @@ def test_sim_leaves_no_process_behind(tiny, name, tmp_path, monkeypatch):
     wait_until(lambda: all(map(is_gone, started)))
 
 
+def test_cache_remove_touches_only_its_own_folders(tmp_path):
+    (mine := tmp_path / "layers" / "my work").mkdir(parents=True)
+    assert run_command("cache", "remove", "--all", "--cache", tmp_path).stdout == "Freed 0 B.\n"
+    assert mine.exists()
+
+
 def test_fingerprint_writes_a_manifest(tiny, tmp_path):
     folder = checkpoints.copy_of(tiny, tmp_path / "model")
     assert re.fullmatch(r"[0-9a-f]{64}/[0-9a-f]{64}\n", run_command("fingerprint", folder).stdout)

@@ -56,6 +56,8 @@ def test_the_fingerprint_follows_the_maths_and_the_weights_but_not_names_or_line
         ({"model_type": "mamba"}, r'model_type to "mamba".*supports llama, mistral'),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, r'rope_type to "dynamic".*yarn'),
         ({"quantization_config": {"quant_method": "awq"}}, r"already quantized with 'awq'.*unquantized"),
+        ({"partial_rotary_factor": 0.5}, "only for phi3"),
+        ({"tie_word_embeddings": True}, "lm_head.weight of its own"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"hidden_size": "big"}, "wrong value for hidden_size"),
         ({"vocab_size": None}, "lacks vocab_size"),
@@ -133,6 +135,25 @@ def test_with_a_manifest_a_node_needs_only_its_own_files(tiny, tmp_path):
     assert set(load(folder, tmp_path / "new", (0, 1)).units) == {"embedding", "layer-0"}
     with pytest.raises(LocalError, match=f"has no {other.name}"):
         load(folder, tmp_path / "new", (5, 6))
+
+
+def test_a_manifest_does_not_vouch_for_a_fine_tune_of_the_same_size(tmp_path):
+    folder = checkpoints.save(checkpoints.random_model(), tmp_path / "model")
+    folders.Folder(folder, tmp_path).write_manifest(track_silently)
+    checkpoints.save(checkpoints.random_model(seed=1), folder)
+    with pytest.raises(LocalError, match="has changed since it was fingerprinted"):
+        fingerprint(folder, tmp_path)
+
+
+def test_a_single_file_wins_over_an_index_left_behind(tiny, tmp_path):
+    folder = checkpoints.save(checkpoints.random_model(), tmp_path / "model")
+    shutil.copy(tiny / "model.safetensors.index.json", folder)
+    assert len(load(folder, tmp_path).units) == 8
+
+
+def test_adding_yarn_to_a_config_lengthens_the_context(tiny, tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    assert open_checkpoint(checkpoints.copy_of(tiny, tmp_path / "m", rope_scaling=yarn), tmp_path).spec.context == 2048
 
 
 def test_a_full_disk_is_refused_before_any_work(tiny, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Real nodes that fetch their layers from a hub on loopback."""
 
+import hashlib
 import json
 import re
 
@@ -59,7 +60,7 @@ def assert_serves(swarm, model, reference):
 
 
 def fetched_bytes(tmp_path):
-    return sum(path.stat().st_size for path in tmp_path.glob("cache/layers/*/*.fetched/*"))
+    return sum(path.stat().st_size for path in tmp_path.glob("cache/layers/*/*.fetched/*[0-9]"))
 
 
 def test_s6_a_node_fetches_only_its_layers_reports_progress_and_is_not_routed_to_before(
@@ -89,14 +90,19 @@ def test_s7_a_cut_transfer_resumes(hub, env, swarm, model, needed_bytes, referen
     assert_serves(swarm, model, reference)
 
 
-def test_s7_a_node_killed_in_mid_download_goes_on_from_there(hub, env, swarm, model, needed_bytes, reference, tmp_path):
+@pytest.mark.parametrize("power_cut", [False, True])
+def test_s7_a_node_killed_in_mid_download_goes_on_from_what_is_sound(
+    hub, env, swarm, model, needed_bytes, reference, tmp_path, power_cut
+):
     hub.hold_at = needed_bytes // 3
     node = swarm.launch((2, 4), env)
     wait_until(lambda: fetched_bytes(tmp_path) > 0.98 * hub.weight_bytes > 0.98 * hub.hold_at)
     node.kill()
     hub.hold_at = None
-    swarm.start((2, 4), env)
-    assert hub.weight_bytes <= 1.05 * needed_bytes
+    for piece in tmp_path.glob("cache/layers/*/*.fetched/*[0-9]") if power_cut else ():
+        piece.write_bytes(bytes(piece.stat().st_size))
+    assert ("is damaged" in swarm.start((2, 4), env).log) == power_cut
+    assert (hub.weight_bytes <= 1.05 * needed_bytes) != power_cut
     assert_serves(swarm, model, reference)
 
 
@@ -111,6 +117,8 @@ def test_two_nodes_that_share_a_cache_fetch_once_and_s8_restart_without_the_hub(
     hub.requests.clear()
     swarm.start((2, 4), env | {"HF_HUB_OFFLINE": "1"}).kill()
     assert not hub.requests
+    hub.token = "one that the node no longer has"
+    swarm.start((2, 4), env).kill()
     hub.__exit__()
     swarm.start((2, 4), env)
     assert_serves(swarm, model, reference)
@@ -124,10 +132,10 @@ def fill_hugging_face_cache(model, tmp_path):
     return snapshot
 
 
-@pytest.mark.parametrize("offline", ["0", "1"])
-def test_s8_files_in_the_hugging_face_cache_are_used(hub, env, swarm, model, reference, tmp_path, offline):
+@pytest.mark.parametrize(("offline", "name"), [("0", NAME), ("1", NAME), ("1", f"{NAME}@{COMMIT}")])
+def test_s8_files_in_the_hugging_face_cache_are_used(hub, env, swarm, model, reference, tmp_path, offline, name):
     fill_hugging_face_cache(model, tmp_path)
-    swarm.start((2, 4), env | {"HF_HUB_OFFLINE": offline})
+    swarm.start((2, 4), env | {"HF_HUB_OFFLINE": offline}, model=name)
     assert hub.weight_bytes == 0
     assert_serves(swarm, model, reference)
 
@@ -139,6 +147,26 @@ def test_s7_a_truncated_file_in_the_hugging_face_cache_is_named_and_fetched_agai
         path.write_bytes(path.read_bytes()[:-1000])
     assert re.search(r"model-0000\d-of-\d+\.safetensors is damaged", swarm.start((2, 4), env).log)
     assert_serves(swarm, model, reference)
+
+
+def test_weights_cached_under_an_older_commit_are_used_and_a_cut_tokenizer_is_fetched_again(
+    hub, env, swarm, model, reference, tmp_path
+):
+    snapshot = fill_hugging_face_cache(model, tmp_path)
+    (blobs := snapshot.parents[1] / "blobs").mkdir()
+    for path in snapshot.glob("*.safetensors"):
+        path.rename(blobs / hashlib.sha256(path.read_bytes()).hexdigest())
+    (snapshot / "tokenizer.json").write_text('{"version": ')
+    assert "tokenizer.json is damaged" in swarm.start((2, 4), env).log
+    assert hub.weight_bytes == 0
+    assert_serves(swarm, model, reference)
+
+
+def test_a_node_stops_when_asked_although_the_hub_stalls(hub, env, swarm):
+    hub.hold_at = 0
+    node = swarm.launch((2, 4), env)
+    wait_until(lambda: any("Range" in headers for _, _, headers in hub.requests))
+    assert node.stop(timeout_s=60) == 0
 
 
 def test_s8_a_folder_that_lacks_a_file_is_refused_by_name(model, tmp_path):

@@ -65,7 +65,8 @@ def test_templates_render_as_in_transformers(tiny, tmp_path, place, tools):
         MESSAGES, tools=tools, tokenize=False, add_generation_prompt=True, enable_thinking=False
     )
     assert (
-        Tokenizer(open_checkpoint(folder, tmp_path)).template.render(MESSAGES, tools, enable_thinking=False) == expected
+        Tokenizer(open_checkpoint(folder, tmp_path)).template.render(MESSAGES, tools, {"enable_thinking": False})
+        == expected
     )
 
 
