@@ -24,13 +24,13 @@ class Matrix:
     columns: int  # inputs
     packed: Bytes  # [copies, bytes]
 
-    def unpack(self, rows: NDArray[np.intp] | None = None, copy: int = 0) -> Floats:
+    def unpack(self, rows: NDArray[np.intp] | slice = slice(None), copy: int = 0) -> Floats:
         """Return some rows, or all, as the float32 values that the packed ones stand for."""
         padded = round_up(self.columns, BLOCK)
         if self.format == "float32":
             plain: Floats = self.packed[copy].view(np.float32).reshape(-1, padded)[: self.rows, : self.columns]
-            return plain if rows is None else plain[rows]
-        panel, lane = np.divmod(np.arange(self.rows) if rows is None else rows, LANES)
+            return plain[rows]
+        panel, lane = np.divmod(np.arange(*rows.indices(self.rows)) if isinstance(rows, slice) else rows, LANES)
         size, run, scaled = _GROUPS[self.format]
         groups = self.packed[copy].reshape(-1, padded // BLOCK * SLICE_BYTES[self.format])
         groups = groups.reshape(len(groups), -1, LANES * (size + 2 * scaled))  # [panels, groups, bytes]

@@ -13,12 +13,14 @@ from layerswarm.engine.kv import Extension
 from layerswarm.engine.packing import Matrix
 from layerswarm.engine.rope import frequencies, magnitude
 from layerswarm.engine.weights import Weights
-from layerswarm.model.formats import LANES, PAGE_TOKENS, round_up
+from layerswarm.model.formats import LANES, PAGE_TOKENS, TORCH_QUERY_TOKENS, round_up
 from layerswarm.model.spec import Activation, Experts, Rope
 from layerswarm.protocol.tensors import Floats
 from layerswarm.protocol.units import Range
 
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)  # weights are only read
+
+_UNPACKED_VALUES = 1 << 20  # weights stay packed, but for so many at a time
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,10 @@ class TorchOperations:
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Floats | None, choices: Choices | None = None) -> Tensor:
         def apply(rows: Tensor, copy: int) -> Tensor:
-            weight = torch.from_numpy(matrix.unpack(copy=copy))
-            return functional.linear(rows, weight, None if bias is None else torch.from_numpy(bias[copy]))
+            step = matrix.rows if matrix.format == "float32" else max(1, _UNPACKED_VALUES // matrix.columns)
+            slabs = (matrix.unpack(slice(first, first + step), copy) for first in range(0, matrix.rows, step))
+            out = torch.cat([functional.linear(rows, torch.from_numpy(slab)) for slab in slabs], -1)
+            return out if bias is None else out + torch.from_numpy(bias[copy])
 
         if choices is None:
             return apply(x, 0)
@@ -63,11 +67,15 @@ class TorchOperations:
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(1)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: int, sinks: Floats | None) -> Tensor:
-        counts = [extension.tokens for extension in self._extensions]
-        streams = zip(
-            self._extensions, torch.split(q, counts), torch.split(k, counts), torch.split(v, counts), strict=True
+        spans = [
+            Extension(cache, position + first, min(TORCH_QUERY_TOKENS, tokens - first))
+            for cache, position, tokens in self._extensions
+            for first in range(0, tokens, TORCH_QUERY_TOKENS)
+        ]
+        queries, keys, values = (torch.split(x, [span.tokens for span in spans]) for x in (q, k, v))
+        return torch.cat(
+            [self._attend_one(*each, layer, sinks) for each in zip(spans, queries, keys, values, strict=True)]
         )
-        return torch.cat([self._attend_one(*stream, layer, sinks) for stream in streams])
 
     def _attend_one(
         self, extension: Extension, q: Tensor, k: Tensor, v: Tensor, layer: int, sinks: Floats | None

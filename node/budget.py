@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from layerswarm.model.formats import PAGE_TOKENS, dtype_for, kv_token_bytes, round_up, weight_bytes
+from layerswarm.model.formats import PAGE_TOKENS, TORCH_QUERY_TOKENS, dtype_for, kv_token_bytes, round_up, weight_bytes
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.messages import Precision
@@ -58,7 +58,10 @@ def plan_memory(
         raise LocalError(f"--context {context} is more than the model's limit of {spec.context} tokens.")
     weights, working = weight_bytes(spec, layers, precision), working_bytes(spec, uses_torch)
     longest = context or spec.context
-    least = session_bytes(spec, layers, precision, context or 1)
+    # For each token of a stream, torch holds a few copies of its scores, and of one layer's keys and values.
+    token_bytes = 16 * (TORCH_QUERY_TOKENS * spec.heads + 2 * spec.kv_heads * spec.head_dim) * uses_torch
+    page_bytes = session_bytes(spec, layers, precision, PAGE_TOKENS) + PAGE_TOKENS * token_bytes
+    least = round_up(context or 1, PAGE_TOKENS) // PAGE_TOKENS * page_bytes
     room = (free_bytes if limit_bytes is None else limit_bytes) - weights - working
     if room < least:
         have = f"only {format_size(free_bytes)} is free" if limit_bytes is None else "--memory allows less"
@@ -71,6 +74,10 @@ def plan_memory(
             f"Choose {remedies} or a higher --memory."
         )
     if limit_bytes is None:
-        room = max(least, min(room // 2, DEFAULT_STREAMS * session_bytes(spec, layers, precision, longest)))
-    fitting = room // session_bytes(spec, layers, precision, PAGE_TOKENS) * PAGE_TOKENS
-    return Budget(weights, working, room, min(longest, fitting))
+        room = max(least, room // 2)
+    longest = min(longest, room // page_bytes * PAGE_TOKENS)
+    working += (attention_bytes := round_up(longest, PAGE_TOKENS) * token_bytes)
+    room, one_stream = room - attention_bytes, session_bytes(spec, layers, precision, longest)
+    if limit_bytes is None:
+        room = min(room, DEFAULT_STREAMS * one_stream)
+    return Budget(weights, working, room, longest)

@@ -9,9 +9,9 @@ from layerswarm.engine.cpu.jit import routine
 from layerswarm.engine.cpu.maths import ZERO, emit_fold, emit_larger, emit_nearest_int
 from layerswarm.engine.cpu.memory import floats
 from layerswarm.engine.cpu.shapes import TILE_PANELS, TILE_ROWS
-from layerswarm.engine.cpu.tiles import INT4, INT8, WEIGHT_BYTES, multiply_tile
+from layerswarm.engine.cpu.tiles import BF16, INT4, INT8, WEIGHT_BYTES, multiply_tile
 
-_PREFETCH_BYTES = 1024  # how far a single tile's prefetching runs ahead of its reading
+_PREFETCH_BYTES = 512  # for a lone bf16 tile, whose next panels would not fit the first-level cache
 
 
 def _emit_quantize(source: Value, target: Value, count: int, element: Any) -> tuple[Value, list[Value]]:
@@ -70,8 +70,6 @@ def multiply(step: Any, copy: int, first_row: int, rows: int, first_block: int, 
     panel_bytes = slices * WEIGHT_BYTES[kind]
     matrix = step.weight + copy * blocks * 4 * panel_bytes
     tiles = (rows + TILE_ROWS[kind] - 1) // TILE_ROWS[kind]
-    if rows // tiles < 3 < rows:
-        tiles = (rows + 1) // 2 if rows % 2 == 0 else rows  # tiles of one call must agree on their panels
     fewest, fuller = rows // tiles, rows % tiles
     across, pace = TILE_PANELS[kind][min(fewest, 3) - 1], (16 + tiles - 1) // tiles
     for panel in range(4 * first_block, 4 * last_block, across):
@@ -79,7 +77,7 @@ def multiply(step: Any, copy: int, first_row: int, rows: int, first_block: int, 
         for tile in range(tiles):
             # While these panels are in use, each tile prefetches its share of the next ones.
             ahead = weights + (across * panel_bytes + tile * panel_bytes * pace // 16)
-            if tiles == 1 and across == 1:
+            if tiles == 1 and kind == BF16:
                 ahead = weights + _PREFETCH_BYTES
             count = fewest + (tile < fuller)
             x, out = step.x + row * step.x_stride, step.out + row * step.out_stride + 64 * panel

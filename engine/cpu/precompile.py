@@ -1,10 +1,12 @@
 """Compiles the kernels once per machine, in a process of its own, so that no node keeps the compiler's memory."""
 
+import hashlib
 import logging
 import subprocess
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -18,7 +20,9 @@ from layerswarm.protocol.messages import Sampling
 
 log = logging.getLogger(__name__)
 
-_DONE = CACHE_FOLDER / f"done-{sys.implementation.cache_tag}"
+# Numba keeps separate code for each copy of the source, and drops it when a file's time changes.
+_STAMP = sys.version, [(path, path.stat().st_mtime_ns) for path in sorted(Path(__file__).parent.glob("*.py"))]
+_DONE = CACHE_FOLDER / f"done-{hashlib.sha256(repr(_STAMP).encode()).hexdigest()[:16]}"
 
 
 def call_every_kernel() -> None:

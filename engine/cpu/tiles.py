@@ -49,7 +49,7 @@ class _Tile:
         lines = -(-read_bytes // 64)
         for ahead in self.ahead:
             for line in range(lines):
-                ((ahead.value + self.pace * (read_bytes // lines * line)) >> 4).prefetch()
+                ((ahead.value >> 4) + ((self.pace * (read_bytes // lines * line)) >> 4)).prefetch()
             ahead.value += self.pace * read_bytes
 
     def add_products(self, sums: dict[tuple[int, int], Variable], weights: list[Value], offset: Value) -> None:
@@ -162,7 +162,7 @@ def multiply_tile(
                 outputs=[outputs + output_stride * row for row in range(count)],
                 slices=slices,
                 ahead=[Variable((ahead + panel_bytes * panel) << 4) for panel in panels],
-                pace=pace,
+                pace=pace if count > 1 else pace.like(16),  # a single row is always the only tile
             )
             _EMITTERS[code](tile)
 

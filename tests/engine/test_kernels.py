@@ -1,6 +1,7 @@
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from layerswarm import engine as engine_package
+from layerswarm import model as model_package
+from layerswarm import protocol as protocol_package
 from layerswarm.engine.cpu.backend import KERNELS_VERSION
 from layerswarm.engine.packing import Matrix, pack
 from layerswarm.engine.runner import Job
@@ -72,6 +76,14 @@ print(json.dumps([hits, misses, "torch" in sys.modules]))
 """
     hits, misses, has_torch = run_script(code)
     assert (hits > 0, misses, has_torch) == (True, 0, False)
+
+
+def test_another_copy_of_the_source_is_not_taken_for_compiled(tmp_path):
+    for package in (engine_package, model_package, protocol_package):
+        shutil.copytree(package.__path__[0], tmp_path / "layerswarm" / package.__name__.split(".")[1])
+    (tmp_path / "layerswarm" / "__init__.py").touch()
+    code = "import json; from layerswarm.engine.cpu.precompile import _DONE; print(json.dumps(str(_DONE)))"
+    assert run_script(code) != run_script(code, PYTHONPATH=str(tmp_path))
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8", "int4"])
