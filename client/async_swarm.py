@@ -17,7 +17,7 @@ from layerswarm.client.options import Options, check_number, read_activations, r
 from layerswarm.client.planner import PRECISIONS, Wish
 from layerswarm.client.session import Session, Switchboard
 from layerswarm.client.stream import AsyncStream, Generation
-from layerswarm.client.warmth import Warmth
+from layerswarm.client.warmth import Warm, Warmth
 from layerswarm.client.watch import Timing
 from layerswarm.model.cache import resolve_cache
 from layerswarm.model.checkpoint import Checkpoint, open_checkpoint
@@ -32,7 +32,6 @@ from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.tasks import Tasks
 from layerswarm.protocol.tensors import Floats
 from layerswarm.protocol.units import Range, check_range
-from layerswarm.routing.route import Route
 
 Prompt = str | Sequence[int]
 
@@ -64,6 +63,8 @@ class AsyncSwarm:
         track: Track = track_silently,
         host: Host | None = None,
     ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise LocalError(f"model must be a hub name or a folder, not {type(model).__name__}.")
         if min_precision not in (None, *PRECISIONS):
             raise LocalError(f"min_precision must be one of {', '.join(PRECISIONS)}, not {min_precision!r}.")
         self._model, self._join, self._home, self._cache, self._host = model, join, home, cache, host
@@ -130,7 +131,7 @@ class AsyncSwarm:
         now = asyncio.get_running_loop().time
         expected = min(self.spec.context, len(ids) + (ending.max_tokens or self.spec.context))
         request = Request("generate", self.spec, ids, sampling, delivered=len(ids) - 1)
-        session = self._session(request, (0, self.spec.layer_count), expected, self._warmth.route_for(ids, now()))
+        session = self._session(request, (0, self.spec.layer_count), expected, self._warmth.find(ids, now()))
         generation = Generation(session, self.tokenizer, ending)
         task = self._tasks.spawn(generation.run())
         task.add_done_callback(lambda _: self._warmth.remember(ids, session.route, now()))
@@ -145,7 +146,7 @@ class AsyncSwarm:
         **options: Unpack[Options],
     ) -> AsyncStream:
         """Answer a conversation, through the model's chat template."""
-        text = self.tokenizer.template.render(messages, tools, **(template_variables or {}))
+        text = self.tokenizer.template.render(messages, tools, template_variables)
         return self.generate(self._encode(text, add_special_tokens=False), **options)
 
     async def score(self, prompt: Prompt) -> list[float]:
@@ -178,8 +179,8 @@ class AsyncSwarm:
     def _ids(self, prompt: Prompt) -> list[int]:
         return read_ids(self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt, self.spec)
 
-    def _session(self, request: Request, layers: Range, expected_tokens: int, warm_route: Route = ()) -> Session:
-        wish = Wish(layers, expected_tokens, self._wait_s, self._min_precision, warm_route)
+    def _session(self, request: Request, layers: Range, expected_tokens: int, warm: Warm | None = None) -> Session:
+        wish = Wish(layers, expected_tokens, self._wait_s, self._min_precision, warm)
         return Session(self._ready.switchboard, request, wish)
 
     async def _complete(self, request: Request, layers: Range) -> None:

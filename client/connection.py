@@ -13,11 +13,11 @@ from layerswarm.protocol.keystore import client_identity
 from layerswarm.protocol.messages import Contact, Describe, Description, Offer
 from layerswarm.protocol.peers import Peers
 
-Join = str | Address | Iterable[str | Address]
+Join = str | Address | Iterable[str | Address] | None
 
 
 def parse_join(join: Join) -> list[Address]:
-    given = [join] if isinstance(join, str | Address) else join
+    given = join if isinstance(join, Iterable) and not isinstance(join, str) else [join] if join else []
     addresses = [each if isinstance(each, Address) else Address.parse(str(each)) for each in given]
     if not addresses:
         raise JoinError("No swarm to join. Give the address of any of its nodes: --join HOST:PORT, or join=[...].")

@@ -18,6 +18,7 @@ from layerswarm.protocol.tensors import Floats, pack, read_activations, tokens_p
 from layerswarm.protocol.waiting import wait_for_event
 from layerswarm.routing.route import Route
 
+_PAUSE_S = 2.0  # a reader who takes no token for this long has paused
 _SECOND_OPINION_S = 0.05  # a dead node shows first as its predecessor's broken link, and only then as our own
 
 
@@ -34,6 +35,7 @@ class Request:
     outputs: list[Floats] = field(default_factory=list)
     delivered: int = 0  # positions that need no further answer
     is_finished: bool = False
+    is_wanted: asyncio.Event = field(default_factory=asyncio.Event)  # set while the reader keeps up
     on_token: Callable[[int, float], None] = lambda _token, _logprob: None
 
 
@@ -47,6 +49,8 @@ class Epoch:
         self._peers, self._request, self._number, self._timing = peers, request, number, timing
         self._watch = Watch(len(route), timing, max(hop.server.round_trip_s for hop in route))
         self._sent = 0  # positions given to the first hop
+        self._now = asyncio.get_running_loop().time
+        self._carried_at = self._now()
         self._upload: asyncio.Task[None] | None = None
         self._failure: Failure | None = None
         self._over = asyncio.Event()
@@ -97,8 +101,9 @@ class Epoch:
                     return Failure("lost", index, link.failure)
             if failure := self._failure or self._watch.beat(self._sent, self._request.delivered):
                 return self._naming_successor(failure)
+            paused = self._sent < len(self._request.ids) and self._now() > self._carried_at + _PAUSE_S
             for key, link in zip(self.keys, self.links, strict=True):
-                link.send(m.Heartbeat(key, self._number))
+                link.send(m.Heartbeat(key, self._number, paused))
             on_beat()
 
     def _naming_successor(self, failure: Failure) -> Failure:
@@ -113,9 +118,18 @@ class Epoch:
     def carry_tokens(self) -> None:
         """Give the first hop the tokens that it does not have yet."""
         ids = self._request.ids
-        if 0 < self._sent < len(ids) and not self._over.is_set():
-            self.links[0].send(m.Step(self.keys[0], self._number, self._sent, tuple(ids[self._sent :])))
-            self._sent = len(ids)
+        if not 0 < self._sent < len(ids) or self._over.is_set():
+            return
+        for index, hop in enumerate(self.route):
+            if len(ids) > hop.server.offer.context:
+                self._fail(Failure("full", index, f"holds only {hop.server.offer.context} tokens"))
+                return
+        self.links[0].send(m.Step(self.keys[0], self._number, self._sent, tuple(ids[self._sent :])))
+        self._sent, self._carried_at = len(ids), self._now()
+
+    @property
+    def was_admitted(self) -> bool:
+        return self._watch.all_answered
 
     def hear(self, link: Link, message: m.HopMessage) -> None:
         if self._over.is_set() or not self._sent or message.epoch != self._number or message.key not in self.keys:

@@ -3,7 +3,8 @@
 import math
 import numbers
 import random
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -17,6 +18,7 @@ from layerswarm.protocol.tensors import Floats
 
 DEFAULT_TEMPERATURE = 0.7
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+_LARGEST_BF16 = 3.3895e38
 
 
 class Options(TypedDict, total=False):
@@ -43,7 +45,7 @@ def check_number(name: str, value: Any, low: float, high: float, *, whole: bool 
             "" if low == -math.inf else f" of at least {low:g}" if high == math.inf else f" from {low:g} to {high:g}"
         )
         raise LocalError(f"{name} must be a {'whole ' * whole}number{bounds}, not {printable(repr(value), 40)}.")
-    return int(value) if whole else float(value)
+    return int(value) if whole else math.inf if value > sys.float_info.max else float(value)
 
 
 def read_options(options: Options, rng: random.Random) -> tuple[Sampling, Ending]:
@@ -76,9 +78,9 @@ def check_length(tokens: int, spec: ModelSpec) -> None:
 
 
 def read_ids(prompt: Any, spec: ModelSpec) -> list[int]:
-    if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | dict):
-        raise LocalError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
-    ids = list(prompt.tolist() if hasattr(prompt, "tolist") else prompt)
+    ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if not isinstance(ids, Sequence) or isinstance(ids, bytes):
+        raise LocalError(f"A prompt is text or a list of token ids, not {type(ids).__name__}.")
     check_length(len(ids), spec)
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, numbers.Integral):
@@ -96,6 +98,6 @@ def read_activations(x: Any, spec: ModelSpec) -> Floats:
     if values.ndim != 2 or values.shape[1] != spec.hidden_size:
         raise LocalError(f"After layer 0 the input is activations of shape [tokens, {spec.hidden_size}].")
     check_length(len(values), spec)
-    if not np.isfinite(values).all():
-        raise LocalError("The activations hold NaN or infinity.")
+    if not (np.abs(values) <= _LARGEST_BF16).all():
+        raise LocalError("The activations hold NaN or infinity, or values too large for bfloat16.")
     return np.ascontiguousarray(values)

@@ -4,10 +4,12 @@ import asyncio
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import get_args
 
 from layerswarm.client.directory import Directory
 from layerswarm.client.errors import BusyError, ContextLengthError, NoRouteError
+from layerswarm.client.warmth import Warm
 from layerswarm.client.watch import Failure
 from layerswarm.protocol.errors import SwarmError
 from layerswarm.protocol.identity import short
@@ -15,7 +17,7 @@ from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.units import Range, format_ranges
 from layerswarm.routing.cost import Server
 from layerswarm.routing.coverage import missing_ranges
-from layerswarm.routing.route import Hop, Route, choose_route
+from layerswarm.routing.route import Hop, Route, answer_s, choose_route
 
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 1.0
@@ -27,12 +29,12 @@ class Wish:
     expected_tokens: int  # a route that can hold this many is preferred
     wait_s: float
     min_precision: Precision | None
-    warm_route: Route = ()  # whose nodes probably hold the start of the prompt
+    warm: Warm | None = None
 
 
 class Planner:
     def __init__(self, directory: Directory, wish: Wish) -> None:
-        self.is_running = False  # the stream has had results, so a want of room may delay it but never end it
+        self.is_running = False  # the stream was admitted, so a want of room may delay it but never end it
         self._directory, self._wish = directory, wish
         self._now = asyncio.get_running_loop().time
         self._banned: set[str] = set()  # for the whole stream
@@ -54,7 +56,8 @@ class Planner:
         if failure.kind in ("link", "gone") and pair not in self._retried:
             self._retried.add(pair)
             return True
-        if self._searches and hop.peer_id in self._troubles:  # trying a known troublemaker again counts as waiting
+        pausing = self.is_running and failure.kind == "full"
+        if self._searches and hop.peer_id in self._troubles and not pausing:  # a repeated failure counts as waiting
             self._waited_s += self._now() - self._found_at
         self._troubles[hop.peer_id] = hop, failure.reason
         if failure.kind == "link":
@@ -101,13 +104,23 @@ class Planner:
             and PRECISIONS.index(server.offer.precision) >= lowest
         ]
 
+    def can_cover(self, tokens: int) -> bool:
+        return not self._gaps(self._allowed(tokens))
+
     def _choose(self, before: Route, tokens: int, *, cautious: bool) -> Route | None:
-        peers, pairs = self._directory.avoided() if cautious else (set(), set())
-        kept = {hop.peer_id for hop in before}
-        usable = [server for server in self._allowed(tokens) if server.peer_id not in peers | self._full]
-        roomy = [s for s in usable if s.offer.context >= self._wish.expected_tokens or s.peer_id in kept]
-        layers, earlier = self._wish.layers, before or self._wish.warm_route
-        return choose_route(roomy, layers, earlier, pairs) or choose_route(usable, layers, earlier, pairs)
+        wish, (peers, pairs) = self._wish, self._directory.avoided() if cautious else (set(), set())
+        left_out, kept = peers | self._full, {hop.peer_id for hop in before}
+        usable = [server for server in self._allowed(tokens) if server.peer_id not in left_out]
+        roomy = [s for s in usable if s.offer.context >= wish.expected_tokens or s.peer_id in kept]
+
+        def choose(earlier: Route) -> Route | None:
+            return choose_route(roomy, wish.layers, earlier, pairs) or choose_route(usable, wish.layers, earlier, pairs)
+
+        route = choose(before)
+        if before or route is None or wish.warm is None:
+            return route
+        cost = partial(answer_s, warm=wish.warm.route, cached=wish.warm.tokens, tokens=wish.expected_tokens - tokens)
+        return min(choose(wish.warm.route) or route, route, key=cost)
 
     def _gaps(self, servers: Iterable[Server]) -> list[Range]:
         return missing_ranges(((each.offer.start, each.offer.stop) for each in servers), self._wish.layers)
@@ -119,13 +132,15 @@ class Planner:
             contexts = {server.offer.context for server in self._allowed(0)}
             most = max(context for context in contexts if not self._gaps(self._allowed(context)))
             return ContextLengthError(f"The prompt has {tokens} tokens, but the swarm's nodes hold at most {most}.")
-        if not missing and (full := self._gaps(each for each in allowed if each.peer_id not in self._full)):
+        full = sorted({self._troubles[each.peer_id][0].layers for each in allowed if each.peer_id in self._full})
+        if full and not missing:
             return BusyError(f"The nodes with layers {format_ranges(*full)} of {name} are full. Try again soon.", full)
         missing = missing or sorted({hop.layers for hop, _ in self._troubles.values()})
         reasons = "".join(
             f" Node {short(peer)} {why}." for peer, why in list(self._reasons(missing, tokens).items())[:5]
         )
-        start = f"layerswarm node {name} --layers {format_ranges(*missing[:1])}"
+        start = f"layerswarm node {name} --layers {format_ranges(*missing[:1])} --join ADDRESS"
+        start += " --precision float32" * (self._wish.min_precision == "float32")
         return NoRouteError(
             f"No usable node serves layers {format_ranges(*missing)} of {name}.{reasons} To add one: {start}", missing
         )

@@ -41,6 +41,7 @@ class Switchboard:
 class Session:
     def __init__(self, switchboard: Switchboard, request: Request, wish: Wish) -> None:
         self.request = request
+        request.is_wanted.set()
         self.route: Route = ()
         self.failovers = 0
         self._switchboard = switchboard
@@ -48,6 +49,10 @@ class Session:
         self._planner = Planner(switchboard.directory, wish)
         self._opened: dict[tuple[str, m.HopKey], Link] = {}
         self._now = asyncio.get_running_loop().time
+
+    def can_hold(self, tokens: int) -> bool:
+        """Say whether this route, or another that the stream could move to, has the context for so many tokens."""
+        return all(tokens <= hop.server.offer.context for hop in self.route) or self._planner.can_cover(tokens)
 
     def carry_tokens(self) -> None:
         if (epoch := self._switchboard.epochs.get(self._id)) is not None:
@@ -68,6 +73,7 @@ class Session:
                     self._opened |= {(hop.peer_id, key): link for hop, key, link in hops}
                 if failure is None:
                     return
+                planner.is_running |= epoch.was_admitted
                 if request.delivered > delivered:
                     planner.note_progress()
                 await self._recover(failure)
@@ -82,6 +88,9 @@ class Session:
             log.info("Node %s %s. Trying the same route again.", hop, failure.reason)
             self.failovers += 1
             return
+        if failure.kind == "full" and not self.request.is_wanted.is_set():
+            self._close_hops()
+            await self.request.is_wanted.wait()
         self.route = await self._planner.find(old, len(self.request.ids), self._close_hops)
         self._close_hops(keep=self.route)
         if failure.kind == "full" and (self.route == old or not self._planner.is_running):

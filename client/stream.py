@@ -48,8 +48,7 @@ class Generation:
 
     def _take(self, token: int, logprob: float) -> None:
         held, ended = len(self.session.request.ids), token in self._end_ids
-        context = min(hop.server.offer.context for hop in self.session.route)
-        last = ended or held > context or held - self.prompt_tokens == self._ending.max_tokens
+        last = ended or held - self.prompt_tokens == self._ending.max_tokens or not self.session.can_hold(held)
         text = "" if ended else self._decoder.step(token)
         text = self._stops.feed(text + self._decoder.release() if last else text)
         if last or self._stops.matched:
@@ -57,12 +56,15 @@ class Generation:
             self.finish_reason = "stop" if ended or self._stops.matched else "length"
             self.session.request.is_finished = True
         self.unread.append(Token(token, text, logprob))
+        self.go_on()  # first, so that the nodes work while the reader wakes
         self.has_news.set()
-        self.go_on()
 
     def go_on(self) -> None:
         if self.finish_reason is None and len(self.unread) <= READ_AHEAD:
+            self.session.request.is_wanted.set()
             self.session.carry_tokens()
+        else:
+            self.session.request.is_wanted.clear()
 
 
 class AsyncStream:

@@ -48,6 +48,10 @@ class Watch:
         self._silent_beats = [0] * hop_count
         self._stalls: dict[tuple[str, int], list[_Stall]] = {}
 
+    @property
+    def all_answered(self) -> bool:
+        return None not in self._reports
+
     def hear(self, hop: int, report: Progress | None = None) -> None:
         self._silent_beats[hop] = 0
         self._reports[hop] = report or self._reports[hop]
@@ -66,7 +70,7 @@ class Watch:
             if beats * timing.heartbeat_s >= self._silence_timeout_s:
                 return Failure("lost", hop, f"was silent for {timing.step_timeout_s:g} s")
         reports = [report for report in self._reports if report is not None]
-        if any(silences) or len(reports) < len(self._reports):
+        if any(silences) or not self.all_answered:
             return None  # an old report could put a frozen node's fault on its link
         failures, queue_s = [], timing.queue_timeout_s
         for hop, report in enumerate(reports):

@@ -29,6 +29,10 @@ class JoinError(SwarmError):
     """None of the first addresses led to a swarm."""
 
 
+class OwnAddressError(PeerError):
+    """A first address leads to this very node."""
+
+
 class Dht:
     def __init__(self, peers: Peers, rng: random.Random) -> None:
         self.table = Table(peers.peer_id)
@@ -63,24 +67,34 @@ class Dht:
         self._suspects[peer_id] = now + SUSPECT_S
 
     async def join(self, addresses: Sequence[Address]) -> None:
-        """Return as soon as one of the addresses has answered."""
-        problems = []
-        for greeting in asyncio.as_completed([self._tasks.spawn(self._greet(address)) for address in addresses]):
-            if (problem := await greeting) is None:
-                return
-            problems.append(problem)
-        raise JoinError(f"Cannot join the swarm: {'; '.join(problems)}.")
+        """Return as soon as one of the addresses has answered. A node that is among them may be the first to start."""
 
-    async def _greet(self, address: Address) -> str | None:
-        try:
-            link = await self._peers.dial(address)
-            if link.peer_id == self._peers.peer_id:
-                link.close("is this node")
-            found = await link.request(Find(self._peers.peer_id, self._peers.addresses), Found)
-        except PeerError as error:
-            return f"{address.endpoint} {error}"
+        async def attempt(address: Address) -> tuple[Address, PeerError | None]:
+            try:
+                await self.greet(address)
+            except PeerError as error:
+                return address, error
+            return address, None
+
+        problems = {}
+        for outcome in asyncio.as_completed([self._tasks.spawn(attempt(address)) for address in addresses]):
+            address, problem = await outcome
+            if problem is None:
+                return
+            problems[address] = problem
+        if not any(isinstance(problem, OwnAddressError) for problem in problems.values()):
+            reasons = "; ".join(f"{address.endpoint} {problem}" for address, problem in problems.items())
+            raise JoinError(f"Cannot join the swarm: {reasons}.")
+
+    async def greet(self, address: Address) -> Link:
+        """Become known to the peer at an address that our user gave."""
+        link = await self._peers.dial(address)
+        if link.peer_id == self._peers.peer_id:
+            link.close("is this node")
+            raise OwnAddressError
+        found = await link.request(Find(self._peers.peer_id, self._peers.addresses), Found)
         self._see(Contact(link.peer_id, tuple(dict.fromkeys((*found.addresses[:7], address.endpoint)))))
-        return None
+        return link
 
     async def refresh(self) -> None:
         """Fill the buckets, and make us known to the peers in them."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from layerswarm.protocol.messages import Open, Results
+from layerswarm.protocol.prefix import agreement
 
 
 class ContradictionError(Exception):
@@ -35,7 +36,7 @@ class Hop:
         self._truth = list(plan.ids)  # and, on a last hop, its own samples
         self._answered = plan.delivered
         self.sent: int | None = plan.delivered if plan.successor is None else None if plan.epoch else 0
-        self._drop_from(_agreement(self.ids, plan.ids))
+        self._drop_from(agreement(self.ids, plan.ids))
         if self.predicts and self.computed > plan.delivered:  # results were lost on their way to the client
             self._drop_from(plan.delivered)
         if plan.key.start == 0:
@@ -64,7 +65,7 @@ class Hop:
         facts = self.plan.ids[position : position + len(ids)]
         if tuple(ids[: len(facts)]) != facts:
             raise ContradictionError
-        if (held := _agreement(self.ids[position : position + len(ids)], ids)) == len(ids):
+        if (held := agreement(self.ids[position : position + len(ids)], ids)) == len(ids):
             return
         self._drop_from(position + held)
         digest = self.digests[-1] if self.digests else b""
@@ -87,8 +88,6 @@ class Hop:
     @property
     def skippable(self) -> int:
         """How far the prefix cache may take this hop: through the prompt, but not past a result that is due."""
-        if self._valid_until is not None:
-            return self.computed
         return min(self.received, self._answered if self.predicts else len(self.plan.ids))
 
     def skip(self, outputs: Sequence[bytes]) -> None:
@@ -129,8 +128,3 @@ class Hop:
             return None
         position, self.sent = self.sent, min(self.computed, self.sent + limit)
         return position, self.ids[position : self.sent], self.outputs[position : self.sent]
-
-
-def _agreement(one: Sequence[int], other: Sequence[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))

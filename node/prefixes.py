@@ -3,12 +3,14 @@
 An entry serves only the client that made it, so nobody can tell by timing what another has asked.
 """
 
-import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from msgspec.structs import replace
+
 from layerswarm.protocol.messages import HopKey
+from layerswarm.protocol.prefix import agreement
 
 Cache = TypeVar("Cache")
 
@@ -19,17 +21,11 @@ MAX_ENTRIES = 256
 @dataclass(frozen=True, eq=False)
 class Prefix(Generic[Cache]):
     key: HopKey
-    digests: Sequence[bytes]
-    outputs: Sequence[bytes]
+    ids: tuple[int, ...]  # these three have one item for each position
+    digests: tuple[bytes, ...]
+    outputs: tuple[bytes, ...]
     cache: Cache
     size_bytes: int
-
-    def shared_length(self, key: HopKey, digests: Sequence[bytes], limit: int) -> int:
-        if (key.client, key.start, key.stop) != (self.key.client, self.key.start, self.key.stop):
-            return 0
-        positions = range(min(limit, len(self.outputs)))
-        # Running hashes agree up to some position, and nowhere after it.
-        return bisect.bisect_left(positions, True, key=lambda position: digests[position] != self.digests[position])
 
 
 class Prefixes(Generic[Cache]):
@@ -37,9 +33,12 @@ class Prefixes(Generic[Cache]):
         self._used_at: dict[Prefix[Cache], float] = {}  # least recently used first
         self.size_bytes = 0
 
-    def find(self, key: HopKey, digests: Sequence[bytes], limit: int, now: float) -> tuple[Prefix[Cache], int] | None:
-        """Return the entry that shares most positions with these inputs, up to `limit`, and how many."""
-        matches = ((entry, entry.shared_length(key, digests, limit)) for entry in self._used_at)
+    def _entries_for(self, key: HopKey) -> list[Prefix[Cache]]:
+        return [entry for entry in reversed(self._used_at) if replace(entry.key, session=key.session) == key]
+
+    def find(self, key: HopKey, ids: Sequence[int], now: float) -> tuple[Prefix[Cache], int] | None:
+        """Return the entry that begins most like these ids, and for how many. Its digests have the last word."""
+        matches = ((entry, agreement(entry.ids, ids)) for entry in self._entries_for(key))
         best = max(matches, key=lambda match: match[1], default=None)
         if best is None or best[1] == 0:
             return None
@@ -48,12 +47,12 @@ class Prefixes(Generic[Cache]):
         return best
 
     def add(self, new: Prefix[Cache], now: float) -> None:
-        for old in list(self._used_at):
-            shared = old.shared_length(new.key, new.digests, len(new.outputs))
-            if shared == len(old.outputs):
+        for old in self._entries_for(new.key):
+            shorter = min(len(old.digests), len(new.digests))
+            if old.digests[shorter - 1] == new.digests[shorter - 1]:  # running hashes: one begins with the other
+                if shorter < len(old.digests):
+                    return
                 self._remove(old)
-            elif shared == len(new.outputs):
-                return
         self._used_at[new] = now
         self.size_bytes += new.size_bytes
 

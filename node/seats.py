@@ -1,7 +1,7 @@
 """The sessions that a node holds, and the room that they take."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from layerswarm.engine.kv import KvCache
@@ -11,6 +11,7 @@ from layerswarm.node.hop import Hop
 from layerswarm.node.prefixes import Prefix, Prefixes
 from layerswarm.protocol.link import Link
 from layerswarm.protocol.messages import Failed, Fault, HopKey, Open
+from layerswarm.protocol.prefix import agreement
 
 MAX_SESSIONS = 512
 
@@ -26,9 +27,21 @@ class Seat:
     heard_at: float
     served_at: float = 0.0
     size_bytes: int = 0
+    is_paused: bool = False  # its client says that nobody is reading
+    cached: tuple[Sequence[bytes], Sequence[bytes]] | None = None  # digests and outputs from the prefix cache
     onward: Link | None = None
     sender: asyncio.Task[None] | None = None
     has_output: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def skip_cached(self) -> None:
+        """Take stored outputs for as long as the inputs are the ones that they came from."""
+        if self.cached is None:
+            return
+        hop, (digests, outputs) = self.hop, self.cached
+        first = hop.computed
+        hop.skip(outputs[first : first + agreement(hop.digests[first : hop.skippable], digests[first : hop.skippable])])
+        if hop.received > hop.computed:  # computing will overwrite the borrowed pages
+            self.cached = None
 
     def report(self, fault: Fault, reason: str) -> None:
         self.client.send(Failed(self.hop.plan.key, self.hop.plan.epoch, fault, reason[:512]))
@@ -66,12 +79,18 @@ class Seats:
         cache = self._engine.new_cache((plan.key.start, plan.key.stop))
         seat = self._seats[plan.key] = Seat(Hop(plan), cache, client, now - plan.age_s, now, size_bytes=size)
         self.used_bytes += size
-        self.skip_cached(seat)  # before `trim`, which may evict the very entry that it needs
+        if (found := self.prefixes.find(plan.key, plan.ids, now)) is not None:
+            # From here on these pages count as the seat's, and it keeps them if `trim` evicts their entry.
+            prefix, length = found
+            cache.borrow(prefix.cache, length)
+            seat.cached = prefix.digests[:length], prefix.outputs[:length]
+            seat.skip_cached()
         self.trim()
         return seat
 
     def grow(self, seat: Seat, tokens: int) -> bool:
         """Take room for a longer stream. If there is none, the seat is given up and its client told."""
+        seat.is_paused = False
         if (more := self._size(seat.hop.plan.key, tokens) - seat.size_bytes) <= 0:
             return True
         if not self._make_room(more, seat.born_at):
@@ -83,24 +102,16 @@ class Seats:
         return True
 
     def _make_room(self, size_bytes: int, born_at: float | None) -> bool:
+        """A stream born then may displace those whose readers have paused, and after them younger ones."""
         if (lacking := self.used_bytes + size_bytes - self.capacity_bytes) <= 0:
             return True
-        younger = [seat for seat in self if born_at is not None and seat.born_at > born_at]
-        if sum(seat.size_bytes for seat in younger) < lacking:
+        yielding = [seat for seat in self if born_at is not None and (seat.is_paused or seat.born_at > born_at)]
+        if sum(seat.size_bytes for seat in yielding) < lacking:
             return False
-        for seat in sorted(younger, key=lambda each: -each.born_at):
+        for seat in sorted(yielding, key=lambda each: (not each.is_paused, -each.born_at)):
             if self.used_bytes + size_bytes > self.capacity_bytes:
-                self.evict(seat, "full", "needs its room for an older stream")
+                self.evict(seat, "full", "needs its room for another stream")
         return True
-
-    def skip_cached(self, seat: Seat) -> None:
-        hop = seat.hop
-        if hop.skippable > hop.computed:
-            found = self.prefixes.find(hop.plan.key, hop.digests, hop.skippable, self._now())
-            if found is not None and found[1] > hop.computed:
-                prefix, length = found
-                seat.cache.borrow(prefix.cache, length)
-                hop.skip(prefix.outputs[hop.computed : length])
 
     def evict(self, seat: Seat, fault: Fault, reason: str) -> None:
         seat.report(fault, reason)
@@ -114,7 +125,8 @@ class Seats:
             seat.sender.cancel()
         if keep and hop.computed:
             size = self._size(hop.plan.key, hop.computed)
-            self.prefixes.add(Prefix(hop.plan.key, hop.digests, hop.outputs, seat.cache, size), self._now())
+            ids, digests = tuple(hop.ids[: hop.computed]), tuple(hop.digests[: hop.computed])
+            self.prefixes.add(Prefix(hop.plan.key, ids, digests, tuple(hop.outputs), seat.cache, size), self._now())
             self.trim()
 
     def trim(self) -> None:

@@ -94,6 +94,7 @@ class Sessions:
             seat.onward.close("stopped carrying steps")
         seat.client, seat.onward, seat.heard_at = link, None, self._now()
         seat.hop.open(plan)
+        seat.skip_cached()
         return self._seats.grow(seat, len(plan.ids))
 
     def _from_predecessor(self, link: Link, message: Step | Resume) -> Holding | Progress | None:
@@ -125,7 +126,7 @@ class Sessions:
                 seat.hop.receive(step.position, step.ids, rows)
             except ContradictionError:
                 raise PeerError("sent other tokens than the client gave") from None
-            self._seats.skip_cached(seat)
+            seat.skip_cached()
             if seat.hop.sent != seat.hop.computed:
                 seat.has_output.set()
             self._worker.wake()
@@ -163,6 +164,7 @@ class Sessions:
     def _answer_heartbeat(self, link: Link, heartbeat: Heartbeat) -> Progress | Failed:
         if (seat := self._current_seat(heartbeat)) is None or link is not seat.client:
             return Failed(heartbeat.key, heartbeat.epoch, "gone", "no longer holds the session")
+        seat.is_paused = heartbeat.paused
         return self._progress(seat)
 
     def _progress(self, seat: Seat) -> Progress:

@@ -95,6 +95,9 @@ class Link:
             if not answer.done():
                 answer.set_result(None)
 
+    async def wait_until_closed(self) -> None:
+        await self._closed.wait()
+
     async def run(self, on_closed: Callable[["Link"], None]) -> None:
         """Move messages until the link closes."""
         loops = [asyncio.create_task(self._guard(loop)) for loop in (self._read, self._write, self._watch_idleness)]

@@ -183,7 +183,7 @@ class Holding(HopMessage, frozen=True):
 
 
 class Heartbeat(HopMessage, frozen=True):
-    pass
+    paused: bool = False  # nobody has read the stream for a while, so it may give way to others
 
 
 class Progress(HopMessage, frozen=True):

@@ -25,6 +25,7 @@ class Peers:
         self.reach = Locality.PUBLIC  # how local an address from a peer may be
         self._network = network
         self._links: dict[str, list[Link]] = {}
+        self._given: dict[Address, Link] = {}
         self._dials: dict[Contact, asyncio.Task[Link | PeerError]] = {}
         self._handlers: dict[type[Message], Callable[[Link, Any], Message | None]] = {}
         self._close_handlers: list[Callable[[Link], None]] = []
@@ -89,8 +90,10 @@ class Peers:
 
     async def dial(self, address: Address) -> Link:
         """Return a link to an address that our own user gave."""
-        await self.widen_reach([address.host])
-        return await self._dial(address, Locality.LOOPBACK)
+        if (link := self._given.get(address)) is None or link.failure is not None:
+            await self.widen_reach([address.host])
+            link = self._given[address] = await self._dial(address, Locality.LOOPBACK)
+        return link
 
     async def _dial(self, address: Address, reach: Locality) -> Link:
         try:

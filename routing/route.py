@@ -1,5 +1,6 @@
 """Choosing a chain of hops."""
 
+import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from layerswarm.protocol.identity import short
 from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.units import Range, format_ranges
-from layerswarm.routing.cost import Server, compute_s, delay_s
+from layerswarm.routing.cost import PROMPT_SPEEDUP, TYPICAL_ANSWER_TOKENS, Server, compute_s, delay_s
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,15 @@ def choose_route(
                 best[end][server.peer_id] = min(best[end].get(server.peer_id, path), path, key=_rank)
     finished = min((_arrive(path, None) for path in best[stop].values()), key=_rank, default=None)
     return finished.hops if finished else None
+
+
+def answer_s(route: Route, tokens: int, warm: Route, cached: int) -> float:
+    """Estimate the time for an answer, and for those `cached` tokens of its prompt that only the `warm` hops hold."""
+    computing = {hop: compute_s(hop.server, hop.layers[1] - hop.layers[0]) for hop in route}
+    ends = [None, *(hop.server for hop in route), None]
+    token_s = sum(computing.values()) + sum(itertools.starmap(delay_s, itertools.pairwise(ends)))
+    reading_s = sum(seconds for hop, seconds in computing.items() if hop not in warm) / PROMPT_SPEEDUP
+    return min(tokens, TYPICAL_ANSWER_TOKENS) * token_s + cached * reading_s
 
 
 def _rank(path: _Path) -> tuple[int, int, float]:

@@ -164,6 +164,8 @@ async def test_bad_requests_get_one_clear_error_and_reach_no_node(tiny, home):
             ([-1], {}, "-1 is outside the vocabulary"),
             ([1.5], {}, "whole number"),
             (None, {}, "text or a list"),
+            ({1, 2}, {}, "text or a list"),
+            (np.array(3), {}, "text or a list"),
             ("\ud800", {}, "Unicode"),
             ("a", {"max_tokens": 0}, "max_tokens must be a whole number of at least 1"),
             ("a", {"temperature": float("nan")}, "temperature must be"),
@@ -183,6 +185,7 @@ async def test_bad_requests_get_one_clear_error_and_reach_no_node(tiny, home):
             ([5], (4, 7), "has layers 0:6"),
             ([5], (1, 2), r"shape \[tokens, 96\]"),
             (np.full((1, 96), np.inf), (1, 2), "NaN or infinity"),
+            (np.full((1, 96), 3.4e38), (1, 2), "too large"),
         ]:
             with pytest.raises(LocalError, match=message):
                 await client.forward(x, layers)

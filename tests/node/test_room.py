@@ -96,6 +96,72 @@ async def test_streams_that_outgrow_the_room_pause_and_are_never_lost(tiny, home
 
 
 @virtual
+async def test_a_stream_that_moved_to_a_small_node_moves_back_rather_than_end_early(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        await add_small_node(swarm, tiny, home, (0, 6), 512)
+        await swarm.add_node((0, 6), context=320)
+        client = await swarm.add_client()
+        answers = await asyncio.gather(*(answer(client, some_ids(20, seed), 450) for seed in range(2)))
+        assert list(map(len, answers)) == [450, 450]
+
+
+@virtual
+async def test_a_stream_waits_for_a_full_node_when_the_spare_is_out_of_reach(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        first = await swarm.add_node((0, 3), compute_s=0.2)
+        await add_small_node(swarm, tiny, home, (3, 6), 256)
+        spare = await swarm.add_node((3, 6), compute_s=0.1)
+        swarm.net.cut(first.machine, spare.machine, lasting=True)
+        client = await swarm.add_client(wait=1)
+        answers = await asyncio.gather(*(answer(client, some_ids(20, seed), 230) for seed in range(2)))
+        assert list(map(len, answers)) == [230, 230]
+
+
+@virtual
+async def test_s14_an_admitted_stream_finishes_even_if_it_gives_way_within_its_prompt(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        await swarm.add_node((0, 6), memory_bytes=memory_for(tiny, home, (0, 6), 512), compute_s=0.1)
+        client = await swarm.add_client(wait=1)
+        older = await client.generate(some_ids(60), max_tokens=300, **SAMPLED)
+        answers = await asyncio.gather(collect(older), answer(client, some_ids(440, 1)))
+        assert list(map(len, answers)) == [300, 10]
+
+
+@virtual
+async def test_a_stream_that_nobody_reads_gives_way_so_streams_read_in_turn_cannot_deadlock(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        await add_small_node(swarm, tiny, home, (0, 6), 256)
+        client = await swarm.add_client()
+        streams = [client.generate(some_ids(100, seed), max_tokens=40, **SAMPLED) for seed in range(2)]
+        for _ in range(40):
+            for stream in streams:
+                await anext(stream)
+        assert [stream.finish_reason for stream in streams] == ["length", "length"]
+
+
+@virtual
+async def test_every_hop_reuses_a_chat_that_fills_most_of_its_room(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        for layers in THIRDS:
+            await add_small_node(swarm, tiny, home, layers, 512)
+        client = await swarm.add_client()
+        for length in (300, 400, 500):
+            await answer(client, some_ids(length), 1)
+            assert computed(swarm) == [length] * 3
+
+
+@virtual
+async def test_a_short_shared_opening_does_not_hold_a_client_to_a_slow_route(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        await swarm.add_node((0, 6), compute_s=0.5, precision="int4")
+        client = await swarm.add_client()
+        await answer(client, some_ids(50))
+        quick = await swarm.add_node((0, 6))
+        await asyncio.sleep(70)
+        assert (await client.generate(some_ids(60), max_tokens=50)).route[0].peer_id == quick.peer_id
+
+
+@virtual
 async def test_a_stream_ends_at_its_routes_context_and_a_longer_prompt_is_refused(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
         await add_small_node(swarm, tiny, home, (0, 6), 128)

@@ -85,8 +85,8 @@ async def test_large_messages_arrive_whole_and_encrypted_and_others_overtake_the
 
 
 async def test_an_oversized_message_closes_only_its_own_link(pair):
-    _, dialer, address = pair
-    bad, good = await dialer.dial(address), await dialer.dial(address)
+    listener, dialer, address = pair
+    bad, good = await dialer.dial(address), await dialer.dial(Address(address.host, address.port, listener.peer_id))
     bad.send(big_step(m.MAX_MESSAGE_BYTES))
     await until(lambda: bad.failure)
     assert await good.request(m.Describe(), m.Description)

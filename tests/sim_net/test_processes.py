@@ -80,7 +80,7 @@ def test_s1_a_client_names_each_dead_address_and_its_reason(tiny, silent_address
     assert f"{refusing} cannot be reached" in message
     assert f"{silent_address} did not answer" in message
     with pytest.raises(JoinError, match="No swarm to join"):
-        Swarm(tiny)
+        Swarm(tiny, None)
 
 
 def test_s1_a_node_retries_until_its_first_address_comes_up_and_one_live_address_is_enough(local, tiny, silent_address):
@@ -92,6 +92,15 @@ def test_s1_a_node_retries_until_its_first_address_comes_up_and_one_live_address
     node.wait_until_ready()
     with Swarm(tiny, [silent_address, late]) as client:
         assert len(client.score([5, 6])) == 1
+
+
+def test_a_first_node_may_join_itself_and_is_found_again_after_a_restart(local):
+    address = f"127.0.0.1:{free_port()}"
+    first = local.start(None, listen=address, join=[address])
+    local.start((0, 6))
+    first.kill()
+    local.start(None, listen=address, join=[address])
+    wait_until(lambda: status_of(local), 25)  # sooner than the next republishing
 
 
 def test_s4_a_node_restarted_five_times_is_listed_once_as_it_is_now(local, tiny, expected, tmp_path):

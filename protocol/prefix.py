@@ -1,0 +1,11 @@
+"""How far two sequences begin alike."""
+
+import bisect
+from collections.abc import Sequence
+
+
+def agreement(one: Sequence[object], other: Sequence[object]) -> int:
+    first, second = tuple(one), tuple(other)
+    # Comparing slices is many times faster than a loop over items, even when it is done several times.
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
