@@ -74,7 +74,7 @@ def _growth() -> Iterator[Row]:
                 seconds = times[0]
                 yield Row(f"decoding at {amount} tokens of context", 16 / (times[-1] - times[0]), "tokens/s")
             else:
-                seconds = amount / joint_rate(local, amount, 20)
+                seconds = amount / joint_rate(local, amount)
             live, peak = _live(local), peak_resident_bytes(pid)
             found[f"{amount} {job}"] = seconds, peak - before, peak - weights - live.cache_bytes - live.prefix_bytes
             if amount == 8000:  # the cache is now nearly full, and two more prompts overflow it

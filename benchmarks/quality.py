@@ -38,7 +38,7 @@ def run() -> Iterator[Row]:
     spec, ids = checkpoint.spec, Tokenizer(checkpoint).encode(prose())
     layers = (0, spec.layer_count)
     engines = {name: Engine(Loader(checkpoint, name, CACHE).load(layers), 2) for name in ("bf16", "int8", "int4")}
-    baseline = Baseline(MODEL, "int4", WINDOW_TOKENS, logits_all=True)
+    baseline = Baseline(MODEL, "int4", WINDOW_TOKENS, logits_all=True, flash_attn=True)
     totals = {name: np.zeros(3) for name in (*engines, "Q4_0")}  # loss, KL divergence from bf16, same top token
     for window in np.reshape(ids[: WINDOWS * WINDOW_TOKENS], (WINDOWS, WINDOW_TOKENS)).tolist():
         for name in totals:

@@ -1,9 +1,11 @@
 """One node, through the real client, beside llama.cpp."""
 
+import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+
+import psutil
 
 from benchmarks import machine
 from benchmarks.baseline import FORMATS, Baseline
@@ -54,7 +56,8 @@ def run(size: str) -> Iterator[Row]:
     for precision in reversed(FORMATS):
         with ExitStack() as stack:
             start = partial(running, model, [layers], precision=precision)
-            clients = {threads: stack.enter_context(start(threads=threads))[1] for threads in THREADS}
+            swarms = {threads: stack.enter_context(start(threads=threads)) for threads in THREADS}
+            clients = {threads: client for threads, (_, client) in swarms.items()}
             name, weights = f"{size} {precision}", weight_bytes(spec, layers, precision)
 
             # llama.cpp is faster with flash attention on short contexts, and without it on long ones.
@@ -77,15 +80,15 @@ def run(size: str) -> Iterator[Row]:
                 baseline.llama.eval(prompt)
                 long_state = baseline.llama.save_state()
             baseline.llama.load_state(long_state)
-            with ThreadPoolExecutor() as pool:  # untimed: it fills the nodes' prefix caches
-                list(pool.map(partial(arrival_times, ids=prompt, tokens=1), clients.values()))
+            # Reading the long prompt takes minutes, so the two-thread node reads it once, into its prefix cache. For
+            # the one-thread figure, both of its threads are held to one core, which can only slow it.
+            arrival_times(clients[2], prompt, 1)
             read = weights + LONG * spec.layer_count * kv_token_bytes(spec, precision)
-            for threads, label in THREADS.items():
+            for threads, label in reversed(THREADS.items()):
                 baseline.use_threads(threads)
-                ours, theirs = (
-                    partial(decode_rate, clients[threads], prompt, 16),
-                    partial(baseline.decode_rate, LONG, 16),
-                )
+                for thread in psutil.Process(swarms[2][0].nodes[0].process.pid).threads():
+                    os.sched_setaffinity(thread.id, sorted(os.sched_getaffinity(0))[:threads])
+                ours, theirs = partial(decode_rate, clients[2], prompt, 12), partial(baseline.decode_rate, LONG, 12)
                 limit = bandwidth[threads] / read, 0.85, "bandwidth"
                 yield _compare(f"{name}, decoding at {LONG}, {label}", ours, theirs, 1.0, limit)
             baseline.llama.close()

@@ -41,6 +41,8 @@ def joint_rate(local: LocalSwarm, streams: int, tokens: int = 40) -> float:
 
     everyone = asyncio.run(main())
     begin, end = max(times[0] for times in everyone), min(times[-1] for times in everyone)
+    if end <= begin:
+        raise RuntimeError("The streams never all ran at once.")
     return sum(begin < at <= end for times in everyone for at in times) / (end - begin)
 
 
@@ -52,8 +54,11 @@ def _longest_pause_s(client: Swarm) -> float:
     reader = threading.Thread(target=arrival_times, args=(client, fresh_ids(4096), 1))
     with client.generate(fresh_ids(8), **GREEDY) as stream:
         next(stream)
+        times = [time.perf_counter()]
         reader.start()
-        times = [time.perf_counter() for _ in itertools.takewhile(lambda _: reader.is_alive(), stream)]
+        while reader.is_alive():
+            next(stream)
+            times.append(time.perf_counter())
     reader.join()
     return max(later - earlier for earlier, later in itertools.pairwise(times))
 
@@ -68,7 +73,7 @@ def run() -> Iterator[Row]:
     for threads, label in THREADS.items():
         start = partial(running, MODEL, threads=threads)
         with start(WHOLE) as (_, one), start(even_ranges(LAYERS, 3)) as (_, three):
-            measured = side_by_side(partial(decode_rate, three), partial(decode_rate, one), 7)
+            measured = side_by_side(partial(decode_rate, three), partial(decode_rate, one), 5)
             yield _ratio_row(f"three nodes to one, bf16, {label}", measured, 0.85)
 
     for threads, label in THREADS.items():
