@@ -94,12 +94,12 @@ def test_s1_a_node_retries_until_its_first_address_comes_up_and_one_live_address
         assert len(client.score([5, 6])) == 1
 
 
-def test_a_first_node_may_join_itself_and_is_found_again_after_a_restart(local):
+def test_a_first_node_may_join_itself_and_is_found_again_after_a_restart(local, tmp_path):
     address = f"127.0.0.1:{free_port()}"
-    first = local.start(None, listen=address, join=[address])
+    first = local.start(None, listen=address, join=[address], home=tmp_path)
     local.start((0, 6))
     first.kill()
-    local.start(None, listen=address, join=[address])
+    local.start(None, listen=address, join=[address], home=tmp_path)
     wait_until(lambda: status_of(local), 25)  # sooner than the next republishing
 
 
