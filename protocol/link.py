@@ -20,6 +20,7 @@ IDLE_TIMEOUT_S = 100.0
 REQUEST_TIMEOUT_S = 5.0
 ROOMY_BYTES = 512 << 10  # senders of activations wait while more than this is queued
 MAX_QUEUED_BYTES = 32 << 20
+_BUNDLE_BYTES = 64 << 10  # small messages leave in one write, so that a batch of steps arrives as one
 
 
 class Link:
@@ -139,10 +140,13 @@ class Link:
     async def _write(self) -> None:
         while True:
             await self._has_queued.wait()
-            while queue := self._urgent or self._steps:
-                payload = queue.popleft()
-                await self._pipe.send(payload)
-                self._queued_bytes -= len(payload)
+            while self._urgent or self._steps:
+                payloads, size_bytes = [], 0
+                while size_bytes < _BUNDLE_BYTES and (queue := self._urgent or self._steps):
+                    payloads.append(queue.popleft())
+                    size_bytes += len(payloads[-1])
+                await self._pipe.send(*payloads)
+                self._queued_bytes -= size_bytes
                 self._used_at = self._loop.time()
                 self._has_room.set()
             self._has_queued.clear()

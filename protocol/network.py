@@ -12,7 +12,7 @@ class Pipe(Protocol):
 
     peer_id: str
 
-    async def send(self, payload: bytes) -> None: ...
+    async def send(self, *payloads: bytes) -> None: ...
 
     async def receive(self) -> bytes: ...
 
@@ -43,10 +43,11 @@ class SelfPipe:
         self._payloads: asyncio.Queue[bytes] = asyncio.Queue(maxsize=4)
         self._closed = False
 
-    async def send(self, payload: bytes) -> None:
+    async def send(self, *payloads: bytes) -> None:
         if self._closed:
             raise PeerError("closed the connection")
-        await self._payloads.put(payload)
+        for payload in payloads:
+            await self._payloads.put(payload)
 
     async def receive(self) -> bytes:
         return await self._payloads.get()

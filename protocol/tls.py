@@ -1,6 +1,7 @@
 """TLS 1.3 between two identities, with length-prefixed messages inside, and no I/O."""
 
 import ssl
+from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
@@ -73,9 +74,9 @@ class Tunnel:
             raise PeerError("used another certificate than it announced")
         return True
 
-    def write(self, payload: bytes) -> None:
+    def write(self, payloads: Iterable[bytes]) -> None:
         try:
-            self._tls.write(len(payload).to_bytes(_PREFIX_BYTES, "big") + payload)
+            self._tls.write(b"".join(len(each).to_bytes(_PREFIX_BYTES, "big") + each for each in payloads))
         except ssl.SSLError as error:
             raise PeerError(f"broke the encrypted link ({error.reason})") from None
 

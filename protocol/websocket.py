@@ -44,8 +44,8 @@ class _TlsPipe:
         await (pipe.send(b"") if listening else pipe.receive())
         return pipe
 
-    async def send(self, payload: bytes) -> None:
-        self._tunnel.write(payload)
+    async def send(self, *payloads: bytes) -> None:
+        self._tunnel.write(payloads)
         await self._flush()
 
     async def _flush(self) -> None:

@@ -36,12 +36,13 @@ class _MemoryPipe:
             self.other._inbox.append((due, payload))
             self.other._has_mail.set()
 
-    async def send(self, payload: bytes) -> None:
+    async def send(self, *payloads: bytes) -> None:
         await self.machine.awake.wait()
         if not self.is_open:
             raise PeerError("closed the connection")
-        if (tampered := self.machine.net.tamper(self.machine, self.remote, payload)) is not None:
-            self._post(tampered)
+        for payload in payloads:
+            if (tampered := self.machine.net.tamper(self.machine, self.remote, payload)) is not None:
+                self._post(tampered)
 
     async def receive(self) -> bytes:
         while self.is_open and not self._inbox:
