@@ -56,7 +56,7 @@ def _run_multiply_add(memory: np.ndarray, rounds: int) -> None:
 def _best_rate(work: Callable[[int], None], threads: int, amount: float) -> float:
     times = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(6):
+        for _ in range(3):
             began = time.perf_counter()
             list(pool.map(work, range(threads)))
             times.append(time.perf_counter() - began)
