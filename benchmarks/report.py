@@ -46,11 +46,11 @@ def plot_ratios(rows: Sequence[Row], path: Path) -> None:
 
     figure, axes = pyplot.subplots(figsize=(8, 1 + 0.24 * len(rows)), layout="constrained")
     names = [row.name for row in rows]
-    bars = axes.barh(names, [row.value for row in rows], color=["C3" if r.verdict == "MISSED" else "C0" for r in rows])
-    axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
+    axes.barh(names, [row.value for row in rows], color=["C3" if r.verdict == "MISSED" else "C0" for r in rows])
+    for index, row in enumerate(rows):
+        axes.text(0.03, index, f"{row.value:.2f}", color="white", fontsize=8, verticalalignment="center")
     axes.scatter([row.at_least for row in rows], names, marker="|", s=160, color="black", label="target", zorder=3)
     axes.set(xlabel="tokens per second, as a multiple of the baseline's", ylim=(len(rows) - 0.4, -0.6))
-    axes.margins(x=0.08)
     axes.tick_params(labelsize=8)
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside lower left")
     figure.savefig(path, dpi=100)
