@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import types
 
-from layerswarm.engine.cpu.emit import F32, F64, I8, I16, I32, I64, Value, instruction
+from layerswarm.engine.cpu.emit import F32, I16, I32, I64, Value, instruction
 
 
 def _view(element: Any, kind: Any) -> Callable[..., Any]:
@@ -18,10 +18,7 @@ def _view(element: Any, kind: Any) -> Callable[..., Any]:
 
 
 floats = _view(types.float32, F32)
-doubles = _view(types.float64, F64)
-int8s = _view(types.int8, I8)
 int16s = _view(types.int16, I16)
-int32s = _view(types.int32, I32)
 int64s = _view(types.int64, I64)
 
 
@@ -40,8 +37,3 @@ def read_counter(address: Value) -> Value:
 def call_function(address: Value) -> None:
     """Call a C function that takes nothing."""
     address.builder.call(address.pointer(ir.FunctionType(I32, [])), [])
-
-
-@instruction(types.void, types.int64)
-def prefetch(address: Value) -> None:
-    address.prefetch()
