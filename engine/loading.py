@@ -4,9 +4,9 @@ import logging
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -20,7 +20,8 @@ from layerswarm.model.checkpoint import Checkpoint
 from layerswarm.model.formats import unit_bytes
 from layerswarm.model.headers import DamagedFileError
 from layerswarm.model.layout import parts_of, units_for
-from layerswarm.model.progress import Advance, StoppedError, Track, track_silently
+from layerswarm.model.progress import Advance, Track, track_silently
+from layerswarm.model.stopping import check_stop, run_together
 from layerswarm.model.tensors import Tensors
 from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.home import replacing
@@ -52,7 +53,7 @@ class Loader:
         with self.track(title, total_bytes) as advance:
 
             def checked(size_bytes: int) -> None:
-                self._check_stop()
+                check_stop(self.stop)
                 advance(size_bytes)
 
             yield checked
@@ -76,7 +77,7 @@ class Loader:
         return self._folder / (unit + suffix)
 
     def _map(self, unit: str) -> Bytes | None:
-        self._check_stop()
+        check_stop(self.stop)
         try:
             return map_unit(self._path(unit), unit_bytes(self._spec, unit, self.precision))
         except FileNotFoundError:
@@ -88,13 +89,9 @@ class Loader:
         except OSError as error:
             raise LocalError(f"Cannot read {self._path(unit)}: {error.strerror}.") from None
 
-    def _check_stop(self) -> None:
-        if self.stop.is_set():
-            raise StoppedError
-
     def _compile(self) -> None:
         ensure_compiled(self.stop)
-        self._check_stop()
+        check_stop(self.stop)
 
     def _build(self, units: Sequence[str]) -> None:
         if not units:
@@ -109,16 +106,9 @@ class Loader:
         # Progress counts the bytes downloaded or, if there are none, the bytes packed.
         shares = fetched if any(fetched.values()) else {u: unit_bytes(self._spec, u, self.precision) for u in units}
         title = "Downloading" if shares is fetched else f"Packing as {self.precision}"
-        with self.track(title, sum(shares.values())) as advance, ThreadPoolExecutor(_UNITS_AT_ONCE) as pool:
-            jobs = [pool.submit(self._build_unit, u, tensors, advance, shares[u], shares is fetched) for u in units]
-            try:
-                for job in as_completed(jobs):
-                    if not isinstance(job.exception(), StoppedError):  # wait for the failure that stopped it
-                        job.result()
-            except BaseException:
-                self.stop.set()
-                raise
-            self._check_stop()
+        with self.track(title, sum(shares.values())) as advance:
+            jobs = [partial(self._build_unit, u, tensors, advance, shares[u], shares is fetched) for u in units]
+            run_together(jobs, _UNITS_AT_ONCE, self.stop)
 
     def _check_disk(self, fetched: dict[str, int]) -> None:
         kept = sum(folder_bytes(self._path(unit, ".fetched")) for unit in fetched)
@@ -142,7 +132,7 @@ class Loader:
     def _build_unit(self, unit: str, tensors: Tensors, advance: Advance, share: int, downloading: bool) -> None:
         lock, parts = FileLock(self._path(unit, ".lock")), parts_of(self._spec, unit)
         while not lock.is_locked:
-            self._check_stop()
+            check_stop(self.stop)
             with suppress(Timeout):
                 lock.acquire(timeout=0.2)
         try:
@@ -154,7 +144,7 @@ class Loader:
             reader = tensors.fetch(parts, self._path(unit, ".fetched"), advance)
             with replacing(self._path(unit)) as file:
                 for content in pack_unit(parts, reader, self.precision):
-                    self._check_stop()
+                    check_stop(self.stop)
                     file.write(content)
                     advance(0 if downloading else len(content))
             shutil.rmtree(self._path(unit, ".fetched"), ignore_errors=True)

@@ -12,8 +12,9 @@ import httpx2
 from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers
 
-from layerswarm.model.progress import Advance, StoppedError
+from layerswarm.model.progress import Advance
 from layerswarm.model.source import WeightFile
+from layerswarm.model.stopping import check_stop
 from layerswarm.protocol.errors import LocalError, printable
 
 log = logging.getLogger(__name__)
@@ -59,12 +60,12 @@ def _resuming(file: WeightFile, begin: int, end: int, stop: threading.Event, tri
     failures = 0
     while begin < end:
         try:
-            _check(stop)
+            check_stop(stop)
             # A mirror may have to fetch the whole file before its first byte, so later tries are more patient.
             for chunk in _stream(file, begin, end, STALL_TIMEOUT_S * min(max(1, failures), 4)):
                 yield chunk
                 begin, failures = begin + len(chunk), 0
-                _check(stop)
+                check_stop(stop)
         except _CutError as cut:
             if (failures := failures + 1) >= tries:
                 raise LocalError(
@@ -73,11 +74,6 @@ def _resuming(file: WeightFile, begin: int, end: int, stop: threading.Event, tri
             level = logging.WARNING if failures == 4 else logging.DEBUG
             log.log(level, "The download of %s was cut (%s). Trying again.", file.name, cut)
             stop.wait(min(FIRST_PAUSE_S * 2 ** (failures - 1), LONGEST_PAUSE_S))
-
-
-def _check(stop: threading.Event) -> None:
-    if stop.is_set():
-        raise StoppedError
 
 
 def fetch_bytes(file: WeightFile, stop: threading.Event, begin: int, end: int) -> bytes:

@@ -3,11 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-
-class StoppedError(Exception):
-    """The job was called off."""
-
-
 Advance = Callable[[int], None]
 Track = Callable[[str, int], AbstractContextManager[Advance]]  # takes a title and the job's size in bytes
 

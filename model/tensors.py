@@ -4,7 +4,7 @@ import logging
 import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from layerswarm.model.folder import read_range
 from layerswarm.model.headers import ITEM_BYTES, DamagedFileError, Span, read_header
 from layerswarm.model.layout import Part, Piece
-from layerswarm.model.progress import Advance, StoppedError
+from layerswarm.model.progress import Advance
 from layerswarm.model.source import INDEX_FILE, Source, WeightFile, explain_missing, read_json
+from layerswarm.model.stopping import check_stop, run_together
 from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.tensors import from_bf16
 
@@ -136,20 +137,12 @@ class Tensors:
         if places:
             from layerswarm.model.download import fetch_into
 
-            with ThreadPoolExecutor(PARALLEL_FETCHES) as pool:
-                jobs = [
-                    pool.submit(fetch_into, path, self._files[f.file], f.begin, f.end, advance, self._stop)
-                    for f, path in places.items()
-                ]
-                try:
-                    for job in as_completed(jobs):
-                        if not isinstance(job.exception(), StoppedError):  # wait for the failure that stopped it
-                            job.result()
-                except BaseException:
-                    self._stop.set()
-                    raise
-        if self._stop.is_set():
-            raise StoppedError
+            jobs = [
+                partial(fetch_into, path, self._files[f.file], f.begin, f.end, advance, self._stop)
+                for f, path in places.items()
+            ]
+            run_together(jobs, PARALLEL_FETCHES, self._stop)
+        check_stop(self._stop)
         local = {Fetch(f.name, 0, f.size): f.path for f in self._files.values() if f.path is not None}
         return Reader(self._spans, places | local)
 
