@@ -13,7 +13,7 @@ import typer
 from layerswarm.cli import options
 from layerswarm.cli.console import track
 from layerswarm.cli.options import option
-from layerswarm.cli.text import format_route, print_answer
+from layerswarm.cli.text import format_hop_times, print_answer
 from layerswarm.model.cache import resolve_cache
 from layerswarm.protocol.errors import LocalError, SwarmError, printable
 
@@ -37,8 +37,9 @@ def chat(
     seed: options.Seed = None,
     wait: Annotated[float, option("--wait", "How long to wait for missing layers.", "SECONDS")] = 10,
     min_precision: Annotated[options.PrecisionName | None, option("--min-precision", "Use no node below this.")] = None,
-    show_route: Annotated[bool, option("--show-route", "After each answer, print its route and speed.")] = False,
+    show_route: Annotated[bool, option("--show-route", "After each answer, print its route and the time per hop.")] = False,
     home: options.Home = None,
+    secret_file: options.SecretFile = None,
 ) -> None:
     """Ask the swarm. Every node on the route sees the prompt and the answer."""
     from layerswarm.client import Swarm
@@ -52,9 +53,9 @@ def chat(
         "top_k": top_k,
         "seed": seed,
     }
-    model = model or asyncio.run(_find_model(join or [], home))
+    model = model or asyncio.run(_find_model(join or [], home, secret_file))
     lowest: Precision | None = min_precision.value if min_precision else None
-    with Swarm(model, join or [], wait=wait, min_precision=lowest, home=home, track=track) as swarm:
+    with Swarm(model, join or [], secret_file=secret_file, wait=wait, min_precision=lowest, home=home, track=track) as swarm:
         conversation = _Conversation(swarm, system, chosen, show_route)
         if prompt is not None:
             conversation.answer(prompt)
@@ -96,7 +97,7 @@ class _Conversation:
             rate = (len(times) - 2) / max(times[-1] - times[1], 1e-9)
             log.info(
                 "%s; first token after %.2f s, then %.1f a second.",
-                format_route(stream.route),
+                format_hop_times(stream.hop_times),
                 times[1] - times[0],
                 rate,
             )
@@ -126,13 +127,13 @@ class _Conversation:
                     log.error("Error: %s", error)
 
 
-async def _find_model(join: list[str], home: Path | None) -> str:
+async def _find_model(join: list[str], home: Path | None, secret_file: Path | None) -> str:
     """Return the swarm's one model whose small files the hub or its cache has."""
     from layerswarm.client.connection import joined
     from layerswarm.client.survey import survey
     from layerswarm.model.checkpoint import is_on_hub
 
-    async with joined(join, home) as connection:
+    async with joined(join, home, secret_file) as connection:
         models = await survey(connection)
     if not models:
         raise LocalError("The swarm serves no model. Start a node with: layerswarm node MODEL --join ADDRESS")

@@ -5,9 +5,14 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
 
 from layerswarm.model.progress import Advance
 from layerswarm.protocol.units import format_size
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 PLAIN_PROGRESS_S = 2.0
 
@@ -24,6 +29,14 @@ def show_logs(verbose: bool) -> None:
     logging.getLogger("huggingface_hub").setLevel(logging.INFO if verbose else logging.ERROR)
 
 
+@cache
+def rich_console() -> "Console":
+    """Live displays that share a console share the screen."""
+    from rich.console import Console
+
+    return Console(stderr=True)
+
+
 @contextmanager
 def track(title: str, total_bytes: int) -> Iterator[Advance]:
     """Show a progress bar, or plain lines when standard error is not a terminal."""
@@ -34,11 +47,10 @@ def track(title: str, total_bytes: int) -> Iterator[Advance]:
 @contextmanager
 def _bar(title: str, total_bytes: int) -> Iterator[Advance]:
     from rich import progress
-    from rich.console import Console
 
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
     shown = progress.TextColumn("{task.description}"), *columns, progress.TimeRemainingColumn()
-    with progress.Progress(*shown, console=Console(stderr=True), redirect_stdout=False) as bar:
+    with progress.Progress(*shown, console=rich_console(), redirect_stdout=False) as bar:
         task = bar.add_task(title, total=total_bytes)
         yield lambda size_bytes: bar.advance(task, size_bytes)
 

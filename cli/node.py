@@ -19,13 +19,16 @@ from layerswarm.model.cache import resolve_cache
 from layerswarm.protocol.address import DEFAULT_PORT, Address
 from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.home import resolve_home
-from layerswarm.protocol.units import format_ranges, parse_range, parse_size
+from layerswarm.protocol.units import format_ranges, parse_range, parse_rate, parse_size
 
 if TYPE_CHECKING:
     from layerswarm.node.daemon import Ready
     from layerswarm.node.settings import Settings
+    from layerswarm.protocol.identity import Identity
 
 log = logging.getLogger(__name__)
+
+_LEAST_RELAY_BYTES_PER_S = 125_000
 
 
 class BackendName(StrEnum):
@@ -37,25 +40,32 @@ def node(
     model: Annotated[
         str | None, typer.Argument(metavar="[MODEL]", help="A Hugging Face name, NAME@REVISION or a folder.")
     ] = None,
-    layers: Annotated[str | None, option("--layers", "Serve layers A to B-1 (default: all).", "A:B")] = None,
+    layers: Annotated[str | None, option("--layers", "Serve layers A to B-1 (default: those most needed).", "A:B")] = None,
     name: Annotated[str | None, option("--name", "The name under which the model is offered.", "NAME")] = None,
-    precision: options.Precision = options.PrecisionName.bf16,
+    precision: Annotated[
+        options.PrecisionName | None, option("--precision", "Default: bf16 with --layers, else the best that covers the model.")
+    ] = None,
     memory: Annotated[str | None, option("--memory", "The most that the whole process may use.", "8GB")] = None,
     context: Annotated[int | None, option("--context", "The longest stream to hold, in tokens.", "N", min=1)] = None,
     threads: options.Threads = None,
     device: Annotated[str, option("--device", "Where to compute.", "auto|cpu")] = "auto",
     backend: Annotated[BackendName | None, option("--backend", "Default: torch for float32, else kernels.")] = None,
     listen: Annotated[str, option("--listen", "Port 0 is any free port.", "HOST:PORT")] = f"0.0.0.0:{DEFAULT_PORT}",
-    announce: Annotated[str | None, option("--announce", "The address that others dial.", "HOST:PORT")] = None,
+    announce: options.Announce = None,
     join: options.Join = None,
     home: options.Home = None,
     cache: options.Cache = None,
     idle_timeout: Annotated[float, option("--idle-timeout", "Drop a silent client's session.", "SECONDS", min=1)] = 30,
     exit_with_stdin: Annotated[bool, option("--exit-with-stdin", "Stop when standard input closes.")] = False,
+    secret_file: options.SecretFile = None,
+    no_mdns: Annotated[bool, option("--no-mdns", "Neither look for nodes on this network nor show up there.")] = False,
+    no_port_map: Annotated[bool, option("--no-port-map", "Do not ask the router for a port.")] = False,
+    relay_limit: Annotated[str, option("--relay-limit", "The most to relay for other nodes; 0 is none.", "RATE")] = "20Mbit",
 ) -> None:
-    """Serve layers of a model to the swarm. Without a model, only help peers to find each other."""
+    """Serve layers of a model to the swarm. Without a model, only help peers to find and reach each other."""
     from layerswarm.node.addresses import is_wildcard
     from layerswarm.node.settings import Serving, Settings
+    from layerswarm.protocol.secret import read_secret
 
     if device not in ("auto", "cpu"):
         raise LocalError(f"This version computes only on the CPU, not on '{printable(device)}'. Use --device cpu.")
@@ -71,50 +81,85 @@ def node(
             cache=resolve_cache(cache, home),
             layers=None if layers is None else parse_range(layers),
             name=name,
-            precision=precision.value,
+            precision=precision.value if precision else None,
             backend=backend.value if backend else None,
             memory_bytes=None if memory is None else parse_size(memory),
             context=context,
             threads=threads or options.default_threads(),
             idle_timeout_s=idle_timeout,
         )
-    settings = Settings(serving, Address.parse(listen), announced, [Address.parse(each) for each in join or ()])
+    if (listening := Address.parse(listen)).scheme:
+        raise LocalError("--listen takes HOST:PORT. Give the reverse proxy's URL to --announce.")
+    if 0 < (relay_bytes_per_s := 0 if relay_limit.strip() == "0" else parse_rate(relay_limit)) < _LEAST_RELAY_BYTES_PER_S:
+        raise LocalError("--relay-limit must be at least 1Mbit, or 0 to relay for nobody.")
+    settings = Settings(
+        serving,
+        listening,
+        announced,
+        [Address.parse(each) for each in join or ()],
+        secret=read_secret(secret_file),
+        mdns=not no_mdns,
+        port_map=not no_port_map,
+        relay_bytes_per_s=relay_bytes_per_s,
+    )
     asyncio.run(_serve(settings, resolve_home(home), exit_with_stdin))
 
 
-def _print_ready(ready: "Ready") -> None:
-    print(f"ready {ready.address}" + (f" layers {format_ranges(ready.layers)}" if ready.layers else ""), flush=True)
-
-
 async def _serve(settings: "Settings", home: Path, exit_with_stdin: bool) -> None:
-    from layerswarm.node.daemon import Node
-    from layerswarm.protocol.host import real_host
-    from layerswarm.protocol.keystore import node_identity
+    serving, loop = asyncio.create_task(_run_node(settings, home)), asyncio.get_running_loop()
 
-    with node_identity(home) as identity:
-        host, loop = real_host(identity), asyncio.get_running_loop()
-        try:
-            serving = asyncio.create_task(Node(settings, host, track).run(_print_ready))
-        except BaseException:
-            await host.network.close()
-            raise
+    def stop(*_: object) -> None:
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, signal.SIG_DFL)  # a second signal ends the process at once
+        loop.call_soon_threadsafe(log.info, "Stopping. A second signal stops at once.")
+        loop.call_soon_threadsafe(serving.cancel)
 
-        def stop(*_: object) -> None:
-            for each in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(each, signal.SIG_DFL)  # a second signal ends the process at once
-            loop.call_soon_threadsafe(log.info, "Stopping. A second signal stops at once.")
+    def stop_when_stdin_closes() -> None:
+        with suppress(OSError):
+            while os.read(0, 4096):
+                pass
+        with suppress(RuntimeError):  # the node has already stopped
             loop.call_soon_threadsafe(serving.cancel)
 
-        def stop_when_stdin_closes() -> None:
-            with suppress(OSError):
-                while os.read(0, 4096):
-                    pass
-            with suppress(RuntimeError):  # the node has already stopped
-                loop.call_soon_threadsafe(serving.cancel)
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, stop)
+    if exit_with_stdin:
+        threading.Thread(target=stop_when_stdin_closes, daemon=True).start()
+    with suppress(asyncio.CancelledError):
+        await serving
 
-        for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, stop)
-        if exit_with_stdin:
-            threading.Thread(target=stop_when_stdin_closes, daemon=True).start()
-        with suppress(asyncio.CancelledError):
-            await serving
+
+async def _run_node(settings: "Settings", home: Path) -> None:
+    from layerswarm.node.twins import DuplicateIdentityError
+    from layerswarm.protocol.keystore import node_identity, retire
+
+    while True:
+        with node_identity(home) as identity:
+            try:
+                await _run_as(identity, settings)
+            except DuplicateIdentityError as error:
+                log.warning("%s This node takes a new identity.", error)
+                retire(identity)
+
+
+async def _run_as(identity: "Identity", settings: "Settings") -> None:
+    from layerswarm.cli.status_line import show_status_forever
+    from layerswarm.node.daemon import Node
+    from layerswarm.protocol.host import real_host
+    from layerswarm.protocol.tasks import Tasks
+
+    host, display = real_host(identity), Tasks()
+    try:
+        running = Node(settings, host, track)
+    except BaseException:
+        await host.network.close()
+        raise
+
+    def on_ready(ready: "Ready") -> None:
+        print(f"ready {ready.address}" + (f" layers {format_ranges(ready.layers)}" if ready.layers else ""), flush=True)
+        display.spawn(show_status_forever(running.describe))
+
+    try:
+        await running.run(on_ready)
+    finally:
+        await display.close()

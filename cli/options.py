@@ -19,9 +19,11 @@ class PrecisionName(StrEnum):
     float32 = "float32"
 
 
-Join = Annotated[list[str] | None, option("--join", "Any node of the swarm. May be repeated.", "HOST:PORT")]
+Join = Annotated[list[str] | None, option("--join", "Any node of the swarm (default: look on this network). May be repeated.", "HOST:PORT")]
 Home = Annotated[Path | None, option("--home", "The folder for identities and downloaded layers.", "DIR")]
 Cache = Annotated[Path | None, option("--cache", "The folder for downloaded layers, if not in --home.", "DIR")]
+SecretFile = Annotated[Path | None, option("--secret-file", "A private swarm's key, from `layerswarm secret`.", "FILE")]
+Announce = Annotated[str | None, option("--announce", "The address that others dial, or a wss:// URL.", "HOST:PORT")]
 Json = Annotated[bool, option("--json", "Print one JSON object.")]
 Precision = Annotated[PrecisionName, option("--precision", "How weights are held. Lower is smaller and faster.")]
 Threads = Annotated[

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from layerswarm.cli import options
 from layerswarm.protocol.errors import printable
 from layerswarm.protocol.identity import short
+from layerswarm.protocol.messages import Offer, Share
 from layerswarm.protocol.units import Range, format_ranges, format_size
 
 if TYPE_CHECKING:
@@ -17,20 +18,20 @@ if TYPE_CHECKING:
 _BAR_WIDTH = 40
 
 
-def status(join: options.Join = None, as_json: options.Json = False, home: options.Home = None) -> None:
+def status(join: options.Join = None, as_json: options.Json = False, home: options.Home = None, secret_file: options.SecretFile = None) -> None:
     """Show which node serves which layers, and which layers are missing."""
-    models = asyncio.run(read_status(join or [], home))
+    models = asyncio.run(read_status(join or [], home, secret_file))
     if as_json:
         print(json.dumps({"models": [_as_json(model) for model in models]}, indent=2))
     else:
         print("\n\n".join(map(format_model, models)) or "The swarm serves no model.")
 
 
-async def read_status(join: list[str], home: Path | None) -> "list[ModelStatus]":
+async def read_status(join: list[str], home: Path | None, secret_file: Path | None = None) -> "list[ModelStatus]":
     from layerswarm.client.connection import joined
     from layerswarm.client.survey import survey
 
-    async with joined(join, home) as connection:
+    async with joined(join, home, secret_file) as connection:
         return await survey(connection)
 
 
@@ -48,6 +49,7 @@ def _as_json(model: "ModelStatus") -> dict[str, Any]:
             "free_cache_bytes": node.offer.free_cache_bytes,
             "context": node.offer.context,
             "tokens_computed": node.live.tokens_computed,
+            "relayed": node.offer.relay_round_trip_s > 0,
             "backend": node.offer.backend,
             "round_trip_ms": round(1000 * node.round_trip_s, 2),
         }
@@ -58,6 +60,7 @@ def _as_json(model: "ModelStatus") -> dict[str, Any]:
         "fingerprint": f"{model.fingerprint.config}/{model.fingerprint.weights}",
         "layers": model.layer_count,
         "missing": model.missing(),
+        "missing_memory_bytes": model.missing_memory(),
         "context": model.context,
         "nodes": nodes,
     }
@@ -71,7 +74,16 @@ def _bar(ranges: list[Range], layer_count: int, *, marks_gaps: bool = False) -> 
     return "".join(full if each != marks_gaps else empty for each in touched)
 
 
+def _remarks(offer: Offer) -> str:
+    remarks = ", through a relay" * (offer.relay_round_trip_s > 0)
+    if offer.placing and (target := offer.placing.target) != Share(offer.start, offer.stop, offer.precision):
+        remarks += f", moving to {format_ranges((target.start, target.stop))} at {target.precision}"
+    return remarks
+
+
 def format_model(model: "ModelStatus") -> str:
+    from layerswarm.client.survey import format_missing_memory
+
     missing, count = model.missing(), model.layer_count
     verdict = f"missing layers {format_ranges(*missing)}" if missing else f"complete, context {model.context} tokens"
     lines = [
@@ -84,6 +96,8 @@ def format_model(model: "ModelStatus") -> str:
         lines.append(
             f"  {_bar([(offer.start, offer.stop)], count)}  {format_ranges((offer.start, offer.stop)):>7}  "
             f"{short(node.peer_id)}  {printable(next(iter(offer.addresses), ''), 60)}  {offer.precision}  "
-            f"{load if offer.state == 'serving' else offer.state}"
+            f"{load if offer.state == 'serving' else offer.state}{_remarks(offer)}"
         )
+    if shortage := format_missing_memory(model):
+        lines.append(f"  {shortage}")
     return "\n".join(lines)

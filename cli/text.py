@@ -3,7 +3,7 @@
 import re
 import sys
 
-from layerswarm.routing.route import Hop
+from layerswarm.routing.route import Hop, HopTime
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -15,3 +15,7 @@ def print_answer(text: str) -> None:
 
 def format_route(route: list[Hop]) -> str:
     return " -> ".join(map(str, route))
+
+
+def format_hop_times(times: list[HopTime]) -> str:
+    return " -> ".join(f"{hop}: {1000 * delay_s:.0f} ms away, {1000 * compute_s:.0f} ms a token" for hop, delay_s, compute_s in times)

@@ -7,7 +7,7 @@ from layerswarm.client.swarm import Stream, Swarm
 from layerswarm.client.watch import Timing
 from layerswarm.dht.kademlia import JoinError
 from layerswarm.protocol.errors import LocalError, SwarmError
-from layerswarm.routing.route import Hop
+from layerswarm.routing.route import Hop, HopTime
 
 __all__ = [
     "AsyncStream",
@@ -15,6 +15,7 @@ __all__ = [
     "BusyError",
     "ContextLengthError",
     "Hop",
+    "HopTime",
     "JoinError",
     "LocalError",
     "NoRouteError",

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from layerswarm.client.connection import Connection, Join, client_host, parse_join
+from layerswarm.client.connection import Connection, Join, client_host, read_join
 from layerswarm.client.directory import Directory
 from layerswarm.client.epoch import Request
 from layerswarm.client.errors import ContextLengthError
@@ -29,6 +29,7 @@ from layerswarm.model.tokenizer import Tokenizer
 from layerswarm.protocol.errors import LocalError, SwarmError
 from layerswarm.protocol.host import Host
 from layerswarm.protocol.messages import Precision
+from layerswarm.protocol.secret import read_secret
 from layerswarm.protocol.tasks import Tasks
 from layerswarm.protocol.tensors import Floats
 from layerswarm.protocol.units import Range, check_range
@@ -46,7 +47,8 @@ class _Started:
 class AsyncSwarm:
     """One model on one swarm, for any number of streams. Every node on a route sees the prompt and the answer.
 
-    `model` is a Hugging Face name or a folder, which needs no weights. `join` holds addresses of the swarm's nodes.
+    `model` is a Hugging Face name or a folder, which needs no weights. `join` holds addresses of the swarm's nodes;
+    without any, it looks on the local network. `secret_file` is a private swarm's key.
     `wait` is how many seconds a stream waits for missing layers. Nodes below `min_precision` are never used.
     """
 
@@ -55,6 +57,7 @@ class AsyncSwarm:
         model: str | os.PathLike[str],
         join: Join = (),
         *,
+        secret_file: str | os.PathLike[str] | None = None,
         wait: float = 10,
         min_precision: Precision | None = None,
         home: str | os.PathLike[str] | None = None,
@@ -70,6 +73,7 @@ class AsyncSwarm:
         self._model, self._join, self._home, self._cache, self._host = model, join, home, cache, host
         self._wait_s: float = check_number("wait", wait, 0, math.inf)
         self._min_precision, self._timing, self._track = min_precision, timing, track
+        self._secret = read_secret(secret_file)
         self._started: _Started | None = None
         self._tasks, self._warmth = Tasks(), Warmth()
 
@@ -77,8 +81,8 @@ class AsyncSwarm:
         """Read the model's small files and join the swarm. `async with` does this."""
         if self._started is not None:
             return self
-        addresses, host = parse_join(self._join), self._host or client_host(self._home)
-        connection = Connection(host, addresses)
+        addresses, host = read_join(self._join), self._host or client_host(self._home)
+        connection = Connection(host, addresses, self._secret)
         try:
             checkpoint, tokenizer, weights = await host.compute(self._read_model)
             await connection.join()

@@ -1,26 +1,43 @@
 """A client's place in a swarm: its links and its view of the DHT."""
 
+import asyncio
+import logging
 import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
+from layerswarm.dht.census import describe
 from layerswarm.dht.kademlia import Dht, JoinError
+from layerswarm.dht.known import KnownPeers
+from layerswarm.dht.mdns import SEARCH_S, Lan, is_mdns_allowed, open_lan
 from layerswarm.dht.offers import find_offers
 from layerswarm.protocol.address import Address
+from layerswarm.protocol.errors import PeerError
 from layerswarm.protocol.home import resolve_home
 from layerswarm.protocol.host import Host, real_host
 from layerswarm.protocol.keystore import client_identity
-from layerswarm.protocol.messages import Contact, Describe, Description, Offer
+from layerswarm.protocol.messages import Contact, Description, Offer
 from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.secret import read_secret
+from layerswarm.protocol.tasks import Tasks
+from layerswarm.protocol.waiting import wait_for_event
+
+log = logging.getLogger(__name__)
+
+_GIVE_ADDRESS = "Give the address of any of its nodes: --join HOST:PORT, or join=[...]."
 
 Join = str | Address | Iterable[str | Address] | None
 
 
-def parse_join(join: Join) -> list[Address]:
+def read_join(join: Join) -> list[Address]:
     given = join if isinstance(join, Iterable) and not isinstance(join, str) else [join] if join else []
-    addresses = [each if isinstance(each, Address) else Address.parse(str(each)) for each in given]
-    if not addresses:
-        raise JoinError("No swarm to join. Give the address of any of its nodes: --join HOST:PORT, or join=[...].")
+    return [each if isinstance(each, Address) else Address.parse(str(each)) for each in given]
+
+
+def parse_join(join: Join) -> list[Address]:
+    """Like `read_join`, but insist on an address."""
+    if not (addresses := read_join(join)):
+        raise JoinError(f"No swarm to join. {_GIVE_ADDRESS}")
     return addresses
 
 
@@ -29,14 +46,51 @@ def client_host(home: str | os.PathLike[str] | None) -> Host:
 
 
 class Connection:
-    def __init__(self, host: Host, join: list[Address]) -> None:
-        self.peers = Peers(host.identity, host.network)
+    """Without first addresses it looks on the local network, and then for the peers that it knew last time."""
+
+    def __init__(self, host: Host, join: list[Address], secret: bytes | None = None) -> None:
+        self.peers = Peers(host.identity, host.network, secret)
         self.dht = Dht(self.peers, host.rng)
         self.rng = host.rng
-        self._join = join
+        self.strangers: dict[Address, PeerError] = {}  # nodes on the local network that would not have us
+        self._join, self._known = join, KnownPeers(self.dht, self.peers, secret, join)
 
     async def join(self) -> None:
-        await self.dht.join(self._join)
+        if self._join:
+            await self.dht.join(self._join)
+        elif not (is_mdns_allowed() and await self._search_lan()):
+            if not await self._known.recall():
+                raise JoinError(f"No swarm to join: {self._explain_absence()}. {_GIVE_ADDRESS}")
+            log.info("Joined the swarm that this client used last.")
+
+    async def _search_lan(self) -> bool:
+        tasks, met = Tasks(), asyncio.Event()
+
+        async def greet(address: Address) -> None:
+            try:
+                await self.dht.greet(address)
+            except PeerError as error:
+                self.strangers[address] = error
+            else:
+                met.set()
+
+        async def greet_each(lan: Lan) -> None:
+            while True:
+                tasks.spawn(greet(await lan.found.get()))
+
+        async with open_lan() as lan:
+            try:
+                tasks.spawn(greet_each(lan))
+                await wait_for_event(met, SEARCH_S + 1)
+            finally:
+                await tasks.close()
+        return met.is_set()
+
+    def _explain_absence(self) -> str:
+        reasons = [f"{address.endpoint} {problem}" for address, problem in list(self.strangers.items())[:5]]
+        if not reasons:
+            reasons = ["no node answered on the local network" if is_mdns_allowed() else "LAYERSWARM_NO_MDNS is set"]
+        return "; ".join(reasons + ["no peer from the last run answered"] * bool(len(self._known)))
 
     async def find_offers(self, key: str) -> dict[str, Offer]:
         offers = await find_offers(self.dht, key)
@@ -48,18 +102,20 @@ class Connection:
 
     async def describe(self, contact: Contact) -> tuple[Description, float]:
         """Ask a node how it is now. Also returns the round-trip time."""
-        link = await self.peers.connect(contact)
-        return await link.request(Describe(), Description), link.round_trip_s or 0.0
+        return await describe(self.peers, contact)
 
     async def close(self) -> None:
+        self._known.save()
         await self.dht.close()
         await self.peers.close()
 
 
 @asynccontextmanager
-async def joined(join: Join, home: str | os.PathLike[str] | None = None) -> AsyncIterator[Connection]:
-    addresses = parse_join(join)
-    connection = Connection(client_host(home), addresses)
+async def joined(
+    join: Join, home: str | os.PathLike[str] | None = None, secret_file: str | os.PathLike[str] | None = None
+) -> AsyncIterator[Connection]:
+    addresses, secret = read_join(join), read_secret(secret_file)
+    connection = Connection(client_host(home), addresses, secret)
     try:
         await connection.join()
         yield connection

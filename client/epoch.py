@@ -55,8 +55,8 @@ class Epoch:
         self._failure: Failure | None = None
         self._over = asyncio.Event()
 
-    async def run(self, age_s: float, redial: int | None, on_beat: Callable[[], None]) -> Failure | None:
-        """`redial` is the hop whose onward link failed in the last epoch."""
+    async def run(self, age_s: float, redial: int | None, on_beat: Callable[[], Failure | None]) -> Failure | None:
+        """`redial` is the hop whose onward link failed in the last epoch. `on_beat` may give a reason to end this one."""
         for index, hop in enumerate(self.route):
             try:
                 self.links.append(await self._peers.connect(hop.server.contact))
@@ -89,7 +89,7 @@ class Epoch:
             redial=redial,
         )
 
-    async def _watch_until_over(self, on_beat: Callable[[], None]) -> Failure | None:
+    async def _watch_until_over(self, on_beat: Callable[[], Failure | None]) -> Failure | None:
         while True:
             await wait_for_event(self._over, self._timing.heartbeat_s)
             if self._failure is not None and self._failure.kind == "link":
@@ -104,7 +104,8 @@ class Epoch:
             paused = self._sent < len(self._request.ids) and self._now() > self._carried_at + _PAUSE_S
             for key, link in zip(self.keys, self.links, strict=True):
                 link.send(m.Heartbeat(key, self._number, paused))
-            on_beat()
+            if failure := on_beat():
+                return failure
 
     def _naming_successor(self, failure: Failure) -> Failure:
         if failure.kind != "link":
@@ -126,6 +127,10 @@ class Epoch:
                 return
         self.links[0].send(m.Step(self.keys[0], self._number, self._sent, tuple(ids[self._sent :])))
         self._sent, self._carried_at = len(ids), self._now()
+
+    @property
+    def reports(self) -> list[m.Progress | None]:
+        return self._watch.reports
 
     @property
     def was_admitted(self) -> bool:

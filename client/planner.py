@@ -107,9 +107,12 @@ class Planner:
     def can_cover(self, tokens: int) -> bool:
         return not self._gaps(self._allowed(tokens))
 
-    def _choose(self, before: Route, tokens: int, *, cautious: bool) -> Route | None:
+    def find_without(self, route: Route, peer_id: str, tokens: int) -> Route | None:
+        return self._choose(route, tokens, cautious=True, without=peer_id)
+
+    def _choose(self, before: Route, tokens: int, *, cautious: bool, without: str = "") -> Route | None:
         wish, (peers, pairs) = self._wish, self._directory.avoided() if cautious else (set(), set())
-        left_out, kept = peers | self._full, {hop.peer_id for hop in before}
+        left_out, kept = peers | self._full | {without}, {hop.peer_id for hop in before}
         usable = [server for server in self._allowed(tokens) if server.peer_id not in left_out]
         roomy = [s for s in usable if s.offer.context >= wish.expected_tokens or s.peer_id in kept]
 

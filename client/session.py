@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+from functools import partial
 
 from layerswarm.client.connection import Connection
 from layerswarm.client.directory import Directory
@@ -11,11 +12,12 @@ from layerswarm.client.planner import Planner, Wish
 from layerswarm.client.watch import Failure, Timing
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.link import Link
-from layerswarm.routing.route import Route
+from layerswarm.routing.route import Hop, HopTime, Route, hop_times
 
 log = logging.getLogger(__name__)
 
 _SPARES_AGE_S = 15.0  # a running stream keeps its view of the spares at least this fresh
+_SPARES_AGE_WHILE_DRAINING_S = 1.0
 
 
 class Switchboard:
@@ -48,7 +50,11 @@ class Session:
         self._id = switchboard.connection.rng.randbytes(16)
         self._planner = Planner(switchboard.directory, wish)
         self._opened: dict[tuple[str, m.HopKey], Link] = {}
+        self._token_s: dict[Hop, float] = {}  # as each hop last reported it
         self._now = asyncio.get_running_loop().time
+
+    def hop_times(self) -> list[HopTime]:
+        return hop_times(self.route, self._token_s)
 
     def can_hold(self, tokens: int) -> bool:
         """Say whether this route, or another that the stream could move to, has the context for so many tokens."""
@@ -67,7 +73,7 @@ class Session:
                 board.epochs[self._id], delivered = epoch, request.delivered
                 age_s = self._now() - began if planner.is_running else 0.0
                 try:
-                    failure = await epoch.run(age_s, redial, lambda: board.directory.refresh_if_older(_SPARES_AGE_S))
+                    failure = await epoch.run(age_s, redial, partial(self._reconsider, epoch))
                 finally:
                     hops = zip(epoch.route, epoch.keys, epoch.links, strict=False)
                     self._opened |= {(hop.peer_id, key): link for hop, key, link in hops}
@@ -81,6 +87,17 @@ class Session:
         finally:
             board.epochs.pop(self._id, None)
             self._close_hops()
+
+    def _reconsider(self, epoch: Epoch) -> Failure | None:
+        """Leave a node that is draining, as soon as there is another."""
+        reports = [(index, report) for index, report in enumerate(epoch.reports) if report is not None]
+        self._token_s = {epoch.route[index]: report.token_s for index, report in reports}
+        draining = [index for index, report in reports if report.is_draining]
+        self._switchboard.directory.refresh_if_older(_SPARES_AGE_WHILE_DRAINING_S if draining else _SPARES_AGE_S)
+        for index in draining:
+            if self._planner.find_without(epoch.route, epoch.route[index].peer_id, len(self.request.ids)):
+                return Failure("left", index, "is draining")
+        return None
 
     async def _recover(self, failure: Failure) -> None:
         old, hop = self.route, self.route[failure.hop]

@@ -11,7 +11,7 @@ from layerswarm.client.options import Ending
 from layerswarm.client.session import Session
 from layerswarm.model.tokenizer import StopStrings, Tokenizer
 from layerswarm.protocol.errors import SwarmError
-from layerswarm.routing.route import Hop
+from layerswarm.routing.route import Hop, HopTime
 
 FinishReason = Literal["stop", "length", "closed"]
 
@@ -92,6 +92,11 @@ class AsyncStream:
     @property
     def route(self) -> list[Hop]:
         return list(self._generation.session.route)
+
+    @property
+    def hop_times(self) -> list[HopTime]:
+        """Where a token's time goes, for each hop of `route`."""
+        return self._generation.session.hop_times()
 
     @property
     def seed(self) -> int:

@@ -1,15 +1,17 @@
 """What a swarm serves right now. Only nodes that answer are counted."""
 
-import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from layerswarm.client.connection import Connection
+from layerswarm.dht.census import Answer, take_census
 from layerswarm.dht.offers import ALL_MODELS
 from layerswarm.protocol.errors import PeerError
-from layerswarm.protocol.messages import Contact, Description, Fingerprint, Offer
+from layerswarm.protocol.messages import Description, Fingerprint, Offer, Precision
 from layerswarm.protocol.units import Range
 from layerswarm.routing.coverage import missing_ranges
+from layerswarm.routing.covering import missing_memory
+from layerswarm.routing.holding import Holder
 
 ANSWER_TIMEOUT_S = 3.0
 
@@ -33,10 +35,26 @@ class ModelStatus:
         serving = (node.offer for node in self.nodes if node.offer.state == "serving" and node.offer.context >= tokens)
         return missing_ranges(((offer.start, offer.stop) for offer in serving), (0, self.layer_count))
 
+    def missing_memory(self) -> dict[Precision, int]:
+        """Return the `--memory` of one more node that would close the gaps, by precision; 0 if those here will."""
+        holders = [holder for node in self.nodes if (holder := Holder.of(node.peer_id, node.offer))]
+        footprints = next((node.offer.footprints for node in self.nodes if node.offer.footprints), {})
+        return missing_memory(holders, footprints) if holders and self.missing() else {}
+
     @property
     def context(self) -> int:
         """The longest stream that some route can hold."""
         return max((node.offer.context for node in self.nodes if not self.missing(node.offer.context)), default=0)
+
+
+def format_missing_memory(model: ModelStatus) -> str:
+    if not (missing := model.missing_memory()):
+        return ""
+    sizes = [
+        f"{size // 10**6}MB at {precision}" if size else f"none at {precision}" for precision, size in missing.items()
+    ]
+    soon = " The nodes are closing the gap by themselves." * (0 in missing.values())
+    return f"Memory missing, as the --memory of one more node: {', '.join(sizes)}.{soon}"
 
 
 def group_by_model(nodes: Iterable[NodeStatus]) -> list[ModelStatus]:
@@ -51,13 +69,15 @@ def group_by_model(nodes: Iterable[NodeStatus]) -> list[ModelStatus]:
 
 
 async def survey(connection: Connection) -> list[ModelStatus]:
-    async def ask(peer_id: str, stored: Offer) -> NodeStatus | None:
-        try:
-            async with asyncio.timeout(ANSWER_TIMEOUT_S):
-                live, round_trip_s = await connection.describe(Contact(peer_id, stored.addresses))
-        except (PeerError, TimeoutError):
-            return None
-        return NodeStatus(peer_id, live.offer, live, round_trip_s) if live.offer else None
+    return (await survey_with_problems(connection))[0]
 
-    offers = await connection.find_offers(ALL_MODELS)
-    return group_by_model(filter(None, await asyncio.gather(*(ask(*each) for each in offers.items()))))
+
+async def survey_with_problems(connection: Connection) -> tuple[list[ModelStatus], dict[str, PeerError]]:
+    """Also return, by peer id, why nodes that are on offer were not counted."""
+    answers = await take_census(connection.peers, await connection.find_offers(ALL_MODELS), ANSWER_TIMEOUT_S)
+    nodes = [
+        NodeStatus(peer_id, answer.description.offer, *answer)
+        for peer_id, answer in answers.items()
+        if isinstance(answer, Answer) and answer.description.offer
+    ]
+    return group_by_model(nodes), {peer: answer for peer, answer in answers.items() if isinstance(answer, PeerError)}

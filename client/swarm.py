@@ -20,7 +20,7 @@ from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.tensors import Floats
 from layerswarm.protocol.units import Range
-from layerswarm.routing.route import Hop
+from layerswarm.routing.route import Hop, HopTime
 
 T = TypeVar("T")
 
@@ -82,6 +82,10 @@ class Stream:
         return self._stream.route
 
     @property
+    def hop_times(self) -> list[HopTime]:
+        return self._stream.hop_times
+
+    @property
     def seed(self) -> int:
         return self._stream.seed
 
@@ -119,6 +123,7 @@ class Swarm:
         model: str | os.PathLike[str],
         join: Join = (),
         *,
+        secret_file: str | os.PathLike[str] | None = None,
         wait: float = 10,
         min_precision: Precision | None = None,
         home: str | os.PathLike[str] | None = None,
@@ -127,7 +132,7 @@ class Swarm:
         track: Track = track_silently,
     ) -> None:
         self._swarm = AsyncSwarm(
-            model, join, wait=wait, min_precision=min_precision, home=home, cache=cache, timing=timing, track=track
+            model, join, secret_file=secret_file, wait=wait, min_precision=min_precision, home=home, cache=cache, timing=timing, track=track
         )
         self._thread = _LoopThread()
         try:

@@ -18,9 +18,12 @@ class Timing:
 
 @dataclass(frozen=True)
 class Failure:
-    """`lost`: the node is gone or stuck. `wrong`: it sent nonsense. `link`: it cannot reach the next hop."""
+    """`lost`: the node is gone or stuck. `wrong`: it sent nonsense. `link`: it cannot reach the next hop.
 
-    kind: Literal["lost", "wrong", "link", "full", "gone"]
+    `left`: it still works, but another would serve better.
+    """
+
+    kind: Literal["lost", "wrong", "link", "full", "gone", "left"]
     hop: int
     reason: str
 
@@ -44,17 +47,17 @@ class Watch:
         self._timing = timing
         self._silence_timeout_s = timing.step_timeout_s + round_trip_s
         self._link_timeout_s = timing.step_timeout_s + _DIAL_ROUND_TRIPS * round_trip_s
-        self._reports: list[Progress | None] = [None] * hop_count
+        self.reports: list[Progress | None] = [None] * hop_count
         self._silent_beats = [0] * hop_count
         self._stalls: dict[tuple[str, int], list[_Stall]] = {}
 
     @property
     def all_answered(self) -> bool:
-        return None not in self._reports
+        return None not in self.reports
 
     def hear(self, hop: int, report: Progress | None = None) -> None:
         self._silent_beats[hop] = 0
-        self._reports[hop] = report or self._reports[hop]
+        self.reports[hop] = report or self.reports[hop]
 
     def _stuck(self, place: tuple[str, int], due: bool, *counters: tuple[int, float]) -> bool:
         """Say whether one of the counters has stood still for its timeout, while more was due."""
@@ -69,7 +72,7 @@ class Watch:
         for hop, beats in enumerate(silences):
             if beats * timing.heartbeat_s >= self._silence_timeout_s:
                 return Failure("lost", hop, f"was silent for {timing.step_timeout_s:g} s")
-        reports = [report for report in self._reports if report is not None]
+        reports = [report for report in self.reports if report is not None]
         if any(silences) or not self.all_answered:
             return None  # an old report could put a frozen node's fault on its link
         failures, queue_s = [], timing.queue_timeout_s

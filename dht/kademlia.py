@@ -36,6 +36,9 @@ class OwnAddressError(PeerError):
 class Dht:
     def __init__(self, peers: Peers, rng: random.Random) -> None:
         self.table = Table(peers.peer_id)
+        self.is_unannounced = False  # only ask, like a client, and leave what peers know of our id as it is
+        self.has_left = False  # only ask, and have peers forget us: they cannot dial us
+        self.own_id_seen_at: dict[str, None] = {}  # addresses at which our id has been met or named
         self._peers, self._rng = peers, rng
         self._store = RecordStore()
         self._sequences = itertools.count(peers.identity.starts << 32)
@@ -45,9 +48,21 @@ class Dht:
         peers.handle(Find, self._answer_find)
         peers.handle(Store, self._answer_store)
 
+    @property
+    def _addresses(self) -> tuple[str, ...]:
+        return () if self.is_unannounced or self.has_left else self._peers.addresses
+
+    def _find(self, target: str, with_records: bool = False, after: str | None = None) -> Find:
+        return Find(target, self._addresses, with_records, after, self.has_left)
+
+    def note_own_id(self, addresses: Sequence[str]) -> None:
+        self.own_id_seen_at = dict.fromkeys([*addresses, *self.own_id_seen_at][:8])
+
     def _answer_find(self, link: Link, find: Find) -> Found:
         records = self._store.page(find.target, find.after, self._now()) if find.with_records else ()
-        found = Found(tuple(self.table.closest(find.target)), self._peers.addresses, records)
+        found = Found(tuple(self.table.closest(find.target)), self._addresses, records)
+        if find.has_left:
+            self.table.forget(link.peer_id)
         self._see(Contact(link.peer_id, find.addresses))
         return found
 
@@ -91,10 +106,15 @@ class Dht:
         link = await self._peers.dial(address)
         if link.peer_id == self._peers.peer_id:
             link.close("is this node")
+            self.note_own_id([address.endpoint])
             raise OwnAddressError
-        found = await link.request(Find(self._peers.peer_id, self._peers.addresses), Found)
+        found = await link.request(self._find(self._peers.peer_id), Found)
         self._see(Contact(link.peer_id, tuple(dict.fromkeys((*found.addresses[:7], address.endpoint)))))
         return link
+
+    async def meet(self, contact: Contact) -> bool:
+        """Become known to a peer that we remember, and say whether it answered."""
+        return contact.peer_id != self._peers.peer_id and await self._query(contact, contact.peer_id, None) is not None
 
     async def refresh(self) -> None:
         """Fill the buckets, and make us known to the peers in them."""
@@ -151,7 +171,7 @@ class Dht:
             link = await self._peers.connect(contact)
             after = None
             for _ in range(MAX_PAGES):
-                found = await link.request(Find(target, self._peers.addresses, collect is not None, after), Found)
+                found = await link.request(self._find(target, collect is not None, after), Found)
                 if collect is not None:
                     for record in found.records:
                         collect(record)
@@ -164,6 +184,7 @@ class Dht:
             self.table.drop(contact)
             self.suspect(contact.peer_id)
             return None
+        self.note_own_id([a for each in found.contacts if each.peer_id == self._peers.peer_id for a in each.addresses])
         self._see(Contact(contact.peer_id, tuple(dict.fromkeys((*found.addresses, *contact.addresses)))[:8]))
         return found
 

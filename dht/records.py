@@ -1,6 +1,7 @@
 """Signed records, and the store in which a peer holds them for others."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import msgspec
 
@@ -38,6 +39,7 @@ def sign(identity: Identity, key: str, sequence: int, value: bytes) -> Entry:
     return Entry(identity.peer_id, key, sequence, value, record)
 
 
+@lru_cache(maxsize=1024)  # a node reads the same offers every few seconds
 def verify(record: Record) -> Entry:
     if not is_signed_by(record.public_key, record.signature, _DOMAIN + record.payload):
         raise PeerError("sent a record with a false signature")

@@ -47,6 +47,9 @@ class Table:
                 peer_id, newest = reserve.popitem()
                 bucket[peer_id] = newest
 
+    def forget(self, peer_id: str) -> None:
+        self.drop(self._buckets.get(self._index(peer_id), {}).get(peer_id, Contact(peer_id, ())))
+
     def closest(self, target: str, count: int = K) -> list[Contact]:
         contacts = (contact for bucket in self._buckets.values() for contact in bucket.values())
         return heapq.nsmallest(count, contacts, key=lambda contact: distance(contact.peer_id, target))

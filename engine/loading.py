@@ -1,5 +1,6 @@
 """From a checkpoint to weights in memory: fetch what is missing, pack it once, keep it on disk, and map it."""
 
+import copy
 import logging
 import shutil
 import threading
@@ -46,7 +47,16 @@ class Loader:
     def __post_init__(self) -> None:
         self._spec = self.checkpoint.spec
         self.fingerprint, self._files = self.checkpoint.weights(self._track_until_stopped)
-        self._folder = packed_folder(self.cache, self.checkpoint.source.name, self.fingerprint, self.precision)
+
+    def at(self, precision: Precision, stop: threading.Event) -> "Loader":
+        """Return a loader of the same weights, without working out their fingerprint again."""
+        other = copy.copy(self)
+        other.precision, other.stop = precision, stop
+        return other
+
+    @property
+    def _folder(self) -> Path:
+        return packed_folder(self.cache, self.checkpoint.source.name, self.fingerprint, self.precision)
 
     @contextmanager
     def _track_until_stopped(self, title: str, total_bytes: int) -> Iterator[Advance]:

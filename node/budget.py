@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from layerswarm.model.formats import PAGE_TOKENS, TORCH_QUERY_TOKENS, dtype_for, kv_token_bytes, round_up, weight_bytes
+from layerswarm.model.formats import PAGE_TOKENS, TORCH_QUERY_TOKENS, dtype_for, kv_token_bytes, round_up, unit_bytes, weight_bytes
+from layerswarm.model.layout import layer_unit, units_for
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.errors import LocalError
-from layerswarm.protocol.messages import Precision
+from layerswarm.protocol.messages import Footprint, Precision
 from layerswarm.protocol.tensors import VALUE_BYTES
 from layerswarm.protocol.units import Range, format_ranges, format_size
 
@@ -44,6 +45,28 @@ def working_bytes(spec: ModelSpec, uses_torch: bool) -> int:
     return PROCESS_BYTES + scratch + (TORCH_BYTES + scratch) * uses_torch
 
 
+def _torch_token_bytes(spec: ModelSpec) -> int:
+    """For each token of a stream, torch holds a few copies of its scores, and of one layer's keys and values."""
+    return 16 * (TORCH_QUERY_TOKENS * spec.heads + 2 * spec.kv_heads * spec.head_dim)
+
+
+def footprint(spec: ModelSpec, precision: Precision, uses_torch: bool, context: int) -> Footprint:
+    """Return the least that `plan_memory` needs, with every layer counted as the largest."""
+    count, tokens = spec.layer_count, round_up(context, PAGE_TOKENS)
+    kinds = {layer: index for index, layer in enumerate(spec.layers)}
+    layer = max(unit_bytes(spec, layer_unit(index), precision) for index in kinds.values())
+    first, last = set(units_for(spec, (0, 0))), set(units_for(spec, (count, count)))
+    ends = [sum(unit_bytes(spec, unit, precision) for unit in units) for units in (first, last, first & last)]
+    base = working_bytes(spec, uses_torch) + session_bytes(spec, (0, 0), precision, tokens)
+    base += tokens * _torch_token_bytes(spec) * uses_torch
+    return Footprint(base, layer + tokens * kv_token_bytes(spec, precision), *ends)
+
+
+def check_context(spec: ModelSpec, context: int | None) -> None:
+    if context is not None and context > spec.context:
+        raise LocalError(f"--context {context} is more than the model's limit of {spec.context} tokens.")
+
+
 def plan_memory(
     spec: ModelSpec,
     layers: Range,
@@ -54,12 +77,10 @@ def plan_memory(
     free_bytes: int,
     context: int | None,
 ) -> Budget:
-    if context is not None and context > spec.context:
-        raise LocalError(f"--context {context} is more than the model's limit of {spec.context} tokens.")
+    check_context(spec, context)
     weights, working = weight_bytes(spec, layers, precision), working_bytes(spec, uses_torch)
     longest = context or spec.context
-    # For each token of a stream, torch holds a few copies of its scores, and of one layer's keys and values.
-    token_bytes = 16 * (TORCH_QUERY_TOKENS * spec.heads + 2 * spec.kv_heads * spec.head_dim) * uses_torch
+    token_bytes = _torch_token_bytes(spec) * uses_torch
     page_bytes = session_bytes(spec, layers, precision, PAGE_TOKENS) + PAGE_TOKENS * token_bytes
     least = round_up(context or 1, PAGE_TOKENS) // PAGE_TOKENS * page_bytes
     room = (free_bytes if limit_bytes is None else limit_bytes) - weights - working

@@ -1,23 +1,41 @@
 """A node's life, from opening its port to withdrawing its offer."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from dataclasses import replace as replace_field
+from functools import partial
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from layerswarm.dht.dial_back import answer_dial_backs
 from layerswarm.dht.kademlia import Dht
+from layerswarm.dht.known import KnownPeers
 from layerswarm.model.progress import Track, track_silently
-from layerswarm.node.addresses import offered_addresses
+from layerswarm.node.addresses import OwnAddresses
+from layerswarm.node.discovery import Discovery
+from layerswarm.node.invitation import describe_standing
+from layerswarm.node.placer import Placer
 from layerswarm.node.presence import Presence
+from layerswarm.node.reachability import Reachability, Standing
+from layerswarm.node.relay import Relay
 from layerswarm.node.settings import Settings
+from layerswarm.node.twins import check_for_twin
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.host import Host
 from layerswarm.protocol.messages import Describe, Description
 from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.tasks import Tasks
 from layerswarm.protocol.units import Range
 
 if TYPE_CHECKING:
     from layerswarm.node.service import Service
+
+log = logging.getLogger(__name__)
+
+STOP_DRAIN_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -28,46 +46,101 @@ class Ready:
 
 class Node:
     def __init__(self, settings: Settings, host: Host, track: Track = track_silently) -> None:
-        self._settings = settings
-        self._peers = Peers(host.identity, host.network)
-        self._dht = Dht(self._peers, host.rng)
-        self._presence = Presence(self._dht, settings.join, lambda: self.describe().offer)
+        self._settings, self._rng = settings, host.rng
+        self._now = asyncio.get_running_loop().time
+        self._instance, self._started_at = host.rng.randbytes(16), self._now()
+        self._peers = peers = Peers(host.identity, host.network, settings.secret)
+        self._dht = dht = Dht(peers, host.rng)
+        dht.is_unannounced = host.identity.starts > 1  # a key that has been used may be in use elsewhere
+        self._own = OwnAddresses(settings)
+        known = KnownPeers(dht, peers, settings.secret, settings.join)
+        discovery = Discovery(dht, peers.peer_id, known, self._own.on_lan if self._own.uses_mdns else None)
+        vet = partial(check_for_twin, peers, dht, self.describe)
+        self._presence = Presence(dht, settings.join, lambda: self.describe().offer, discovery, vet)
+        self._reachability = Reachability(peers, dht, host.rng, self._own.endpoints, self._tell_standing)
+        self.relay = Relay(peers, settings.relay_bytes_per_s, lambda: dht.has_left)
+        self._tasks = Tasks()
         self._service: Service | None = None
         if settings.serving is not None:
             from layerswarm.node import service  # a DHT peer runs without the engine installed
 
-            self._service = service.Service(settings.serving, self._peers, host.compute, track)
-        self._peers.handle(Describe, lambda _link, _message: self.describe())
+            self._service = service.Service(settings.serving, peers, host.compute, track, host.background)
+            self._service.on_change = self._presence.publish_soon
+        peers.handle(Describe, lambda _link, _message: self.describe())
+        answer_dial_backs(peers, self._tasks)
 
     def describe(self) -> Description:
-        return self._service.describe() if self._service else Description()
+        described, standing = self._service.describe() if self._service else Description(), self._reachability.standing
+        return replace(
+            described,
+            offer=described.offer and replace(described.offer, relay_round_trip_s=self._reachability.relay_round_trip_s),
+            reachability=standing.state if standing else "",
+            instance=self._instance,
+            uptime_s=self._now() - self._started_at,
+        )
+
+    def _tell_standing(self, standing: Standing) -> None:
+        model = self._settings.serving and self._settings.serving.model
+        level = logging.WARNING if standing.state == "unreachable" else logging.INFO
+        log.log(level, "%s", describe_standing(standing, model, self._settings.secret is not None))
+        self._presence.publish_soon()
 
     async def run(self, on_ready: Callable[[Ready], None]) -> None:
-        """Serve until cancelled. `on_ready` is called once the node serves and its offer is stored."""
+        """Serve until cancelled, and then hand the streams on. `on_ready` is called once the offer is stored."""
+        living = asyncio.create_task(self._live(on_ready))
+        try:
+            try:
+                await asyncio.wait([living])
+                living.result()
+            except asyncio.CancelledError:
+                if self._service is not None:
+                    await self._service.leave(STOP_DRAIN_S)
+                raise
+        finally:
+            await self._close(living)
+
+    async def _live(self, on_ready: Callable[[Ready], None]) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 on_ready(await self._start(tasks))
                 await asyncio.Event().wait()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+    async def _close(self, living: asyncio.Task[None]) -> None:
+        if self._service is not None:
+            self._service.close()
+        living.cancel()
+        try:
+            await asyncio.gather(living, self._presence.withdraw(), return_exceptions=True)
         finally:
-            if self._service is not None:
-                self._service.close()
-            try:
-                await self._presence.withdraw()
-            finally:
-                await self._dht.close()
-                await self._peers.close()
+            for part in (self._tasks, self.relay, self._dht, self._peers):
+                await part.close()
 
     async def _start(self, tasks: asyncio.TaskGroup) -> Ready:
-        settings, peers = self._settings, self._peers
-        addresses = offered_addresses(settings.listen, await peers.listen(settings.listen), settings.announce)
-        peers.addresses = tuple(address.endpoint for address in addresses)
-        await peers.widen_reach(address.host for address in settings.join or addresses)
-        offer = await self._service.plan() if self._service else None
+        settings, peers, service = self._settings, self._peers, self._service
+        self._own.port = await peers.listen(settings.listen)
+        peers.addresses = self._own.endpoints()
+        await peers.widen_reach(address.host for address in settings.join or self._own.offered())
+        offer = await service.plan() if service else None
         tasks.create_task(self._presence.keep_forever())
-        if self._service is not None and offer is not None:
-            await self._service.start(offer, tasks)
-        await self._presence.publish()
-        address = Address(addresses[0].host, addresses[0].port, peers.peer_id)
+        tasks.create_task(self._stay_reachable(tasks))
+        if service is not None and offer is not None:
+            if offer.placing is not None:
+                await self._become_known()
+                await (placer := Placer(peers, self._dht, self._rng, service)).choose_first()
+                tasks.create_task(placer.watch_forever())
+            await service.start(offer, tasks)
+            offer = service.current_offer()
+        await self._become_known()
+        address = replace_field(self._own.offered()[0], peer_id=peers.peer_id)
         return Ready(address, (offer.start, offer.stop) if offer else None)
+
+    async def _become_known(self) -> None:
+        await self._reachability.is_known.wait()
+        await self._presence.publish()
+
+    async def _stay_reachable(self, tasks: asyncio.TaskGroup) -> None:
+        await self._own.map_port(tasks)
+        await self._presence.joined.wait()
+        await self._reachability.keep_forever()

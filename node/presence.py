@@ -3,14 +3,17 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import NoReturn
 
 from layerswarm.dht.kademlia import Dht, JoinError, OwnAddressError
 from layerswarm.dht.offers import REPUBLISH_S, publish_offer, withdraw_offer
+from layerswarm.node.discovery import Discovery
 from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import PeerError
+from layerswarm.protocol.errors import LocalError, PeerError
 from layerswarm.protocol.messages import Offer
+from layerswarm.protocol.waiting import wait_for_event
 
 log = logging.getLogger(__name__)
 
@@ -24,29 +27,76 @@ def _pauses_s() -> Iterator[float]:
 
 
 class Presence:
-    def __init__(self, dht: Dht, join: Sequence[Address], current_offer: Callable[[], Offer | None]) -> None:
+    """`vet` runs after joining and before each republishing, and may raise to end the node."""
+
+    def __init__(
+        self,
+        dht: Dht,
+        join: Sequence[Address],
+        current_offer: Callable[[], Offer | None],
+        discovery: Discovery | None = None,
+        vet: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        self.joined = asyncio.Event()
         self._dht, self._join, self._current_offer = dht, join, current_offer
-        self._joined = asyncio.Event()
+        self._discovery, self._vet = discovery, vet
+        self._has_news = asyncio.Event()
+        self._has_met = False  # a peer that may know another part of the swarm
+        self._is_withdrawn = False
 
     async def keep_forever(self) -> None:
-        await self._join_first()
-        await self._dht.refresh()
-        self._joined.set()
-        async with asyncio.TaskGroup() as tasks:
-            for address in self._join:
-                tasks.create_task(self._stay_known(address))
-            for round_number in itertools.count(1):
-                await self.publish()
-                await asyncio.sleep(REPUBLISH_S)
-                if round_number % REFRESH_ROUNDS == 0:
-                    await self._dht.refresh()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                if self._discovery is not None:
+                    tasks.create_task(self._discovery.run_forever(self.joined, self._note_meeting))
+                await self._join_first()
+                await self._check_identity()
+                await self._dht.refresh()
+                self.joined.set()
+                for address in self._join:
+                    tasks.create_task(self._stay_known(address))
+                await self._republish_forever()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _republish_forever(self) -> NoReturn:
+        rounds = 0
+        while True:
+            self._has_news.clear()
+            await self.publish()
+            await wait_for_event(self._has_news, REPUBLISH_S)
+            rounds += 1
+            if self._has_met or rounds % REFRESH_ROUNDS == 0:
+                self._has_met = False
+                await self._dht.refresh()
+            await self._check_identity()
+
+    async def _check_identity(self) -> None:
+        if self._vet is not None:
+            try:
+                await self._vet()
+            except LocalError:
+                self._is_withdrawn = True  # the offer under this id is the other node's
+                raise
+
+    def publish_soon(self) -> None:
+        self._has_news.set()
+
+    def _note_meeting(self) -> None:
+        self._has_met = True
+        self._has_news.set()
 
     async def _join_first(self) -> None:
+        if not self._join and self._discovery is not None:
+            await self._discovery.find_first()
         for tries, pause_s in enumerate(_pauses_s() if self._join else ()):
             try:
                 await self._dht.join(self._join)
             except JoinError as error:
                 log.warning("%s This node has not joined, and tries again in %g s.", error, pause_s)
+                if self._discovery is not None and await self._discovery.known.recall():
+                    log.info("Joined the swarm through peers remembered from the last run.")
+                    return
                 await asyncio.sleep(pause_s)
             else:
                 log.log(logging.INFO if tries else logging.DEBUG, "Joined the swarm.")
@@ -54,25 +104,30 @@ class Presence:
 
     async def _stay_known(self, address: Address) -> None:
         """A first peer that restarts knows nobody until somebody greets it."""
-        pauses_s = _pauses_s()
+        pauses_s, was_away = _pauses_s(), False
         while True:
             try:
-                await (await self._dht.greet(address)).wait_until_closed()
+                link = await self._dht.greet(address)
+                if was_away:
+                    self._note_meeting()
+                await link.wait_until_closed()
                 pauses_s = _pauses_s()
             except OwnAddressError:
                 return
             except PeerError as error:
                 log.debug("%s %s.", address.endpoint, error)
+            was_away = True
             await asyncio.sleep(next(pauses_s))
 
     async def publish(self) -> None:
         """Return once the node has joined and its present offer is stored."""
-        await self._joined.wait()
-        if (offer := self._current_offer()) is not None:
+        await self.joined.wait()
+        if not self._is_withdrawn and (offer := self._current_offer()) is not None:
             await publish_offer(self._dht, offer)
 
     async def withdraw(self) -> None:
-        if self._joined.is_set() and (offer := self._current_offer()) is not None:
+        was_withdrawn, self._is_withdrawn = self._is_withdrawn, True
+        if self.joined.is_set() and not was_withdrawn and (offer := self._current_offer()) is not None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(WITHDRAW_TIMEOUT_S):
                     await withdraw_offer(self._dht, offer)

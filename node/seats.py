@@ -26,6 +26,8 @@ class Seat:
     born_at: float  # when its stream began; the youngest gives way when room runs out
     heard_at: float
     served_at: float = 0.0
+    due_since: float = 0.0  # when the work that waits now arrived
+    token_s: float = 0.0  # from a decoding step's arrival to its result, smoothed
     size_bytes: int = 0
     is_paused: bool = False  # its client says that nobody is reading
     cached: tuple[Sequence[bytes], Sequence[bytes]] | None = None  # digests and outputs from the prefix cache

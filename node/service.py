@@ -1,8 +1,10 @@
-"""A node's model: planned, loaded, measured and served."""
+"""A node's model: planned, loaded, measured and served, and exchanged for other layers when the node moves."""
 
 import asyncio
+import gc
 import logging
 import threading
+from collections.abc import Callable
 from functools import partial
 
 import psutil
@@ -13,98 +15,198 @@ from layerswarm.engine.loading import Loader
 from layerswarm.engine.runner import Engine
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.progress import Track
-from layerswarm.node.budget import plan_memory
-from layerswarm.node.seats import Seats
-from layerswarm.node.sessions import Sessions
+from layerswarm.model.stopping import StoppedError
+from layerswarm.node.budget import Budget
 from layerswarm.node.settings import Serving
-from layerswarm.node.worker import Worker
+from layerswarm.node.sizing import Sizing
+from layerswarm.node.station import Station
 from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.host import Compute
-from layerswarm.protocol.messages import Description, Offer
+from layerswarm.protocol.link import Link
+from layerswarm.protocol.messages import Description, Failed, Offer, Open, Share
 from layerswarm.protocol.peers import Peers
-from layerswarm.protocol.units import check_range, format_ranges, format_size
+from layerswarm.protocol.units import Range, format_ranges, format_size
 
 log = logging.getLogger(__name__)
 
+MOVE_DRAIN_S = 20.0
+STAY_AFTER_FAILURE_S = 600.0
 _ROUND_TRIPS_OFFERED = 16
+_SLOW_DOWNLOAD_BYTES_PER_S = 5e6  # assumed, since a start from the cache measures nothing
 
 
 class Service:
-    def __init__(self, serving: Serving, peers: Peers, compute: Compute, track: Track) -> None:
+    def __init__(
+        self, serving: Serving, peers: Peers, compute: Compute, track: Track, background: Compute | None = None
+    ) -> None:
         self.offer: Offer | None = None
+        self.on_change: Callable[[], None] = lambda: None  # the offer should be stored again
+        self.fetch_layer_s = 0.0
         self._serving, self._peers, self._compute, self._track = serving, peers, compute, track
-        self._stop = threading.Event()
-        self._running: tuple[Engine, Seats, Worker] | None = None
+        self._background = background or compute
+        self._stop = threading.Event()  # of the present download
+        self._has_moved = asyncio.Event()
+        self._station: Station | None = None
+        self._tokens_before = 0  # computed on earlier layers
+        self._is_leaving = False
+        self._now = asyncio.get_running_loop().time
+        self._stays_until = self._now()
 
     def _plan(self) -> Offer:
         """Refuse what cannot work, before any weights are read."""
         serving = self._serving
         checkpoint = open_checkpoint(serving.model, serving.cache)
-        spec, name = checkpoint.spec, serving.name or checkpoint.source.name
-        layers = serving.layers or (0, spec.layer_count)
-        check_range(layers, spec.layer_count)
-        if (serving.backend, serving.precision) == ("kernels", "float32"):
-            raise LocalError("The CPU kernels do not run float32. Leave out --backend, or choose another --precision.")
-        self._budget = budget = plan_memory(
-            spec,
-            layers,
-            serving.precision,
-            uses_torch=serving.backend == "torch" or serving.precision == "float32",
-            limit_bytes=serving.memory_bytes,
-            free_bytes=psutil.virtual_memory().available,
-            context=serving.context,
-        )
-        log.info(
-            "Layers %s of %s at %s: up to %s of memory, with %s of weights and %s of cache, for streams of %d tokens.",
-            *(format_ranges(layers), name, serving.precision),
-            *map(format_size, (budget.total_bytes, budget.weight_bytes, budget.cache_bytes)),
-            budget.context,
-        )
-        self._loader = Loader(checkpoint, serving.precision, serving.cache, self._track, self._stop)
+        self._sizing = sizing = Sizing(checkpoint.spec, serving, psutil.virtual_memory().available)
+        self._name = serving.name or checkpoint.source.name
+        self._target, placing = sizing.first_share()
+        budget = sizing.budget(self._target)
+        self.fetch_layer_s = sizing.footprints["bf16"].layer_bytes / _SLOW_DOWNLOAD_BYTES_PER_S
+        self._loader = Loader(checkpoint, self._target.precision, serving.cache, self._track, self._stop)
         return Offer(
-            name=name[:512],
+            name=self._name[:512],
             fingerprint=self._loader.fingerprint,
-            layer_count=spec.layer_count,
-            start=layers[0],
-            stop=layers[1],
-            precision=serving.precision,
+            layer_count=checkpoint.spec.layer_count,
+            start=self._target.start,
+            stop=self._target.stop,
+            precision=self._target.precision,
             backend="",
             state="loading",
             addresses=self._peers.addresses,
             context=budget.context,
+            footprints=sizing.footprints,
+            placing=placing,
         )
-
-    def _load(self, offer: Offer) -> Engine:
-        weights = self._loader.load((offer.start, offer.stop))
-        call_every_kernel()
-        return Engine(weights, self._serving.threads, self._serving.backend)
 
     async def plan(self) -> Offer:
         self.offer = await self._compute(self._plan)
         return self.offer
 
+    def current_offer(self) -> Offer:
+        assert self.offer is not None
+        placing = self.offer.placing
+        if placing is not None and (self._is_leaving or self._now() < self._stays_until):
+            return replace(self.offer, addresses=self._peers.addresses, placing=None)
+        return replace(self.offer, addresses=self._peers.addresses)
+
+    def _update(self, **changes: object) -> None:
+        assert self.offer is not None
+        self.offer = replace(self.offer, **changes)
+        if self._is_leaving:
+            self.offer = replace(self.offer, state="draining")
+
+    def propose(self, share: Share) -> None:
+        assert self.offer is not None and self.offer.placing is not None
+        self._update(placing=replace(self.offer.placing, target=share, is_new=False))
+
+    def go(self, share: Share) -> None:
+        self.propose(share)
+        if self._station is None:
+            self._update(start=share.start, stop=share.stop, precision=share.precision)
+        if share != self._target:
+            self._target = share
+            self._stop.set()
+            self._has_moved.set()
+
     async def start(self, offer: Offer, tasks: asyncio.TaskGroup) -> None:
-        engine = await self._compute(partial(self._load, offer))
-        seats = Seats(engine, self._budget.cache_bytes)
-        worker = Worker(engine, seats, self._compute)
-        self._running = engine, seats, worker
-        await worker.measure()
-        self.offer = replace(offer, state="serving", backend=engine.backend_name, layer_s=worker.layer_s)
-        sessions = Sessions(self._peers, engine, self.offer, seats, worker)
-        tasks.create_task(worker.run_forever())
-        tasks.create_task(sessions.sweep_forever(self._serving.idle_timeout_s))
+        """Return once the first layers are served. A node that chooses its layers then goes where `go` says."""
+        while not await self._move(tasks):
+            pass
+        if offer.placing is not None:
+            tasks.create_task(self._follow_forever(tasks))
+
+    async def _follow_forever(self, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            self._has_moved.clear()
+            offer = self.current_offer()
+            held = Share(offer.start, offer.stop, offer.precision)
+            if self._is_leaving or (self._station is not None and self._target == held):
+                await self._has_moved.wait()
+                continue
+            try:
+                await self._move(tasks)
+            except LocalError as error:
+                if self._station is None:
+                    raise
+                log.warning("%s This node stays at layers %s.", error, format_ranges((held.start, held.stop)))
+                self._stays_until = self._now() + STAY_AFTER_FAILURE_S
+                self.go(held)
+
+    async def _move(self, tasks: asyncio.TaskGroup) -> bool:
+        """Serve the old layers until the new ones are on disk. Return False if the target changed meanwhile."""
+        share, self._stop = self._target, threading.Event()
+        budget, layers = self._sizing.budget(share), (share.start, share.stop)
+        loader = self._loader.at(share.precision, self._stop)
+        log.info(
+            "Layers %s of %s at %s: up to %s of memory, with %s of weights and %s of cache, for streams of %d tokens.",
+            *(format_ranges(layers), self._name, share.precision),
+            *map(format_size, (budget.total_bytes, budget.weight_bytes, budget.cache_bytes)),
+            budget.context,
+        )
+        try:
+            if self._station is not None:
+                self._station.seats.prefixes.shrink(0, self._now())  # packing needs the memory
+                await self._background(partial(loader.prepare, layers))
+                if self._stop.is_set():
+                    return False
+                await self._unload()
+            self._update(state="loading", start=share.start, stop=share.stop, precision=share.precision)
+            self._peers.handle(Open, _refuse_while_loading)
+            self.on_change()
+            engine = await self._compute(partial(self._load, loader, layers))
+        except StoppedError:
+            return False
+        await self._serve(engine, budget, tasks)
+        return True
+
+    def _load(self, loader: Loader, layers: Range) -> Engine:
+        gc.collect()  # the old weights must leave memory before the new ones enter it
+        weights = loader.load(layers)
+        call_every_kernel()
+        return Engine(weights, self._serving.threads, self._serving.backend)
+
+    async def _serve(self, engine: Engine, budget: Budget, tasks: asyncio.TaskGroup) -> None:
+        station = self._station = Station(engine, budget.cache_bytes, self._compute)
+        await station.worker.measure()
+        layers, layer_s = engine.layers, station.worker.layer_s
+        self._update(start=layers[0], stop=layers[1], precision=engine.precision, context=budget.context)
+        self._update(state="serving", backend=engine.backend_name, layer_s=layer_s)
+        station.open(self._peers, self.current_offer(), self._serving.idle_timeout_s, tasks)
+        self.on_change()
+
+    async def _unload(self) -> None:
+        await self._drain(MOVE_DRAIN_S)
+        assert self._station is not None
+        self._tokens_before += self._station.worker.tokens_computed
+        self._station.close()
+        self._station = None
+        await self._compute(lambda: None)  # a pass may still be running on the old weights
+
+    async def _drain(self, timeout_s: float) -> None:
+        if self._station is not None:
+            self._update(state="draining")
+            await self._station.drain(timeout_s)
+
+    async def leave(self, timeout_s: float) -> None:
+        """Hand the streams to other nodes."""
+        self._is_leaving = True
+        if self._station is not None:
+            self._stop.set()
+            await self._drain(timeout_s)
 
     def describe(self) -> Description:
-        if self.offer is None or self._running is None:
-            return Description(self.offer)
-        _, seats, worker = self._running
+        if self.offer is None or self._station is None:
+            return Description(self.offer and self.current_offer(), tokens_computed=self._tokens_before)
+        seats, tokens = self._station.seats, self._tokens_before + self._station.worker.tokens_computed
         nearest = sorted(self._peers.round_trips_s().items(), key=lambda item: item[1])[:_ROUND_TRIPS_OFFERED]
         free_bytes = seats.capacity_bytes - seats.used_bytes
-        offer = replace(self.offer, free_cache_bytes=free_bytes, round_trips_s=dict(nearest))
-        sessions = len({(seat.hop.plan.key.client, seat.hop.plan.key.session) for seat in seats})
-        return Description(offer, sessions, seats.used_bytes, seats.prefixes.size_bytes, worker.tokens_computed)
+        offer = replace(self.current_offer(), free_cache_bytes=free_bytes, round_trips_s=dict(nearest))
+        return Description(offer, self._station.stream_count, seats.used_bytes, seats.prefixes.size_bytes, tokens)
 
     def close(self) -> None:
         self._stop.set()
-        if self._running is not None:
-            self._running[0].close()
+        if self._station is not None:
+            self._station.close()
+
+
+def _refuse_while_loading(_: Link, plan: Open) -> Failed:
+    return Failed(plan.key, plan.epoch, "refused", "is loading")

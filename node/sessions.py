@@ -61,6 +61,7 @@ class Sessions:
         self._dtype = dtype_for(engine.precision)
         self._early = EarlyMessages()
         self._arrivals = Counter[str]()  # steps, by sender
+        self._is_draining = False
         self._tasks = Tasks()
         self._now = asyncio.get_running_loop().time
         peers.handle(Open, self._open)
@@ -75,6 +76,8 @@ class Sessions:
         if (objection := find_objection(plan, link.peer_id, self._offer, self._spec.vocab_size)) is not None:
             return Failed(plan.key, plan.epoch, "refused", objection)
         if (seat := self._seats.get(plan.key)) is None:
+            if self._is_draining:
+                return Failed(plan.key, plan.epoch, "refused", "is draining")
             if (seat := self._seats.admit(plan, link)) is None:
                 return Failed(plan.key, plan.epoch, "full", "has no room for another stream")
         elif plan.epoch <= seat.hop.plan.epoch or not self._reopen(seat, link, plan):
@@ -122,6 +125,8 @@ class Sessions:
             values, given = read_activations(step, self._spec.hidden_size), step.activations
             rows = split_rows(given if given and given.dtype == self._dtype else pack(values, self._dtype))
         if step.position <= seat.hop.received and self._seats.grow(seat, end):
+            if seat.hop.received == seat.hop.computed:
+                seat.due_since = self._now()
             try:
                 seat.hop.receive(step.position, step.ids, rows)
             except ContradictionError:
@@ -169,8 +174,21 @@ class Sessions:
 
     def _progress(self, seat: Seat) -> Progress:
         hop, plan, seat.heard_at = seat.hop, seat.hop.plan, self._now()
-        arrivals = self._arrivals[plan.predecessor]
-        return Progress(plan.key, plan.epoch, hop.received, hop.computed, self._worker.passes, arrivals)
+        arrivals, inbound = self._arrivals[plan.predecessor], self._peers.open_link(plan.predecessor)
+        if inbound is not None and inbound.circuit is not None:  # through a capped relay, one step can take long
+            arrivals += inbound.circuit.pieces_received
+        counts = hop.received, hop.computed, self._worker.passes, arrivals
+        return Progress(plan.key, plan.epoch, *counts, min(seat.token_s, 3600), self._is_draining)
+
+    def drain(self) -> None:
+        self._is_draining = True
+        for seat in self._seats:
+            seat.client.send(self._progress(seat))
+
+    def close(self) -> None:
+        self._peers.forget_handlers(self)
+        for seat in self._seats:
+            self._seats.evict(seat, "refused", "no longer serves these layers")
 
     def _close(self, link: Link, close: Close) -> None:
         if (seat := self._seats.get(close.key)) is not None and link.peer_id == close.key.client:

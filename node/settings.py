@@ -1,7 +1,7 @@
 """What a volunteer can choose about a node."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -9,14 +9,16 @@ from layerswarm.protocol.address import DEFAULT_PORT, Address
 from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.units import Range
 
+DEFAULT_RELAY_BYTES_PER_S = 2.5e6
+
 
 @dataclass(frozen=True)
 class Serving:
     model: str
     cache: Path
-    layers: Range | None = None  # None is all
+    layers: Range | None = None  # None lets the node choose, and move
     name: str | None = None
-    precision: Precision = "bf16"
+    precision: Precision | None = "bf16"  # None lets a node without `layers` choose
     backend: Literal["kernels", "torch"] | None = None
     memory_bytes: int | None = None
     context: int | None = None
@@ -30,3 +32,7 @@ class Settings:
     listen: Address = Address("0.0.0.0", DEFAULT_PORT)
     announce: Address | None = None
     join: Sequence[Address] = ()
+    secret: bytes | None = field(default=None, repr=False)
+    mdns: bool = False  # neither this nor `port_map` applies to a node that listens on loopback
+    port_map: bool = False
+    relay_bytes_per_s: float = DEFAULT_RELAY_BYTES_PER_S  # 0 relays for nobody

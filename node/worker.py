@@ -114,6 +114,9 @@ class Worker:
             self._seats.evict(seat, "compute", "computed NaN or infinity")
             return
         seat.served_at = self._now()
+        if seat.hop.is_decoding and seat.due_since:
+            spent_s, seat.due_since = seat.served_at - seat.due_since, seat.served_at
+            seat.token_s = 0.8 * seat.token_s + 0.2 * spent_s if seat.token_s else spent_s
         rows = split_rows(pack(outcome.hidden, dtype_for(self._engine.precision)))
         if (results := seat.hop.finish_work(work, rows, outcome.ids, outcome.logprobs)) is not None:
             seat.client.send(results)

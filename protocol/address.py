@@ -3,13 +3,18 @@
 import enum
 import ipaddress
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from layerswarm.protocol.errors import LocalError, printable
 
 DEFAULT_PORT = 7447
+_RELAY = "relay:"
+_SCHEME_PORTS = {"ws": 80, "wss": 443}
 _ADDRESS = re.compile(
-    r"(?:(?P<peer>[0-9a-f]{64})@)?(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[\w.-]{1,253})):(?P<port>[0-9]{1,5})"
+    r"(?:(?P<peer>[0-9a-f]{64})@)?(?:(?P<scheme>wss?)://)?(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[\w.-]{1,253}))"
+    r"(?(scheme)(?::(?P<url_port>[0-9]{1,5}))?(?P<path>(?a:/[\w-][\w.-]{0,23}){0,4})/?|:(?P<port>[0-9]{1,5}))",
+    re.IGNORECASE,
 )
 
 
@@ -18,23 +23,49 @@ class Address:
     host: str
     port: int
     peer_id: str | None = None
+    scheme: str = ""  # "ws" or "wss" for a node behind an HTTP reverse proxy
+    path: str = ""
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        match = _ADDRESS.fullmatch(text.strip().lower())
-        if match is None or int(match["port"]) > 65535:
+        match = _ADDRESS.fullmatch(text.strip())
+        if match is None or int(port := match["port"] or match["url_port"] or 0) > 65535:
             raise LocalError(
                 f"'{printable(text)}' is not an address. Write HOST:PORT or PEERID@HOST:PORT, "
-                f"such as 192.168.1.20:{DEFAULT_PORT}."
+                f"such as 192.168.1.20:{DEFAULT_PORT}, [2001:db8::1]:{DEFAULT_PORT} or wss://example.org/swarm."
             )
-        return cls(match["ipv6"] or match["host"], int(match["port"]), match["peer"])
+        host, scheme = (match["ipv6"] or match["host"]).lower(), (match["scheme"] or "").lower()
+        peer_id = match["peer"] and match["peer"].lower()
+        return cls(host, int(port or _SCHEME_PORTS[scheme]), peer_id, scheme, match["path"] or "")
+
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if _SCHEME_PORTS.get(self.scheme) == self.port else f"{host}:{self.port}"
 
     @property
     def endpoint(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return f"{self.scheme}://{self.authority}{self.path}" if self.scheme else self.authority
 
     def __str__(self) -> str:
         return f"{self.peer_id}@{self.endpoint}" if self.peer_id else self.endpoint
+
+
+def through(relay: Address) -> str:
+    """Return what a node offers to say that this relay leads to it."""
+    return f"{_RELAY}{relay}"
+
+
+def relay_of(offered: str) -> Address | None:
+    return Address.parse(offered.removeprefix(_RELAY)) if _is_relayed(offered) else None
+
+
+def direct_only(offered: Iterable[str]) -> tuple[str, ...]:
+    return tuple(text for text in offered if not _is_relayed(text))
+
+
+def _is_relayed(offered: str) -> bool:
+    return offered.startswith(_RELAY) and "@" in offered  # a host may be named "relay"
 
 
 class Locality(enum.IntEnum):

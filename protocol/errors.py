@@ -17,6 +17,10 @@ class VersionError(PeerError):
     """A peer speaks another version of the protocol."""
 
 
+class SecretError(PeerError):
+    """A peer does not share our secret, or only one of us has one."""
+
+
 def printable(text: str, limit: int = 300) -> str:
     """Return a peer's text as one short line that cannot steer a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:limit])

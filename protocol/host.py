@@ -25,6 +25,7 @@ class Host:
     network: Network
     rng: random.Random
     compute: Compute
+    background: Compute | None = None  # for long work that `compute` must not wait behind
 
 
 def real_host(identity: Identity) -> Host:
@@ -33,4 +34,4 @@ def real_host(identity: Identity) -> Host:
     def compute(work: Callable[[], T]) -> Awaitable[T]:
         return loop.run_in_executor(thread, work)
 
-    return Host(identity, WebSocketNetwork(identity), random.SystemRandom(), compute)
+    return Host(identity, WebSocketNetwork(identity), random.SystemRandom(), compute, asyncio.to_thread)

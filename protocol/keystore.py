@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.home import replacing
-from layerswarm.protocol.identity import Identity
+from layerswarm.protocol.identity import Identity, short
 
 _HEADER = b"layerswarm identity, format 1\n"  # PEM readers pass over text before the first block
 
@@ -43,6 +43,12 @@ def node_identity(home: Path) -> Iterator[Identity]:
         with held:
             yield replace(_load_or_create(path), starts=_count_start(path.with_suffix(".json")))
         return
+
+
+def retire(identity: Identity) -> None:
+    """Set a key aside, so that its place gets a new one. The file is kept, under another name."""
+    assert identity.path is not None
+    identity.path.replace(identity.path.with_suffix(f".retired-{short(identity.peer_id)}.pem"))
 
 
 def _folder(home: Path) -> Path:

@@ -3,33 +3,43 @@
 import asyncio
 import itertools
 import logging
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from layerswarm.protocol import codec
-from layerswarm.protocol.errors import PeerError, printable
+from layerswarm.protocol.address import Address
+from layerswarm.protocol.errors import PeerError, SecretError, printable
 from layerswarm.protocol.identity import short
-from layerswarm.protocol.messages import Message, Refusal, Step
+from layerswarm.protocol.messages import DialledBack, Message, Piece, Refusal, Step
 from layerswarm.protocol.network import Pipe
+
+if TYPE_CHECKING:
+    from layerswarm.protocol.circuit import Circuit
 
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=Message)
+Reply = Message | asyncio.Task[Message] | None  # a task's result is sent when it is there
 
 IDLE_TIMEOUT_S = 100.0
 REQUEST_TIMEOUT_S = 5.0
 ROOMY_BYTES = 512 << 10  # senders of activations wait while more than this is queued
 MAX_QUEUED_BYTES = 32 << 20
 _BUNDLE_BYTES = 64 << 10  # small messages leave in one write, so that a batch of steps arrives as one
+_BULK_BYTES = 16 << 10
+_BULK_LINGERS_S = 60.0  # in the buffers of a thin uplink or a capped relay
 
 
 class Link:
     """`handle` gets each message that is not a reply. What it returns is sent back."""
 
-    def __init__(self, pipe: Pipe, handle: Callable[["Link", Message], Message | None]) -> None:
+    def __init__(self, pipe: Pipe, handle: Callable[["Link", Message], Reply]) -> None:
         self.peer_id = pipe.peer_id
         self.failure: str | None = None  # why the link closed
         self.round_trip_s: float | None = None
+        self.dialled: Address | None = None  # if we made the link, and directly
+        self.circuit: Circuit | None = None  # if it leads through a relay
         self._pipe, self._handle = pipe, handle
         self._urgent: deque[bytes] = deque()
         self._steps: deque[bytes] = deque()  # everything else overtakes these
@@ -39,14 +49,21 @@ class Link:
         self._replies: dict[int, asyncio.Future[Message | None]] = {}
         self._loop = asyncio.get_running_loop()
         self._heard_at = self._used_at = self._loop.time()
+        self._bulk_at = -math.inf
+
+    @property
+    def is_relayed(self) -> bool:
+        return self.circuit is not None
 
     def send(self, message: Message, *, request: int = 0, reply_to: int = 0) -> None:
         """Queue a message. On a closed link it is dropped: owners learn of the closing through `Peers`."""
         if self.failure is not None:
             return
         payload = codec.encode(message, request, reply_to)
-        (self._steps if isinstance(message, Step) else self._urgent).append(payload)
+        (self._steps if isinstance(message, Step | Piece) else self._urgent).append(payload)
         self._queued_bytes += len(payload)
+        if len(payload) > _BULK_BYTES:
+            self._bulk_at = self._loop.time()
         self._has_queued.set()
         if self._queued_bytes > MAX_QUEUED_BYTES:
             self.close("does not read what it is sent")
@@ -66,14 +83,18 @@ class Link:
             async with asyncio.timeout(timeout_s):
                 reply = await answer
         except TimeoutError:
-            if self._heard_at <= asked_at:  # the path may be dead, so let the next request dial afresh
+            # Unless the request is merely behind steps, the path may be dead, so let the next one dial afresh.
+            if self._heard_at <= asked_at and self._bulk_at + _BULK_LINGERS_S < asked_at:
                 self.close("stopped answering")
             raise PeerError(f"did not answer within {timeout_s:g} s") from None
         finally:
             del self._replies[number]
         if isinstance(reply, expected):
-            self._note_round_trip(self._loop.time() - asked_at)
+            if not isinstance(reply, DialledBack):  # that one takes a dial as well
+                self._note_round_trip(self._loop.time() - asked_at)
             return reply
+        if isinstance(reply, Refusal) and reply.wants_secret:
+            raise SecretError("is in a private swarm, which needs --secret-file")
         self._raise_if_closed()
         raise PeerError(f"refused: {printable(reply.reason)}" if isinstance(reply, Refusal) else "gave a wrong reply")
 
@@ -133,9 +154,15 @@ class Link:
                 if (answer := self._replies.get(reply_to)) is not None and not answer.done():
                     answer.set_result(message)
             elif message is not None and (reply := self._handle(self, message)) is not None:
-                self.send(reply, reply_to=request)
+                self._reply(reply, request)
             elif request:
                 self.send(Refusal("this peer does not serve that request"), reply_to=request)
+
+    def _reply(self, reply: Message | asyncio.Task[Message], request: int) -> None:
+        if isinstance(reply, Message):
+            self.send(reply, reply_to=request)
+        else:
+            reply.add_done_callback(lambda task: task.cancelled() or self._reply(task.result(), request))
 
     async def _write(self) -> None:
         while True:

@@ -10,10 +10,12 @@ MAX_CONTEXT = 1 << 19  # the ids of a whole stream must fit in one message
 MAX_LAYERS = 1024
 MAX_STEP_TOKENS = 256
 RECORDS_PER_REPLY = 128
+MAX_PIECE_BYTES = 16 << 10
 
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]  # a SHA-256: peer ids, DHT keys and fingerprints
 Text = Annotated[str, Meta(max_length=512)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Size = Annotated[int, Meta(ge=0, le=2**50)]  # in bytes, and small enough to be summed in 64 bits
 Layer = Annotated[int, Meta(ge=0, le=MAX_LAYERS)]
 Position = Annotated[int, Meta(ge=0, le=MAX_CONTEXT)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -38,6 +40,59 @@ class Refusal(Message, frozen=True):
     """The reply to a request that the peer cannot or will not serve."""
 
     reason: Text
+    wants_secret: bool = False
+
+
+class Proof(Message, frozen=True):
+    """The first message of each side in a private swarm."""
+
+    mac: Annotated[bytes, Meta(min_length=32, max_length=32)]
+
+
+# Reaching nodes that cannot be dialled
+
+
+class DialBack(Message, frozen=True):
+    """Asks a node to dial the sender, and to keep that link."""
+
+    addresses: Addresses
+
+
+class DialledBack(Message, frozen=True):
+    reached: Text = ""  # the address that worked, if any did
+    problem: Text = ""
+
+
+class Reserve(Message, frozen=True):
+    """Asks a node to relay to the sender for as long as this link lasts."""
+
+
+class Reserved(Message, frozen=True):
+    pass
+
+
+class Bridge(Message, frozen=True):
+    """Opens a circuit to a relay, which joins it to one to the target."""
+
+    circuit: Count
+    target: Digest
+
+
+class Bridged(Message, frozen=True):
+    """Opens a circuit from a relay, for a caller."""
+
+    circuit: Count
+
+
+class Piece(Message, frozen=True):
+    circuit: Count
+    content: Annotated[bytes, Meta(max_length=MAX_PIECE_BYTES)]  # empty ends the circuit
+    reason: Text = ""
+
+
+class Credit(Message, frozen=True):
+    circuit: Count
+    size_bytes: Count
 
 
 # The DHT
@@ -54,6 +109,7 @@ class Find(Message, frozen=True):
     addresses: Addresses = ()  # where the sender listens; a client gives none
     with_records: bool = False
     after: Digest | None = None  # only records of signers that sort after this one
+    has_left: bool = False  # nobody can dial the sender, so it belongs in no routing table
 
 
 class Found(Message, frozen=True):
@@ -78,6 +134,35 @@ class Fingerprint(Message, frozen=True):
     weights: Digest
 
 
+class Share(Message, frozen=True):
+    start: Layer
+    stop: Layer
+    precision: Precision
+
+    def __post_init__(self) -> None:
+        if self.start >= self.stop:
+            raise ValueError("the share has no layers")
+
+
+class Footprint(Message, frozen=True):
+    """What a node's memory must hold at one precision, with the cache for one stream."""
+
+    base_bytes: Size
+    layer_bytes: Annotated[int, Meta(ge=1, le=2**50)]
+    first_bytes: Size  # more, with layer 0
+    last_bytes: Size  # more, with the last layer
+    shared_bytes: Size  # less, with both
+
+
+class Placing(Message, frozen=True):
+    """Offered by a node that chooses its own layers."""
+
+    memory_bytes: Size
+    precisions: Annotated[tuple[Precision, ...], Meta(min_length=1, max_length=4)]  # that it may take
+    target: Share  # what it holds, or is moving to
+    is_new: bool = False  # it has not begun to load, so moving it costs nothing
+
+
 class Offer(Message, frozen=True):
     name: Text
     fingerprint: Fingerprint
@@ -92,9 +177,14 @@ class Offer(Message, frozen=True):
     free_cache_bytes: Count = 0
     layer_s: Seconds = 0.0  # measured time of one layer for one token
     round_trips_s: Annotated[dict[Digest, Seconds], Meta(max_length=32)] = {}
+    relay_round_trip_s: Seconds = 0.0  # above zero if the node is reached through a relay
+    footprints: dict[Precision, Footprint] = {}
+    placing: Placing | None = None
 
     def __post_init__(self) -> None:
-        if not self.start < self.stop <= self.layer_count:
+        if not self.start < self.stop <= self.layer_count or (
+            self.placing and self.placing.target.stop > self.layer_count
+        ):
             raise ValueError("the layers are not a range of the model")
 
 
@@ -108,6 +198,9 @@ class Description(Message, frozen=True):
     cache_bytes: Count = 0  # held by live sessions
     prefix_bytes: Count = 0  # held for finished ones, and given up on demand
     tokens_computed: Count = 0
+    reachability: Text = ""  # "direct", "relayed", "unreachable" or "untested"
+    instance: Annotated[bytes, Meta(max_length=16)] = b""  # tells two processes with one identity apart
+    uptime_s: Annotated[float, Meta(ge=0, le=1e10)] = 0.0
 
 
 # Sessions
@@ -193,6 +286,8 @@ class Progress(HopMessage, frozen=True):
     computed: Position
     passes: Count  # of the whole node, which tells a queue from a hang
     arrivals: Count  # steps of any session from the same predecessor, which tells a crowded link from a dead one
+    token_s: Seconds = 0.0  # how long a token has lately spent at this hop, queued and computed
+    is_draining: bool = False  # the node is about to move or stop, so the stream should go elsewhere
 
 
 class Results(HopMessage, frozen=True):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
+from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import PeerError
 
 
@@ -19,6 +20,16 @@ class Pipe(Protocol):
     async def close(self) -> None: ...
 
 
+class Carrier(Protocol):
+    """Bytes, in order, to and from somebody as yet unknown. A send of up to 16 KiB arrives as one piece."""
+
+    async def send(self, content: bytes) -> None: ...
+
+    async def receive(self) -> bytes: ...
+
+    async def close(self) -> None: ...
+
+
 Accept = Callable[[Pipe], Awaitable[None]]  # returns when the pipe is done with
 
 
@@ -28,6 +39,12 @@ class Network(Protocol):
 
     async def dial(self, ip: str, port: int) -> Pipe:
         """Connect to exactly this address, or raise `PeerError`."""
+
+    async def dial_proxy(self, ip: str, address: Address) -> Pipe:
+        """Connect to exactly this IP, and ask it for the URL that `address` is."""
+
+    async def secure(self, carrier: Carrier, *, listening: bool) -> Pipe:
+        """Authenticate the far end of a carrier, or raise `PeerError`."""
 
     async def listen(self, host: str, port: int, accept: Accept) -> int:
         """Return the port that is now open, or raise `LocalError`."""

@@ -1,92 +1,177 @@
 """One process's links: it dials each peer once, and hands incoming messages to whoever asked for them."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
-from layerswarm.protocol.address import Address, Locality, locality_of
+from layerswarm.protocol.address import Address, Locality, direct_only, relay_of
+from layerswarm.protocol.circuit import Circuit, Circuits
+from layerswarm.protocol.dialer import Dialer
 from layerswarm.protocol.errors import LocalError, PeerError
 from layerswarm.protocol.identity import Identity, short
-from layerswarm.protocol.link import Link
-from layerswarm.protocol.messages import Contact, Message
+from layerswarm.protocol.link import Link, Reply
+from layerswarm.protocol.messages import Bridge, Contact, Credit, DialBack, DialledBack, Message, Piece
 from layerswarm.protocol.network import Network, Pipe, SelfPipe
 from layerswarm.protocol.tasks import Tasks
 
+log = logging.getLogger(__name__)
 M = TypeVar("M", bound=Message)
 
 DIAL_TIMEOUT_S = 5.0
+HEAD_START_S = 0.25  # of each of a peer's addresses over the next
+_TURN_ROUND_S = 1.0  # how long a relayed link waits for the peer to dial us instead
+
+_Attempt = Callable[[], Coroutine[Any, Any, Link]]
 
 
 class Peers:
-    def __init__(self, identity: Identity, network: Network) -> None:
+    def __init__(self, identity: Identity, network: Network, secret: bytes | None = None) -> None:
         self.identity = identity
         self.peer_id = identity.peer_id
         self.addresses: tuple[str, ...] = ()  # where others can dial us; a client has none
         self.reach = Locality.PUBLIC  # how local an address from a peer may be
-        self._network = network
+        self.circuits = Circuits(self.peer_id)
+        self._network, self._dialer = network, Dialer(self.peer_id, network, secret)
         self._links: dict[str, list[Link]] = {}
+        self._own_link: Link | None = None
         self._given: dict[Address, Link] = {}
         self._dials: dict[Contact, asyncio.Task[Link | PeerError]] = {}
-        self._handlers: dict[type[Message], Callable[[Link, Any], Message | None]] = {}
-        self._close_handlers: list[Callable[[Link], None]] = []
+        self._handlers: dict[type[Message], Callable[[Link, Any], Reply]] = {}
+        self._close_handlers: list[Callable[[Link], None]] = [self.circuits.drop]
         self._tasks = Tasks()
+        self.handle(Piece, self.circuits.deliver)
+        self.handle(Credit, self.circuits.deliver)
 
-    def handle(self, kind: type[M], handler: Callable[[Link, M], Message | None]) -> None:
+    def handle(self, kind: type[M], handler: Callable[[Link, M], Reply]) -> None:
         """Call `handler`, which must not block, for each such message. What it returns goes back to the sender."""
         self._handlers[kind] = handler
 
     def on_link_closed(self, handler: Callable[[Link], None]) -> None:
         self._close_handlers.append(handler)
 
-    async def listen(self, address: Address) -> int:
-        async def accept(pipe: Pipe) -> None:
-            await asyncio.wait([self._adopt(pipe)[1]])
+    def forget_handlers(self, owner: object) -> None:
+        """Stop calling an object's methods."""
+        self._handlers = {k: h for k, h in self._handlers.items() if getattr(h, "__self__", None) is not owner}
+        self._close_handlers = [h for h in self._close_handlers if getattr(h, "__self__", None) is not owner]
 
-        return await self._network.listen(address.host, address.port, accept)
+    async def listen(self, address: Address) -> int:
+        return await self._network.listen(address.host, address.port, self._serve)
+
+    async def _serve(self, pipe: Pipe, circuit: Circuit | None = None) -> None:
+        try:
+            async with asyncio.timeout(DIAL_TIMEOUT_S):
+                await self._dialer.admit(pipe)
+        except (PeerError, TimeoutError) as error:
+            log.debug("Caller %s %s.", short(pipe.peer_id), str(error) or "gave no proof of the secret")
+            await pipe.close()
+        else:
+            await asyncio.wait([self._adopt(pipe, circuit=circuit)[1]])
+
+    async def answer(self, circuit: Circuit) -> None:
+        """Serve a caller that has come through a relay."""
+        try:
+            async with asyncio.timeout(DIAL_TIMEOUT_S):
+                pipe = await self._network.secure(circuit, listening=True)
+        except (PeerError, TimeoutError):
+            circuit.hang_up()
+        else:
+            await self._serve(pipe, circuit)
 
     async def widen_reach(self, hosts: Iterable[str]) -> None:
         """Let peers name addresses as local as these hosts, which come from our own settings."""
         for host in hosts:
-            try:
-                localities = [locality_of(ip) for ip in await self._network.resolve(host)]
-            except PeerError:
-                continue
-            self.reach = max([self.reach, *(each for each in localities if each < Locality.FORBIDDEN)])
+            localities = await self._dialer.localities(host)
+            self.reach = max([self.reach, *localities])
+
+    async def locality(self, address: str) -> Locality:
+        """Say from how far away a direct address can be dialled."""
+        try:
+            return min(await self._dialer.localities(Address.parse(address).host), default=Locality.FORBIDDEN)
+        except LocalError:
+            return Locality.FORBIDDEN
 
     def open_link(self, peer_id: str) -> Link | None:
-        return next((link for link in reversed(self._links.get(peer_id, ())) if link.failure is None), None)
+        """Return the newest link to a peer, and a direct one if there is one."""
+        links = (link for link in reversed(self._links.get(peer_id, ())) if link.failure is None)
+        return min(links, key=lambda link: link.is_relayed, default=None)
 
     def round_trips_s(self) -> dict[str, float]:
-        links = (link for each in self._links.values() for link in each)
+        links = (link for each in self._links.values() for link in sorted(each, key=lambda one: not one.is_relayed))
         return {link.peer_id: link.round_trip_s for link in links if link.round_trip_s is not None}
 
     async def connect(self, contact: Contact) -> Link:
         """Return a link to a peer that another peer told us of."""
+        if contact.peer_id == self.peer_id:  # never an open link: one with our id may lead to a copy of this node
+            if self._own_link is None or self._own_link.failure is not None:
+                self._own_link = self._adopt(SelfPipe(self.peer_id))[0]
+            return self._own_link
         if (link := self.open_link(contact.peer_id)) is not None:
             return link
-        if contact.peer_id == self.peer_id:
-            return self._adopt(SelfPipe(self.peer_id))[0]
         if contact not in self._dials:
-            self._dials[contact] = self._tasks.spawn(self._dial_contact(contact))
-        outcome = await asyncio.shield(self._dials[contact])
-        if isinstance(outcome, PeerError):
+            self._dials[contact] = self._tasks.spawn(_outcome(partial(self._dial_contact, contact)))
+        if isinstance(outcome := await asyncio.shield(self._dials[contact]), PeerError):
             raise outcome
         return outcome
 
-    async def _dial_contact(self, contact: Contact) -> Link | PeerError:
-        failure = PeerError("offers no address")
+    async def _dial_contact(self, contact: Contact) -> Link:
         try:
-            for text in contact.addresses:
-                try:
-                    address = Address.parse(text)
-                    return await self._dial(Address(address.host, address.port, contact.peer_id), self.reach)
-                except LocalError:
-                    failure = PeerError("offers a malformed address")
-                except PeerError as error:
-                    failure = error
-            return failure
+            # Behind one router, the address that our user gave may be the only one that works.
+            given = [address for address, link in self._given.items() if link.peer_id == contact.peer_id][-1:]
+            attempts = [partial(self._dial, replace(a, peer_id=contact.peer_id), Locality.LOOPBACK) for a in given]
+            link = await self._race([*self._attempts(contact), *attempts])
+            if link.is_relayed and (ours := direct_only(self.addresses)):
+                with suppress(PeerError, TimeoutError):
+                    async with asyncio.timeout(_TURN_ROUND_S):
+                        await link.request(DialBack(ours), DialledBack)
+            return self.open_link(contact.peer_id) or link
         finally:
             del self._dials[contact]
+
+    async def dial_afresh(self, contact: Contact) -> Link:
+        """Return a new link, which shows that one of the addresses works."""
+        return await self._race(self._attempts(contact))
+
+    def _attempts(self, contact: Contact) -> list[_Attempt]:
+        return [partial(self._dial_offered, contact.peer_id, text) for text in contact.addresses]
+
+    async def _race(self, attempts: Sequence[_Attempt]) -> Link:
+        """Start one attempt after another, and return the first link. After a relayed one, the others go on."""
+        waiting, failure = list(attempts), PeerError("offers no address")
+        running: list[asyncio.Task[Link | PeerError]] = []
+        while waiting or running:
+            if waiting:
+                running.append(self._tasks.spawn(_outcome(waiting.pop(0))))
+            await asyncio.wait(running, timeout=HEAD_START_S if waiting else None, return_when=asyncio.FIRST_COMPLETED)
+            for task in [task for task in running if task.done()]:
+                running.remove(task)
+                if isinstance(outcome := task.result(), Link):
+                    for other in () if outcome.is_relayed else running:
+                        other.cancel()
+                    return outcome
+                failure = outcome
+        raise failure
+
+    async def _dial_offered(self, peer_id: str, text: str) -> Link:
+        try:
+            relay = relay_of(text)
+            address = relay or Address.parse(text)
+        except LocalError:
+            raise PeerError("offers a malformed address") from None
+        if relay is None:
+            return await self._dial(replace(address, peer_id=peer_id), self.reach)
+        try:
+            if relay.peer_id in (None, self.peer_id):
+                raise PeerError("has no link to it")
+            carrier = await self.connect(Contact(relay.peer_id or "", (relay.endpoint,)))
+        except PeerError as error:
+            raise PeerError(f"is behind a relay that {error}") from None
+        circuit = self.circuits.open(carrier)
+        carrier.send(Bridge(circuit.number, peer_id))
+        return self._adopt(await self._dialer.dial_through(circuit, peer_id, DIAL_TIMEOUT_S), circuit=circuit)[0]
 
     async def dial(self, address: Address) -> Link:
         """Return a link to an address that our own user gave."""
@@ -96,32 +181,17 @@ class Peers:
         return link
 
     async def _dial(self, address: Address, reach: Locality) -> Link:
-        try:
-            async with asyncio.timeout(DIAL_TIMEOUT_S):
-                pipe = await self._first_pipe(address, reach)
-        except TimeoutError:
-            raise PeerError(f"did not answer within {DIAL_TIMEOUT_S:g} s") from None
-        if address.peer_id not in (None, pipe.peer_id):
-            await pipe.close()
-            raise PeerError(f"is peer {short(pipe.peer_id)}, not {short(address.peer_id or '')}")
-        return self._adopt(pipe)[0]
+        return self._adopt(await self._dialer.dial(address, reach, DIAL_TIMEOUT_S), dialled=address)[0]
 
-    async def _first_pipe(self, address: Address, reach: Locality) -> Pipe:
-        failure = PeerError(f"is at {address.endpoint}, which is more local than this program's --join allows")
-        for ip in await self._network.resolve(address.host):
-            if locality_of(ip) <= reach:
-                try:
-                    return await self._network.dial(ip, address.port)
-                except PeerError as error:
-                    failure = error
-        raise failure
-
-    def _adopt(self, pipe: Pipe) -> tuple[Link, asyncio.Task[None]]:
+    def _adopt(
+        self, pipe: Pipe, *, dialled: Address | None = None, circuit: Circuit | None = None
+    ) -> tuple[Link, asyncio.Task[None]]:
         link = Link(pipe, self._dispatch)
+        link.dialled, link.circuit = dialled, circuit
         self._links.setdefault(link.peer_id, []).append(link)
         return link, self._tasks.spawn(link.run(self._forget))
 
-    def _dispatch(self, link: Link, message: Message) -> Message | None:
+    def _dispatch(self, link: Link, message: Message) -> Reply:
         handler = self._handlers.get(type(message))
         return handler(link, message) if handler else None
 
@@ -135,3 +205,10 @@ class Peers:
     async def close(self) -> None:
         await self._tasks.close()
         await self._network.close()
+
+
+async def _outcome(attempt: _Attempt) -> Link | PeerError:
+    try:
+        return await attempt()
+    except PeerError as error:
+        return error

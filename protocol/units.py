@@ -16,6 +16,17 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** _POWERS[match[2]])
 
 
+def parse_rate(text: str) -> float:
+    """Return bytes per second. A lower-case b alone is refused, since people mean both bits and bytes by it."""
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)\s*([kKmMgGtT])(i?)(B(?:/s)?|(?i:bits?(?:/s)?|bps))", text.strip())
+    if match is None:
+        raise LocalError(
+            f"'{printable(text)}' is not a rate. Write bits or bytes per second, such as 20Mbit or 2.5MB/s."
+        )
+    size = float(match[1]) * (1024 if match[3] else 1000) ** _POWERS[match[2].lower()]
+    return float(size if match[4] in ("B", "B/s", "Bps") else size / 8)
+
+
 def format_size(size_bytes: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size_bytes >= scale:

@@ -1,11 +1,13 @@
 """The real network: one port per node, carrying WebSockets, carrying TLS."""
 
 import asyncio
+import ipaddress
 import logging
 import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 import aiohttp
 from aiohttp import web
@@ -13,8 +15,8 @@ from aiohttp import web
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import LocalError, PeerError
 from layerswarm.protocol.identity import Identity
-from layerswarm.protocol.network import Accept, Pipe
-from layerswarm.protocol.tls import Tunnel, greeting
+from layerswarm.protocol.network import Accept, Carrier, Pipe
+from layerswarm.protocol.tls_pipe import TlsPipe
 
 log = logging.getLogger(__name__)
 
@@ -27,40 +29,16 @@ _CLOSE_TIMEOUT_S = 0.2  # a frozen peer never answers a close
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
-class _TlsPipe:
-    def __init__(self, websocket: _Socket, tunnel: Tunnel) -> None:
-        self._websocket, self._tunnel = websocket, tunnel
-        self.peer_id = tunnel.peer_id
+class _SocketCarrier:
+    def __init__(self, websocket: _Socket) -> None:
+        self._websocket = websocket
 
-    @classmethod
-    async def secure(cls, websocket: _Socket, identity: Identity, *, listening: bool) -> "_TlsPipe":
-        await _send_piece(websocket, greeting(identity))
-        pipe = cls(websocket, Tunnel(identity, await _receive_piece(websocket), listening=listening))
-        while not pipe._tunnel.shake_hands():
-            await pipe._flush()
-            pipe._tunnel.feed(await _receive_piece(websocket))
-        await pipe._flush()
-        # A refused dialer finishes its handshake all the same, so the listener confirms with an empty message.
-        await (pipe.send(b"") if listening else pipe.receive())
-        return pipe
-
-    async def send(self, *payloads: bytes) -> None:
-        self._tunnel.write(payloads)
-        await self._flush()
-
-    async def _flush(self) -> None:
-        ciphertext = self._tunnel.take_ciphertext()
-        for start in range(0, len(ciphertext), PIECE_BYTES):
-            await _send_piece(self._websocket, ciphertext[start : start + PIECE_BYTES])
+    async def send(self, content: bytes) -> None:
+        for start in range(0, len(content), PIECE_BYTES):
+            await _send_piece(self._websocket, content[start : start + PIECE_BYTES])
 
     async def receive(self) -> bytes:
-        while (payload := self._tunnel.read()) is None:
-            try:
-                async with asyncio.timeout(READ_TIMEOUT_S if self._tunnel.in_mid_message else None):
-                    self._tunnel.feed(await _receive_piece(self._websocket))
-            except TimeoutError:
-                raise PeerError("stopped in the middle of a message") from None
-        return payload
+        return await _receive_piece(self._websocket)
 
     async def close(self) -> None:
         await _close(self._websocket)
@@ -114,6 +92,8 @@ class WebSocketNetwork:
         self._server: web.AppRunner | None = None
 
     async def resolve(self, host: str) -> list[str]:
+        with suppress(ValueError):
+            return [str(ipaddress.ip_address(host))]
         try:
             found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError):
@@ -121,15 +101,30 @@ class WebSocketNetwork:
         return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
     async def dial(self, ip: str, port: int) -> Pipe:
-        url = f"http://{Address(ip, port).endpoint}{PATH}"
+        return await self._open(f"ws://{Address(ip, port).endpoint}{PATH}")
+
+    async def dial_proxy(self, ip: str, address: Address) -> Pipe:
+        url = f"{address.scheme}://{Address(ip, address.port).endpoint}{address.path}{PATH}"
+        # A known id authenticates the node itself, which the proxy's certificate adds nothing to.
+        outer = {"server_hostname": address.host, "ssl": address.peer_id is None} if address.scheme == "wss" else {}
+        return await self._open(url, headers={"Host": address.authority}, **outer)
+
+    async def secure(self, carrier: Carrier, *, listening: bool) -> Pipe:
+        return await TlsPipe.secure(carrier, self._identity, READ_TIMEOUT_S, listening=listening)
+
+    async def _open(self, url: str, **options: Any) -> Pipe:
         try:
-            websocket = await self._http.ws_connect(url, max_msg_size=PIECE_BYTES + 1)
+            websocket = await self._http.ws_connect(url, max_msg_size=PIECE_BYTES + 1, **options)
+        except aiohttp.ClientConnectorCertificateError:
+            raise PeerError("has a certificate that is not trusted; write PEERID@ before the address") from None
+        except aiohttp.ClientSSLError:
+            raise PeerError("does not speak TLS, which wss:// asks for") from None
         except aiohttp.ClientConnectorError as error:
             raise PeerError(f"cannot be reached ({_reason(error.os_error)})") from None
         except (aiohttp.ClientError, OSError):
             raise PeerError("is not a layerswarm node (it did not open a WebSocket)") from None
         try:
-            return await _TlsPipe.secure(websocket, self._identity, listening=False)
+            return await self.secure(_SocketCarrier(websocket), listening=False)
         except BaseException:
             await _close(websocket)
             raise
@@ -142,7 +137,7 @@ class WebSocketNetwork:
             try:
                 async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
                     await websocket.prepare(request)
-                    pipe = await _TlsPipe.secure(websocket, self._identity, listening=True)
+                    pipe = await self.secure(_SocketCarrier(websocket), listening=True)
             except (PeerError, OSError) as error:
                 log.debug("A caller from %s %s.", request.remote, str(error) or "did not finish its handshake")
                 if not websocket.prepared:
@@ -153,7 +148,7 @@ class WebSocketNetwork:
             return websocket
 
         application = web.Application()
-        application.router.add_get(PATH, serve)
+        application.router.add_get("/{path:.*}", serve)  # a reverse proxy may keep its own prefix, or strip it
         quiet = logging.getLogger(f"{__name__}.http")  # aiohttp logs a traceback for any garbage on the port
         quiet.setLevel(logging.CRITICAL)
         self._server = web.AppRunner(

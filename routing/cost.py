@@ -31,6 +31,8 @@ def delay_s(sender: Server | None, receiver: Server | None) -> float:
     measured = [a.offer.round_trips_s.get(b.peer_id) for a, b in ((sender, receiver), (receiver, sender))]
     # Unmeasured, two nodes are taken to be as far apart as the client is from the farther one.
     guess_s = max(sender.round_trip_s, receiver.round_trip_s)
+    if all(to_relays := [each.offer.relay_round_trip_s for each in (sender, receiver)]):  # neither can dial the other
+        guess_s = max(guess_s, sum(to_relays))
     return max((each for each in measured if each is not None), default=guess_s) / 2
 
 

@@ -1,7 +1,7 @@
 """Choosing a chain of hops."""
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +23,21 @@ class Hop:
 
 
 Route = tuple[Hop, ...]
+
+
+class HopTime(NamedTuple):
+    hop: Hop
+    delay_s: float  # on the way to it
+    compute_s: float  # there, queued and computed
+
+
+def hop_times(route: Route, measured_s: Mapping[Hop, float]) -> list[HopTime]:
+    """A hop that has not reported yet counts with the speed that it offered."""
+    senders = [None, *(hop.server for hop in route)]
+    return [
+        HopTime(hop, delay_s(sender, hop.server), measured_s.get(hop) or compute_s(hop.server, hop.layers[1] - hop.layers[0]))
+        for sender, hop in zip(senders, route, strict=False)
+    ]
 
 
 class _Path(NamedTuple):

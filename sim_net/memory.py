@@ -9,10 +9,11 @@ from typing import TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import LocalError, PeerError
 from layerswarm.protocol.host import Host
 from layerswarm.protocol.identity import Identity
-from layerswarm.protocol.network import Accept, Pipe
+from layerswarm.protocol.network import Accept, Carrier, Pipe
 from layerswarm.protocol.tasks import Tasks
 
 T = TypeVar("T")
@@ -67,6 +68,26 @@ class _MemoryPipe:
         self.shut()
 
 
+class _PlainPipe:
+    """Stands in for TLS over a circuit: each side names itself, and messages follow with their lengths."""
+
+    def __init__(self, carrier: Carrier, peer_id: str) -> None:
+        self._carrier, self.peer_id = carrier, peer_id
+        self._received = bytearray()
+
+    async def send(self, *payloads: bytes) -> None:
+        await self._carrier.send(b"".join(len(payload).to_bytes(4) + payload for payload in payloads))
+
+    async def receive(self) -> bytes:
+        while len(self._received) < (end := 4 + int.from_bytes(self._received[:4])):
+            self._received += await self._carrier.receive()
+        payload, self._received = bytes(self._received[4:end]), self._received[end:]
+        return payload
+
+    async def close(self) -> None:
+        await self._carrier.close()
+
+
 class Machine:
     """One host. A message takes its sender's `delay_s` plus its receiver's, and a piece of work takes `compute_s`."""
 
@@ -74,6 +95,7 @@ class Machine:
         self.net, self.ip, self.peer_id = net, ip, identity.peer_id
         self.delay_s, self.compute_s = delay_s, compute_s
         self.is_dead = False
+        self.accepts_calls = True  # False drops them, as a home router does
         self.awake = asyncio.Event()
         self.awake.set()
         self.pipes: dict[_MemoryPipe, None] = {}
@@ -108,7 +130,7 @@ class Machine:
     async def dial(self, ip: str, port: int) -> Pipe:
         self.net.dialled.add(ip)
         remote = self.net.machines.get(ip)
-        if remote is None or frozenset((self, remote)) in self.net.partitions:
+        if remote is None or not (remote.accepts_calls or remote is self) or frozenset((self, remote)) in self.net.partitions:
             await asyncio.Event().wait()
         assert remote is not None
         await asyncio.sleep(8 * (self.delay_s + remote.delay_s))  # TCP, WebSocket and TLS take four round trips
@@ -120,6 +142,13 @@ class Machine:
         near.other, far.other = far, near
         remote._tasks.spawn(remote._serve(port, far))
         return near
+
+    async def dial_proxy(self, ip: str, address: Address) -> Pipe:
+        return await self.dial(ip, address.port)
+
+    async def secure(self, carrier: Carrier, *, listening: bool) -> Pipe:
+        await carrier.send(self.peer_id.encode())
+        return _PlainPipe(carrier, (await carrier.receive()).decode())
 
     async def _serve(self, port: int, pipe: _MemoryPipe) -> None:
         if (accept := self._listeners.get(port)) is not None:

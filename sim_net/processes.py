@@ -110,11 +110,14 @@ class LocalSwarm:
     def launch(
         self, layers: Range | None, environment: Mapping[str, str] | None = None, **options: object
     ) -> NodeProcess:
-        """Start a node without waiting for it. Without layers it is a DHT peer. `options` are `node`'s flags."""
-        number = len(self.nodes)
+        """Start a node without waiting for it. `options` are `node`'s flags.
+
+        Without layers it is a DHT peer, or with `volunteer=True` chooses its own.
+        """
+        number, serves = len(self.nodes), options.pop("volunteer", False) or layers
         flags: dict[str, object] = {"listen": "127.0.0.1:0", "home": self.folder / f"node-{number}"}
         flags |= {"join": self.addresses[:3], "cache": self._cache}
-        flags |= {"layers": format_ranges(layers), "threads": 1} if layers else {}
+        flags |= ({"layers": format_ranges(layers)} if layers else {}) | ({"threads": 1} if serves else {})
         model = options.pop("model", self._model)
         arguments = [
             f"--{flag.replace('_', '-')}={each}"
@@ -122,7 +125,7 @@ class LocalSwarm:
             for each in (value if isinstance(value, list) else [value])
         ]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("LAYERSWARM_")}
-        arguments += ["--", str(model)] if layers else []
+        arguments += ["--", str(model)] if serves else []
         node = NodeProcess(arguments, layers, self.folder / f"node-{number}.log", inherited | dict(environment or {}))
         self.nodes.append(node)
         return node

@@ -1,6 +1,7 @@
 """Real nodes and clients on the in-memory network."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -54,7 +55,7 @@ class VirtualSwarm:
         await self._cleanup.aclose()
 
     def _first_addresses(self) -> list[Address]:
-        return [each.address for each in self.nodes if not each.machine.is_dead][:3]
+        return [each.address for each in self.nodes if each.machine.accepts_calls and not each.machine.is_dead][:3]
 
     def by_id(self, peer_id: str) -> VirtualNode:
         return next(each for each in reversed(self.nodes) if each.peer_id == peer_id)
@@ -66,12 +67,20 @@ class VirtualSwarm:
         delay_s: float = 0.001,
         compute_s: float = 0.01,
         identity: Identity | None = None,
+        volunteer: bool = False,
+        accepts_calls: bool = True,
+        settings: Mapping[str, Any] | None = None,
         **serving: Any,
     ) -> VirtualNode:
-        """Return a node that is ready. Without layers it is a DHT peer. `serving` holds `Serving` fields."""
+        """Return a node that is ready. Without layers it is a DHT peer, or as a `volunteer` chooses its own.
+
+        `serving` holds `Serving` fields, and `settings` those of `Settings`.
+        """
         machine = self.net.add_machine(delay_s, compute_s, identity)
-        served = replace(Serving(self._model, resolve_cache(None, self._home), layers), **serving) if layers else None
-        node = Node(Settings(served, Address(machine.ip, DEFAULT_PORT), join=self._first_addresses()), machine.host)
+        machine.accepts_calls = accepts_calls
+        served = replace(Serving(self._model, resolve_cache(None, self._home), layers), **serving)
+        usual = Settings(served if layers or volunteer else None, Address(machine.ip, DEFAULT_PORT))
+        node = Node(replace(usual, **{"join": self._first_addresses(), **(settings or {})}), machine.host)
         ready = asyncio.Future[Ready]()
         task = asyncio.create_task(node.run(ready.set_result))
         await asyncio.wait([task, ready], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]

@@ -9,12 +9,14 @@ from support import checkpoints
 
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):
-    """No test touches the user's own state folder."""
+    """No test touches the user's own state folder, or the network that this machine is on."""
     folder = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("LAYERSWARM_")]:
             patch.delenv(name)
         patch.setenv("LAYERSWARM_HOME", str(folder))
+        patch.setenv("LAYERSWARM_NO_MDNS", "1")  # multicast is for network namespaces only
+        patch.setenv("LAYERSWARM_NO_PORT_MAP", "1")
         yield folder
 
 

@@ -236,7 +236,7 @@ async def test_a_node_that_answers_heartbeats_but_cannot_compute_is_left(tiny, h
     expected = await reference(tiny, home)
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await thirds(swarm)
-        route[1].node._service._running[2]._compute = compute
+        route[1].node._service._station.worker._compute = compute
         assert await collect(ask(await swarm.add_client())) == expected
     assert ("stopped computing" if trouble == "hangs" else "MemoryError") in caplog.text
     caplog.clear()

@@ -46,7 +46,7 @@ async def test_streams_keep_every_hop_of_a_pipeline_busy(tiny, home):
             await swarm.add_node(layers, compute_s=0.1)
         client, began = await swarm.add_client(), now()
         await asyncio.gather(*(answer(client, some_ids(5, seed), 30) for seed in range(12)))
-        passes = [each.node._service._running[2].passes for each in swarm.nodes]
+        passes = [each.node._service._station.worker.passes for each in swarm.nodes]
         assert min(passes) * 0.1 > 0.85 * (now() - began)
         assert max(passes) < 30 * 4 * 1.1  # a batch at each hop, and at most one more that waits
 

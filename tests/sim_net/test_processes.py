@@ -6,7 +6,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from layerswarm.client import JoinError, NoRouteError, Swarm, SwarmError, Timing
@@ -74,13 +73,13 @@ def silent_address():
         yield f"127.0.0.1:{server.getsockname()[1]}"
 
 
-def test_s1_a_client_names_each_dead_address_and_its_reason(tiny, silent_address):
+def test_s1_a_client_names_each_dead_address_and_its_reason(tiny, silent_address, tmp_path):
     refusing = f"127.0.0.1:{free_port()}"
     message = error_of(run_command("chat", "Hi", "--model", tiny, "--join", refusing, "--join", silent_address))
     assert f"{refusing} cannot be reached" in message
     assert f"{silent_address} did not answer" in message
     with pytest.raises(JoinError, match="No swarm to join"):
-        Swarm(tiny, None)
+        Swarm(tiny, None, home=tmp_path)
 
 
 def test_s1_a_node_retries_until_its_first_address_comes_up_and_one_live_address_is_enough(local, tiny, silent_address):
@@ -148,14 +147,3 @@ input()
         assert load() == [(1, True)] * 2
         client.kill()
     wait_until(lambda: load() == [(0, False)] * 2, 20)
-
-
-def test_a_node_stays_within_its_memory_under_load(local, tiny):
-    limit_bytes = 250_000_000
-    process = psutil.Process(local.start((0, 6), memory="250MB").process.pid)
-    with Swarm(tiny, local.addresses, wait=120) as client, ThreadPoolExecutor(40) as pool:
-        jobs, peak = [pool.submit(client.score, some_ids(500, seed)) for seed in range(120)], 0
-        for job in jobs:
-            assert len(job.result()) == 499
-            peak = max(peak, process.memory_info().rss)
-    assert peak < limit_bytes

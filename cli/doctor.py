@@ -1,0 +1,88 @@
+"""`layerswarm doctor`."""
+
+import asyncio
+import importlib.util
+import platform
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from layerswarm.cli import options
+from layerswarm.cli.options import option
+from layerswarm.protocol.address import Address
+from layerswarm.protocol.errors import LocalError, SwarmError
+from layerswarm.protocol.units import format_size
+
+if TYPE_CHECKING:
+    from layerswarm.client.checkup import Finding
+
+_LITTLE_BYTES = 10**9
+
+
+def doctor(
+    join: options.Join = None,
+    listen: Annotated[str | None, option("--listen", "Where a node here listens (default: port 7447).", "HOST:PORT")] = None,
+    announce: options.Announce = None,
+    secret_file: options.SecretFile = None,
+    home: options.Home = None,
+) -> None:
+    """Check this machine and its way into a swarm, and say what to do about each problem."""
+    from layerswarm.client.checkup import Finding, check_swarm
+    from layerswarm.client.connection import read_join
+    from layerswarm.protocol.secret import read_secret
+
+    addresses, secret = read_join(join), read_secret(secret_file)
+    port, announced = (Address.parse(each) if each else None for each in (listen, announce))
+    failed = []
+
+    def show(finding: Finding) -> None:
+        print(f"{finding.verdict:<5} {finding.check}: {finding.text}", flush=True)
+        if finding.advice:
+            print(f"      {finding.advice}", flush=True)
+        if finding.verdict == "FAIL":
+            failed.append(finding.check)
+
+    async def show_swarm() -> None:
+        async for finding in check_swarm(addresses, secret, port, announced, home):
+            show(finding)
+
+    for finding in _check_machine(home):
+        show(finding)
+    if not failed:
+        asyncio.run(show_swarm())
+    if failed:
+        raise SwarmError(f"Failed: {', '.join(dict.fromkeys(failed))}.")
+
+
+def _check_machine(home: Path | None) -> "Iterator[Finding]":
+    import shutil
+
+    import psutil
+
+    from layerswarm.client.checkup import Finding
+    from layerswarm.model.cache import resolve_cache
+    from layerswarm.protocol.home import resolve_home
+    from layerswarm.protocol.keystore import client_identity
+
+    installed = f"layerswarm {metadata.version('layerswarm')} on Python {platform.python_version()}"
+    try:
+        client_identity(folder := resolve_home(home))
+    except (LocalError, OSError) as error:
+        yield Finding("install", "FAIL", installed, f"{error} Choose a folder that you may write to with --home.")
+        return
+    if importlib.util.find_spec("numba") is None:
+        advice = 'To serve layers, run this in layerswarm\'s folder: pip install ".[node]"'
+        yield Finding("install", "warn", f"{installed}, without the engine; it can ask and relay", advice)
+    else:
+        yield Finding("install", "ok", f"{installed}, with the engine; state is in {folder}")
+
+    cache = resolve_cache(None, home)
+    memory, disk = psutil.virtual_memory().available, shutil.disk_usage(cache if cache.exists() else folder).free
+    device = f"{platform.machine()} CPU with {options.default_threads()} cores on {sys.platform}; "
+    device += f"{format_size(memory)} of memory and {format_size(disk)} of disk are free"
+    if min(memory, disk) < _LITTLE_BYTES:
+        yield Finding("device", "warn", device, "A node needs more: close programs, or choose a disk with --cache.")
+    else:
+        yield Finding("device", "ok", device)

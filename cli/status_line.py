@@ -1,0 +1,46 @@
+"""One line that shows what a running node is doing."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Callable
+
+import psutil
+
+from layerswarm.cli.console import rich_console
+from layerswarm.protocol.messages import Description
+from layerswarm.protocol.units import format_ranges, format_size
+
+log = logging.getLogger(__name__)
+
+LIVE_S, LOGGED_S = 1.0, 60.0
+
+
+def format_work(live: Description) -> str:
+    if (offer := live.offer) is None:
+        return "no layers"
+    state = "" if offer.state == "serving" else f" ({offer.state})"
+    layers = f"layers {format_ranges((offer.start, offer.stop))} at {offer.precision}{state}"
+    return f"{layers} | {live.sessions} sessions | {live.tokens_computed:,} tokens served"
+
+
+async def show_status_forever(describe: Callable[[], Description]) -> None:
+    """At a terminal the line is live. In a log it appears once a minute, if it has changed."""
+    process = psutil.Process()
+
+    def line(live: Description) -> str:
+        return f"{format_work(live)} | {format_size(process.memory_info().rss)} of memory | {live.reachability}"
+
+    if not sys.stderr.isatty():
+        shown = ""
+        while True:
+            await asyncio.sleep(LOGGED_S)
+            if shown != (shown := format_work(live := describe())):
+                log.info("%s", line(live))
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(console=rich_console(), auto_refresh=False, transient=True, redirect_stdout=False) as display:
+        while True:
+            display.update(Text(line(describe()), no_wrap=True, overflow="ellipsis"), refresh=True)
+            await asyncio.sleep(LIVE_S)

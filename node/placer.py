@@ -1,0 +1,110 @@
+"""Watches the swarm, and tells a node that chooses its own layers where to be."""
+
+import asyncio
+import logging
+import random
+from dataclasses import replace
+from typing import Protocol
+
+from layerswarm.dht.census import Answer, take_census
+from layerswarm.dht.kademlia import Dht
+from layerswarm.dht.offers import find_offers
+from layerswarm.protocol.messages import Offer, Share
+from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.units import format_ranges
+from layerswarm.routing.holding import Holder
+from layerswarm.routing.placement import decide, find_gain
+
+log = logging.getLogger(__name__)
+
+ROUND_S = 5.0
+ROUND_S_PER_NODE = 0.5  # in a large swarm, each node is asked about twice a second
+SETTLE_S = 1.0
+CONFIRM_GAP_S = 3.0  # a node that is merely slow to answer should move nobody
+REST_S = 300.0  # between two moves for speed
+ANSWER_TIMEOUT_S = 4.0
+_FIRST_LOOKS = 5
+
+
+class Mover(Protocol):
+    fetch_layer_s: float  # how long one more layer takes to download and pack
+
+    def current_offer(self) -> Offer: ...
+
+    def propose(self, share: Share) -> None:
+        """Tell others of a move, without making it."""
+
+    def go(self, share: Share) -> None: ...
+
+
+class Placer:
+    def __init__(self, peers: Peers, dht: Dht, rng: random.Random, mover: Mover) -> None:
+        self._peers, self._dht, self._rng, self._mover = peers, dht, rng, mover
+        self._others: dict[str, Offer] = {}
+        self._now = asyncio.get_running_loop().time
+
+    async def _look(self) -> list[Holder]:
+        """Return this node, and then every other of its model that answers."""
+        own_id, ours = self._peers.peer_id, self._mover.current_offer()
+        stored = self._others | await find_offers(self._dht, ours.fingerprint.config)
+        stored.pop(own_id, None)
+        answers = await take_census(self._peers, stored, ANSWER_TIMEOUT_S)
+        live = {peer: answer.description.offer for peer, answer in answers.items() if isinstance(answer, Answer)}
+        self._others = {
+            peer: offer
+            for peer, offer in live.items()
+            if offer and (offer.fingerprint, offer.layer_count) == (ours.fingerprint, ours.layer_count)
+        }
+        offers = {own_id: self._mover.current_offer()} | self._others
+        return [holder for peer, offer in offers.items() if (holder := Holder.of(peer, offer))]
+
+    async def choose_first(self) -> None:
+        """Call once the node's offer is stored. It waits until no further newcomer shows up."""
+        newcomers = None
+        for _ in range(_FIRST_LOOKS):
+            holders = await self._look()
+            decision = decide(self._peers.peer_id, holders)
+            seen = {holder.peer_id for holder in holders if holder.is_new}
+            if newcomers is not None and seen <= newcomers:
+                break
+            newcomers = seen
+            await asyncio.sleep(SETTLE_S)
+        assert decision is not None  # the node has refused to start if no layer fits
+        self._mover.go(decision.share)
+
+    async def watch_forever(self) -> None:
+        rested_at = self._now()
+        while True:
+            await asyncio.sleep(max(ROUND_S, ROUND_S_PER_NODE * len(self._others)) * self._rng.uniform(0.7, 1.0))
+            holders = await self._look()
+            if holders[0].peer_id != self._peers.peer_id:
+                continue  # this node is stopping
+            if (decision := decide(self._peers.peer_id, holders, self._mover.fetch_layer_s)) is None:
+                continue
+            if decision.reason == "gap":
+                await self._move_for_gap()
+            elif holders[0].is_settled and self._now() >= rested_at:
+                rested_at = self._now() + REST_S * await self._move_for_gain(holders[0], decision.share)
+
+    async def _move_for_gap(self) -> None:
+        await asyncio.sleep(CONFIRM_GAP_S)
+        holders = await self._look()
+        decision = decide(self._peers.peer_id, holders) if holders[0].peer_id == self._peers.peer_id else None
+        if decision is not None and decision.reason == "gap":
+            self._go(decision.share, "to close a gap")
+
+    async def _move_for_gain(self, own: Holder, share: Share) -> bool:
+        """Of two nodes that propose at once, at least one sees the other's proposal when it looks again."""
+        assert own.share is not None
+        self._mover.propose(share)
+        await asyncio.sleep(SETTLE_S)
+        others = [replace(holder, is_new=False) for holder in await self._look() if holder.peer_id != own.peer_id]
+        if holds := find_gain(own, others, self._mover.fetch_layer_s) == share:
+            self._go(share, "to speed up the slowest stretch")
+        else:
+            self._mover.propose(own.share)
+        return holds
+
+    def _go(self, share: Share, why: str) -> None:
+        log.info("Moving to layers %s at %s, %s.", format_ranges((share.start, share.stop)), share.precision, why)
+        self._mover.go(share)

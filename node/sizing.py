@@ -1,0 +1,77 @@
+"""What a node can hold of one model, worked out before any weights are read."""
+
+from dataclasses import replace
+
+from layerswarm.model.formats import round_up
+from layerswarm.model.spec import ModelSpec
+from layerswarm.node.budget import DEFAULT_STREAMS, Budget, check_context, footprint, plan_memory, session_bytes
+from layerswarm.node.settings import Serving
+from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.messages import Placing, Precision, Share
+from layerswarm.protocol.units import check_range, format_size
+from layerswarm.routing.holding import LADDER, Holder
+from layerswarm.routing.placement import place_newcomers
+
+DEFAULT_CONTEXT = 32_768
+DEFAULT_SHARE = 0.7  # of the memory that is free, for a node that chooses its layers and has no --memory
+
+
+class Sizing:
+    def __init__(self, spec: ModelSpec, serving: Serving, free_bytes: int) -> None:
+        check_context(spec, serving.context)
+        if (serving.backend, serving.precision) == ("kernels", "float32"):
+            raise LocalError("The CPU kernels do not run float32. Leave out --backend, or choose another --precision.")
+        self._spec, self._serving, self._free_bytes = spec, serving, free_bytes
+        self._context = serving.context or min(DEFAULT_CONTEXT, spec.context)
+        limit_bytes = int(DEFAULT_SHARE * free_bytes) if serving.memory_bytes is None else serving.memory_bytes
+        self._memory_bytes = min(2**50, limit_bytes)
+        self._precisions = (serving.precision,) if serving.precision else LADDER
+        self.footprints = {
+            each: footprint(spec, each, self._uses_torch(each), self._context)
+            for each in dict.fromkeys((*LADDER, *self._precisions))
+        }
+
+    def _uses_torch(self, precision: Precision) -> bool:
+        return self._serving.backend == "torch" or precision == "float32"
+
+    def first_share(self) -> tuple[Share, Placing | None]:
+        """Return the layers given, or those that the node would take if it were alone."""
+        serving, count = self._serving, self._spec.layer_count
+        if serving.layers is not None:
+            check_range(serving.layers, count)
+            return Share(*serving.layers, serving.precision or LADDER[0]), None
+        allowed = {each: self.footprints[each] for each in self._precisions}
+        (placed,) = place_newcomers([Holder("", count, None, None, self._memory_bytes, allowed, is_new=True)])
+        if placed.share is None:
+            raise self._too_small()
+        return placed.share, Placing(self._memory_bytes, self._precisions, placed.share, is_new=True)
+
+    def _too_small(self) -> LocalError:
+        precision = self._precisions[-1]
+        sizes, count = self.footprints[precision], self._spec.layer_count
+        ends = sizes.first_bytes + sizes.last_bytes - sizes.shared_bytes if count == 1 else 0
+        ends = min(sizes.first_bytes, sizes.last_bytes) if count == 2 else ends
+        least_mb = round_up(sizes.base_bytes + sizes.layer_bytes + ends, 10**6) // 10**6
+        have = "--memory allows less"
+        if self._serving.memory_bytes is None:
+            have = f"this node would take only {format_size(self._memory_bytes)} of the {format_size(self._free_bytes)} free"
+        return LocalError(
+            f"One layer at {precision} and its cache for {self._context} tokens need at least {least_mb}MB of memory, "
+            f"and {have}. Choose a higher --memory{', a lower --precision' * (precision != 'int4')} or a shorter --context."
+        )
+
+    def budget(self, share: Share) -> Budget:
+        serving, layers = self._serving, (share.start, share.stop)
+        budget = plan_memory(
+            self._spec,
+            layers,
+            share.precision,
+            uses_torch=self._uses_torch(share.precision),
+            limit_bytes=serving.memory_bytes if serving.layers else self._memory_bytes,
+            free_bytes=self._free_bytes,
+            context=serving.context,
+        )
+        if serving.memory_bytes is not None:
+            return budget
+        enough = DEFAULT_STREAMS * session_bytes(self._spec, layers, share.precision, budget.context)
+        return replace(budget, cache_bytes=min(budget.cache_bytes, enough))

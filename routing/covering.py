@@ -1,0 +1,138 @@
+"""Closing gaps: one assignment of layers that every node works out alike from the same offers."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from layerswarm.protocol.messages import Footprint, Precision, Share
+from layerswarm.protocol.units import Range
+from layerswarm.routing.coverage import missing_ranges
+from layerswarm.routing.holding import LADDER, Holder, memory_needed
+
+Moves = dict[str, Share]  # by peer id, of the nodes that move
+
+_END_CANDIDATES = 3  # so many nodes are tried at each end of the model, where the embedding and the head take room
+
+
+def gaps(holders: Sequence[Holder]) -> list[Range]:
+    return missing_ranges((holder.layers for holder in holders), (0, holders[0].layer_count))
+
+
+def close_gaps(holders: Sequence[Holder]) -> Moves | None:
+    """Cover the model, giving up as little precision as possible. Return None if the memory does not suffice."""
+    holders = sorted(holders, key=lambda holder: holder.peer_id)
+    return next((moves for cap in LADDER if (moves := cover(holders, cap)) is not None), None)
+
+
+def cover(holders: Sequence[Holder], cap: Precision) -> Moves | None:
+    """Return moves after which no layer is missing, with no node moving to a precision above `cap`."""
+    few = _fill_greedily(holders, cap)
+    if not gaps(_after(holders, few)):
+        return few
+    return next((moves for order in _orders(holders, cap) if (moves := _sweep(holders, order, cap)) is not None), None)
+
+
+def can_cover_at(holders: Sequence[Holder], precision: Precision) -> bool:
+    """Say whether the nodes' memory covers the model at this precision, whatever those that can move hold now."""
+    afresh = [replace(holder, share=None, is_new=True) if holder.footprints else holder for holder in holders]
+    return any(_reaches(afresh, order, precision)[-1] == holders[0].layer_count for order in _orders(afresh, precision))
+
+
+def missing_memory(holders: Sequence[Holder], footprints: Mapping[Precision, Footprint]) -> dict[Precision, int]:
+    """Return, for each precision, the least `--memory` of one more node that completes the model; 0 if none is needed."""
+    count, missing = holders[0].layer_count, {}
+    for precision in (each for each in LADDER if each in footprints):
+
+        def suffices(megabytes: int, precision: Precision = precision) -> bool:
+            more = Holder("", count, None, None, megabytes * 10**6, {precision: footprints[precision]}, is_new=True)
+            return can_cover_at([*holders, more], precision)
+
+        whole = memory_needed(footprints[precision], (0, count), count) // 10**6 + 1
+        missing[precision] = 10**6 * bisect.bisect_left(range(whole), True, key=suffices)
+    return missing
+
+
+def _after(holders: Sequence[Holder], moves: Moves) -> list[Holder]:
+    return [replace(each, share=moves[each.peer_id]) if each.peer_id in moves else each for each in holders]
+
+
+def _fill_greedily(holders: Sequence[Holder], cap: Precision) -> Moves:
+    """Make, again and again, the one move that leaves the fewest layers missing and fetches the least."""
+    moves: Moves = {}
+    while True:
+        moved = _after(holders, moves)
+        copies = [sum(start <= layer < stop for start, stop in (h.layers for h in moved)) for layer in _all(holders)]
+        options = [
+            (-gain, holder.to_fetch(layers, precision), holder.peer_id, layers, precision)
+            for holder, now in zip(holders, moved, strict=True)
+            if holder.footprints
+            for precision in [holder.precision_under(cap)]
+            for layers, gain in _gains(now, copies, holder.rooms[precision].ranges())
+            if gain > 0
+        ]
+        if not options:
+            return moves
+        _, _, peer_id, layers, precision = min(options)
+        moves[peer_id] = Share(*layers, precision)
+
+
+def _all(holders: Sequence[Holder]) -> range:
+    return range(holders[0].layer_count)
+
+
+def _gains(holder: Holder, copies: Sequence[int], ranges: Sequence[Range]) -> Iterator[tuple[Range, int]]:
+    start, stop = holder.layers
+    bare = [0, *itertools.accumulate(count == (start <= layer < stop) for layer, count in enumerate(copies))]
+    return ((layers, bare[layers[1]] - bare[layers[0]] - (bare[stop] - bare[start])) for layers in ranges)
+
+
+def _orders(holders: Sequence[Holder], cap: Precision) -> Iterator[list[Holder]]:
+    """Yield ways to line up the nodes that can move, beginning with the one in which they stand."""
+    movable = sorted((holder for holder in holders if holder.footprints), key=lambda h: (sum(h.layers), h.peer_id))
+    yield movable
+    rooms = {holder.peer_id: holder.rooms[holder.precision_under(cap)] for holder in movable}
+    firsts = sorted(movable, key=lambda h: (not (r := rooms[h.peer_id]).first, r.middle - r.first, h.peer_id))
+    lasts = sorted(movable, key=lambda h: (not (r := rooms[h.peer_id]).last, r.middle - r.last, h.peer_id))
+    for first, last in itertools.product(firsts[:_END_CANDIDATES], lasts[:_END_CANDIDATES]):
+        if first is not last:
+            yield [first, *(each for each in movable if each is not first and each is not last), last]
+    by_size = sorted(movable, key=lambda holder: (rooms[holder.peer_id].middle, holder.peer_id))
+    # Between nodes that never move lie gaps of different lengths, so there the order of sizes matters too.
+    yield from map(list, itertools.permutations(by_size)) if len(by_size) <= 4 else (by_size, by_size[::-1])
+
+
+def _open_ranges(holders: Sequence[Holder]) -> list[Range]:
+    """Return what the nodes that never move leave to the others."""
+    return missing_ranges((each.layers for each in holders if not each.footprints), (0, holders[0].layer_count))
+
+
+def _reaches(holders: Sequence[Holder], order: Sequence[Holder], cap: Precision) -> list[int]:
+    """Return how far the model can be covered from layer 0, before each node of the order and after the last."""
+    open_ranges, count = _open_ranges(holders), holders[0].layer_count
+
+    def next_open(layer: int) -> int:
+        return next((max(start, layer) for start, stop in open_ranges if layer < stop), count)
+
+    reaches = [next_open(0)]
+    for holder in order:
+        reaches.append(next_open(holder.rooms[holder.precision_under(cap)].farthest(reaches[-1])))
+    return reaches
+
+
+def _sweep(holders: Sequence[Holder], order: Sequence[Holder], cap: Precision) -> Moves | None:
+    """From the last layer back, move a node only if those before it could not otherwise cover the rest."""
+    reaches, open_ranges, moves = _reaches(holders, order, cap), _open_ranges(holders), Moves()
+    if (wanted := holders[0].layer_count) > reaches[-1]:
+        return None
+    for holder, reach in reversed(list(zip(order, reaches, strict=False))):
+        wanted = next((min(stop, wanted) for start, stop in reversed(open_ranges) if start < wanted), 0)
+        start, stop = holder.layers
+        if reach < wanted and not (start <= reach and wanted <= stop):
+            precision = holder.precision_under(cap)
+            ranges = (each for each in holder.rooms[precision].ranges() if each[0] <= reach and wanted <= each[1])
+            start, stop = min(ranges, key=lambda layers: (holder.to_fetch(layers, precision), layers))
+            moves[holder.peer_id] = Share(start, stop, precision)
+        if start < wanted <= stop:
+            wanted = start
+    return moves

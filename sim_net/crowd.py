@@ -1,0 +1,140 @@
+"""Hundreds of peers on the in-memory network: the real DHT and placement, with stand-ins for models."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from msgspec.structs import replace
+
+from layerswarm.dht.kademlia import Dht
+from layerswarm.node.placer import Placer
+from layerswarm.node.presence import Presence
+from layerswarm.protocol.address import DEFAULT_PORT, Address
+from layerswarm.protocol.messages import Describe, Description, Fingerprint, Footprint, Offer, Placing, Precision, Share
+from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.tasks import Tasks
+from layerswarm.routing.holding import Holder
+from layerswarm.sim_net.memory import Machine, MemoryNet
+
+FINGERPRINT = Fingerprint("c" * 64, "d" * 64)
+
+
+@dataclass(frozen=True)
+class Member:
+    machine: Machine
+    peers: Peers
+    dht: Dht
+
+
+class PaperNode:
+    """Offers layers as a node does, and takes `fetch_layer_s` to get each one that it lacks. It computes nothing."""
+
+    def __init__(self, offer: Offer, layers_per_s: float, fetch_layer_s: float, tasks: Tasks) -> None:
+        self.fetch_layer_s, self.layers_per_s = fetch_layer_s, layers_per_s
+        self.moves = -1  # its first choice is none
+        self._offer, self._tasks = offer, tasks
+        self._fetching: asyncio.Task[None] | None = None
+        self._on_disk: set[tuple[int, Precision]] = set()
+
+    def current_offer(self) -> Offer:
+        return self._offer
+
+    def propose(self, share: Share) -> None:
+        assert self._offer.placing is not None
+        self._offer = replace(self._offer, placing=replace(self._offer.placing, target=share, is_new=False))
+
+    def go(self, share: Share) -> None:
+        self.propose(share)
+        self.moves += 1
+        if self._fetching is not None:
+            self._fetching.cancel()
+        self._fetching = self._tasks.spawn(self._fetch(share))
+
+    async def _fetch(self, share: Share) -> None:
+        for layer in range(share.start, share.stop):
+            await asyncio.sleep(self.fetch_layer_s * ((layer, share.precision) not in self._on_disk))
+            self._on_disk.add((layer, share.precision))
+        held = {"start": share.start, "stop": share.stop, "precision": share.precision}
+        self._offer = replace(self._offer, state="serving", layer_s=1 / self.layers_per_s, **held)
+
+
+class Crowd:
+    """Use it with `async with`, inside `run_in_virtual_time`."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self.net = MemoryNet(seed)
+        self.members: list[Member] = []
+        self.volunteers: dict[Member, PaperNode] = {}
+        self._duties: dict[Member, asyncio.Task[None]] = {}
+        self._tasks = Tasks()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._tasks.close()
+        for member in self.members:
+            await member.dht.close()
+            await member.peers.close()
+
+    @property
+    def alive(self) -> list[Member]:
+        return [member for member in self.members if member.peers.addresses and not member.machine.is_dead]
+
+    async def add(self, *, listens: bool = True) -> Member:
+        """Add a peer, 2 to 40 ms from the middle of the network, that joins through a random one."""
+        machine, alive = self.net.add_machine(delay_s=self.net.rng.uniform(0.002, 0.04)), self.alive
+        peers = Peers(machine.host.identity, machine)
+        member = Member(machine, peers, Dht(peers, machine.host.rng))
+        await peers.widen_reach([machine.ip])
+        if listens:
+            peers.addresses = (Address(machine.ip, await peers.listen(Address(machine.ip, DEFAULT_PORT))).endpoint,)
+        if alive:
+            await member.dht.join([Address(self.net.rng.choice(alive).machine.ip, DEFAULT_PORT)])
+        self.members.append(member)
+        if listens:
+            await member.dht.refresh()
+        return member
+
+    async def add_volunteer(
+        self,
+        layer_count: int,
+        footprints: Mapping[Precision, Footprint],
+        memory_bytes: int,
+        layers_per_s: float,
+        fetch_layer_s: float,
+    ) -> Member:
+        member, precisions = await self.add(), tuple(footprints)
+        placing = Placing(memory_bytes, precisions, Share(0, 1, precisions[0]), is_new=True)
+        offer = Offer("paper", FINGERPRINT, layer_count, 0, 1, precisions[0], "", "loading", member.peers.addresses, 1)
+        offer = replace(offer, footprints=dict(footprints), placing=placing)
+        node = self.volunteers[member] = PaperNode(offer, layers_per_s, fetch_layer_s, self._tasks)
+        member.peers.handle(Describe, lambda _link, _message: Description(node.current_offer()))
+        self._duties[member] = self._tasks.spawn(self._volunteer(member, node))
+        return member
+
+    async def _volunteer(self, member: Member, node: PaperNode) -> None:
+        presence = Presence(member.dht, (), node.current_offer)
+        placer = Placer(member.peers, member.dht, member.machine.host.rng, node)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(presence.keep_forever())
+            await presence.publish()
+            await placer.choose_first()
+            await placer.watch_forever()
+
+    def remove(self, member: Member, *, silently: bool = False) -> None:
+        """Kill a peer. A silent one answers nothing from now on, as after a power cut."""
+        if silently:
+            member.machine.freeze()
+            member.machine.is_dead = True
+        else:
+            member.machine.kill()
+        if self.volunteers.pop(member, None) is not None:
+            self._duties.pop(member).cancel()
+
+    def serving(self) -> list[Holder]:
+        """Return what the volunteers serve now, whatever they are moving to."""
+        offers = {member.peers.peer_id: node.current_offer() for member, node in self.volunteers.items()}
+        holders = (Holder.of(peer, replace(o, placing=None)) for peer, o in offers.items() if o.state == "serving")
+        return [holder for holder in holders if holder is not None]
