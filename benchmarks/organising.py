@@ -27,7 +27,9 @@ def run() -> Iterator[Row]:
         local.start(None)
         began = time.perf_counter()
         nodes = [local.launch(None, volunteer=True, memory=MEMORY, precision="bf16") for _ in range(5)]
-        yield Row("five nodes started together cover the model after", _seconds_until_covered(local, began), "s", at_most=60)
+        yield Row(
+            "five nodes started together cover the model after", _seconds_until_covered(local, began), "s", at_most=60
+        )
         for node in nodes:
             node.wait_until_ready()
         (model,) = asyncio.run(read_status(local.addresses[:1], local.folder / "observer"))

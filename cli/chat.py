@@ -37,7 +37,9 @@ def chat(
     seed: options.Seed = None,
     wait: Annotated[float, option("--wait", "How long to wait for missing layers.", "SECONDS")] = 10,
     min_precision: Annotated[options.PrecisionName | None, option("--min-precision", "Use no node below this.")] = None,
-    show_route: Annotated[bool, option("--show-route", "After each answer, print its route and the time per hop.")] = False,
+    show_route: Annotated[
+        bool, option("--show-route", "After each answer, print its route and the time per hop.")
+    ] = False,
     home: options.Home = None,
     secret_file: options.SecretFile = None,
 ) -> None:
@@ -55,7 +57,9 @@ def chat(
     }
     model = model or asyncio.run(_find_model(join or [], home, secret_file))
     lowest: Precision | None = min_precision.value if min_precision else None
-    with Swarm(model, join or [], secret_file=secret_file, wait=wait, min_precision=lowest, home=home, track=track) as swarm:
+    with Swarm(
+        model, join or [], secret_file=secret_file, wait=wait, min_precision=lowest, home=home, track=track
+    ) as swarm:
         conversation = _Conversation(swarm, system, chosen, show_route)
         if prompt is not None:
             conversation.answer(prompt)

@@ -23,7 +23,9 @@ _LITTLE_BYTES = 10**9
 
 def doctor(
     join: options.Join = None,
-    listen: Annotated[str | None, option("--listen", "Where a node here listens (default: port 7447).", "HOST:PORT")] = None,
+    listen: Annotated[
+        str | None, option("--listen", "Where a node here listens (default: port 7447).", "HOST:PORT")
+    ] = None,
     announce: options.Announce = None,
     secret_file: options.SecretFile = None,
     home: options.Home = None,

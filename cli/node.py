@@ -40,10 +40,13 @@ def node(
     model: Annotated[
         str | None, typer.Argument(metavar="[MODEL]", help="A Hugging Face name, NAME@REVISION or a folder.")
     ] = None,
-    layers: Annotated[str | None, option("--layers", "Serve layers A to B-1 (default: those most needed).", "A:B")] = None,
+    layers: Annotated[
+        str | None, option("--layers", "Serve layers A to B-1 (default: those most needed).", "A:B")
+    ] = None,
     name: Annotated[str | None, option("--name", "The name under which the model is offered.", "NAME")] = None,
     precision: Annotated[
-        options.PrecisionName | None, option("--precision", "Default: bf16 with --layers, else the best that covers the model.")
+        options.PrecisionName | None,
+        option("--precision", "Default: bf16 with --layers, else the best that covers the model."),
     ] = None,
     memory: Annotated[str | None, option("--memory", "The most that the whole process may use.", "8GB")] = None,
     context: Annotated[int | None, option("--context", "The longest stream to hold, in tokens.", "N", min=1)] = None,
@@ -60,7 +63,9 @@ def node(
     secret_file: options.SecretFile = None,
     no_mdns: Annotated[bool, option("--no-mdns", "Neither look for nodes on this network nor show up there.")] = False,
     no_port_map: Annotated[bool, option("--no-port-map", "Do not ask the router for a port.")] = False,
-    relay_limit: Annotated[str, option("--relay-limit", "The most to relay for other nodes; 0 is none.", "RATE")] = "20Mbit",
+    relay_limit: Annotated[
+        str, option("--relay-limit", "The most to relay for other nodes; 0 is none.", "RATE")
+    ] = "20Mbit",
 ) -> None:
     """Serve layers of a model to the swarm. Without a model, only help peers to find and reach each other."""
     from layerswarm.node.addresses import is_wildcard
@@ -90,7 +95,11 @@ def node(
         )
     if (listening := Address.parse(listen)).scheme:
         raise LocalError("--listen takes HOST:PORT. Give the reverse proxy's URL to --announce.")
-    if 0 < (relay_bytes_per_s := 0 if relay_limit.strip() == "0" else parse_rate(relay_limit)) < _LEAST_RELAY_BYTES_PER_S:
+    if (
+        0
+        < (relay_bytes_per_s := 0 if relay_limit.strip() == "0" else parse_rate(relay_limit))
+        < _LEAST_RELAY_BYTES_PER_S
+    ):
         raise LocalError("--relay-limit must be at least 1Mbit, or 0 to relay for nobody.")
     settings = Settings(
         serving,

@@ -19,7 +19,10 @@ class PrecisionName(StrEnum):
     float32 = "float32"
 
 
-Join = Annotated[list[str] | None, option("--join", "Any node of the swarm (default: look on this network). May be repeated.", "HOST:PORT")]
+Join = Annotated[
+    list[str] | None,
+    option("--join", "Any node of the swarm (default: look on this network). May be repeated.", "HOST:PORT"),
+]
 Home = Annotated[Path | None, option("--home", "The folder for identities and downloaded layers.", "DIR")]
 Cache = Annotated[Path | None, option("--cache", "The folder for downloaded layers, if not in --home.", "DIR")]
 SecretFile = Annotated[Path | None, option("--secret-file", "A private swarm's key, from `layerswarm secret`.", "FILE")]

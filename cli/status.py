@@ -18,7 +18,12 @@ if TYPE_CHECKING:
 _BAR_WIDTH = 40
 
 
-def status(join: options.Join = None, as_json: options.Json = False, home: options.Home = None, secret_file: options.SecretFile = None) -> None:
+def status(
+    join: options.Join = None,
+    as_json: options.Json = False,
+    home: options.Home = None,
+    secret_file: options.SecretFile = None,
+) -> None:
     """Show which node serves which layers, and which layers are missing."""
     models = asyncio.run(read_status(join or [], home, secret_file))
     if as_json:

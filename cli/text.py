@@ -18,4 +18,6 @@ def format_route(route: list[Hop]) -> str:
 
 
 def format_hop_times(times: list[HopTime]) -> str:
-    return " -> ".join(f"{hop}: {1000 * delay_s:.0f} ms away, {1000 * compute_s:.0f} ms a token" for hop, delay_s, compute_s in times)
+    return " -> ".join(
+        f"{hop}: {1000 * delay_s:.0f} ms away, {1000 * compute_s:.0f} ms a token" for hop, delay_s, compute_s in times
+    )

@@ -55,7 +55,9 @@ async def check_swarm(
         problems = first_problems | {f"node {short(peer)}": problem for peer, problem in node_problems.items()}
         yield _judge_versions(problems, is_in)
         yield _judge_secret(problems, is_in, secret is not None)
-        for finding in _judge_coverage(models, node_problems) if is_in else [Finding("layer coverage", "skip", "not joined")]:
+        for finding in (
+            _judge_coverage(models, node_problems) if is_in else [Finding("layer coverage", "skip", "not joined")]
+        ):
             yield finding
     finally:
         await connection.close()
@@ -101,7 +103,9 @@ async def _check_reachability(connection: Connection, listen: Address | None, an
         except PeerError:
             return Finding(check, "warn", "a node could not start here", str(error))
         if state in ("relayed", "unreachable"):
-            return Finding(check, "warn" if state == "relayed" else "FAIL", f"the node on port {listen.port} is {state}", _FORWARD)
+            return Finding(
+                check, "warn" if state == "relayed" else "FAIL", f"the node on port {listen.port} is {state}", _FORWARD
+            )
         news = "can be dialled" if state == "direct" else "has had no other node to test it"
         return Finding(check, "ok", f"the node on port {listen.port} {news}")
     addresses = [address.endpoint for address in offered_addresses(listen, port, announce)]

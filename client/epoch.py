@@ -56,7 +56,7 @@ class Epoch:
         self._over = asyncio.Event()
 
     async def run(self, age_s: float, redial: int | None, on_beat: Callable[[], Failure | None]) -> Failure | None:
-        """`redial` is the hop whose onward link failed in the last epoch. `on_beat` may give a reason to end this one."""
+        """`redial` is the hop whose onward link failed in the last epoch. `on_beat` may end this one."""
         for index, hop in enumerate(self.route):
             try:
                 self.links.append(await self._peers.connect(hop.server.contact))
@@ -99,7 +99,8 @@ class Epoch:
             for index, link in enumerate(self.links):
                 if link.failure is not None:
                     return Failure("lost", index, link.failure)
-            if failure := self._failure or self._watch.beat(self._sent, self._request.delivered):
+            signs = [link.signs_of_life for link in self.links]
+            if failure := self._failure or self._watch.beat(self._sent, self._request.delivered, signs):
                 return self._naming_successor(failure)
             paused = self._sent < len(self._request.ids) and self._now() > self._carried_at + _PAUSE_S
             for key, link in zip(self.keys, self.links, strict=True):

@@ -132,7 +132,15 @@ class Swarm:
         track: Track = track_silently,
     ) -> None:
         self._swarm = AsyncSwarm(
-            model, join, secret_file=secret_file, wait=wait, min_precision=min_precision, home=home, cache=cache, timing=timing, track=track
+            model,
+            join,
+            secret_file=secret_file,
+            wait=wait,
+            min_precision=min_precision,
+            home=home,
+            cache=cache,
+            timing=timing,
+            track=track,
         )
         self._thread = _LoopThread()
         try:

@@ -1,5 +1,6 @@
 """Whom to blame when a stream stops moving. It counts heartbeats, and does no I/O."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -65,12 +66,19 @@ class Watch:
         beats = [stall.note(due, value) for stall, (value, _) in zip(stalls, counters, strict=True)]
         return any(n * self._timing.heartbeat_s >= limit_s for n, (_, limit_s) in zip(beats, counters, strict=True))
 
-    def beat(self, sent: int, delivered: int) -> Failure | None:
-        """Call before each heartbeat, with the positions given to the first hop and those answered by the last."""
+    def beat(self, sent: int, delivered: int, signs_of_life: Sequence[int] = ()) -> Failure | None:
+        """Call before each heartbeat, with the positions given to the first hop and those answered by the last.
+
+        While the `signs_of_life` of a hop's link grow, its answers may merely be queued behind other traffic.
+        """
         timing, silences = self._timing, self._silent_beats
         self._silent_beats = [beats + 1 for beats in silences]
         for hop, beats in enumerate(silences):
-            if beats * timing.heartbeat_s >= self._silence_timeout_s:
+            counters = (
+                (signs_of_life[hop] if signs_of_life else 0, self._silence_timeout_s),
+                (0, timing.queue_timeout_s),
+            )
+            if self._stuck(("silence", hop), beats > 0, *counters):
                 return Failure("lost", hop, f"was silent for {timing.step_timeout_s:g} s")
         reports = [report for report in self.reports if report is not None]
         if any(silences) or not self.all_answered:

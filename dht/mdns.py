@@ -65,7 +65,9 @@ class Lan:
         except BadTypeInNameException:
             return
         if info is not None:
-            for address in addresses_to_try(info.decoded_properties.get("id") or "", info.parsed_addresses(), info.port):
+            for address in addresses_to_try(
+                info.decoded_properties.get("id") or "", info.parsed_addresses(), info.port
+            ):
                 if not self.found.full():
                     self.found.put_nowait(address)
 

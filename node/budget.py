@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass
 
-from layerswarm.model.formats import PAGE_TOKENS, TORCH_QUERY_TOKENS, dtype_for, kv_token_bytes, round_up, unit_bytes, weight_bytes
+from layerswarm.model.formats import (
+    PAGE_TOKENS,
+    TORCH_QUERY_TOKENS,
+    dtype_for,
+    kv_token_bytes,
+    round_up,
+    unit_bytes,
+    weight_bytes,
+)
 from layerswarm.model.layout import layer_unit, units_for
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.errors import LocalError

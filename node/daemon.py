@@ -73,14 +73,15 @@ class Node:
         described, standing = self._service.describe() if self._service else Description(), self._reachability.standing
         return replace(
             described,
-            offer=described.offer and replace(described.offer, relay_round_trip_s=self._reachability.relay_round_trip_s),
+            offer=described.offer
+            and replace(described.offer, relay_round_trip_s=self._reachability.relay_round_trip_s),
             reachability=standing.state if standing else "",
             instance=self._instance,
             uptime_s=self._now() - self._started_at,
         )
 
     def _tell_standing(self, standing: Standing) -> None:
-        model = self._settings.serving and self._settings.serving.model
+        model = self._settings.serving.model if self._settings.serving else None
         level = logging.WARNING if standing.state == "unreachable" else logging.INFO
         log.log(level, "%s", describe_standing(standing, model, self._settings.secret is not None))
         self._presence.publish_soon()

@@ -22,7 +22,9 @@ _MAX_NEIGHBOURS = 256
 class Discovery:
     """`on_lan` gives the addresses to announce by mDNS; without it, there is no mDNS."""
 
-    def __init__(self, dht: Dht, own_id: str, known: KnownPeers, on_lan: Callable[[], Sequence[Address]] | None) -> None:
+    def __init__(
+        self, dht: Dht, own_id: str, known: KnownPeers, on_lan: Callable[[], Sequence[Address]] | None
+    ) -> None:
         self.known = known
         self._dht, self._own_id, self._on_lan = dht, own_id, on_lan
         self._neighbours: dict[Address, None] = {}
@@ -30,7 +32,7 @@ class Discovery:
         self._tasks = Tasks()
 
     async def find_first(self) -> None:
-        """Give the swarm a moment to show itself, so that a node does not choose its layers in the belief that it is alone."""
+        """Give the swarm a moment to show, so that a node does not choose its layers as if it were alone."""
         listening = wait_for_event(self._met_neighbour, SEARCH_S if self._on_lan else 0)
         recalled, _ = await asyncio.gather(self.known.recall(), listening)
         if recalled:

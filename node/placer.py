@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -17,8 +18,7 @@ from layerswarm.routing.placement import decide, find_gain
 
 log = logging.getLogger(__name__)
 
-ROUND_S = 5.0
-ROUND_S_PER_NODE = 0.5  # in a large swarm, each node is asked about twice a second
+ROUND_S, LONGEST_ROUND_S = 5.0, 300.0
 SETTLE_S = 1.0
 CONFIRM_GAP_S = 3.0  # a node that is merely slow to answer should move nobody
 REST_S = 300.0  # between two moves for speed
@@ -37,10 +37,18 @@ class Mover(Protocol):
     def go(self, share: Share) -> None: ...
 
 
+def round_s(holders: Sequence[Holder]) -> float:
+    """Every node asks every other, so look less often the more there are, and the more copies of each layer."""
+    layers = range(holders[0].layer_count)
+    copies = min(sum(holder.layers[0] <= layer < holder.layers[1] for holder in holders) for layer in layers)
+    return min(max(ROUND_S, 0.25 * len(holders) * max(1, copies - 1)), LONGEST_ROUND_S)
+
+
 class Placer:
     def __init__(self, peers: Peers, dht: Dht, rng: random.Random, mover: Mover) -> None:
         self._peers, self._dht, self._rng, self._mover = peers, dht, rng, mover
         self._others: dict[str, Offer] = {}
+        self._round_s = ROUND_S
         self._now = asyncio.get_running_loop().time
 
     async def _look(self) -> list[Holder]:
@@ -56,7 +64,12 @@ class Placer:
             if offer and (offer.fingerprint, offer.layer_count) == (ours.fingerprint, ours.layer_count)
         }
         offers = {own_id: self._mover.current_offer()} | self._others
-        return [holder for peer, offer in offers.items() if (holder := Holder.of(peer, offer))]
+        holders = [holder for peer, offer in offers.items() if (holder := Holder.of(peer, offer))]
+        self._round_s = round_s(holders) if holders else ROUND_S
+        return holders
+
+    def _is_among(self, holders: Sequence[Holder]) -> bool:
+        return bool(holders) and holders[0].peer_id == self._peers.peer_id
 
     async def choose_first(self) -> None:
         """Call once the node's offer is stored. It waits until no further newcomer shows up."""
@@ -75,9 +88,9 @@ class Placer:
     async def watch_forever(self) -> None:
         rested_at = self._now()
         while True:
-            await asyncio.sleep(max(ROUND_S, ROUND_S_PER_NODE * len(self._others)) * self._rng.uniform(0.7, 1.0))
+            await asyncio.sleep(self._round_s * self._rng.uniform(0.7, 1.0))
             holders = await self._look()
-            if holders[0].peer_id != self._peers.peer_id:
+            if not self._is_among(holders):
                 continue  # this node is stopping
             if (decision := decide(self._peers.peer_id, holders, self._mover.fetch_layer_s)) is None:
                 continue
@@ -89,7 +102,7 @@ class Placer:
     async def _move_for_gap(self) -> None:
         await asyncio.sleep(CONFIRM_GAP_S)
         holders = await self._look()
-        decision = decide(self._peers.peer_id, holders) if holders[0].peer_id == self._peers.peer_id else None
+        decision = decide(self._peers.peer_id, holders) if self._is_among(holders) else None
         if decision is not None and decision.reason == "gap":
             self._go(decision.share, "to close a gap")
 

@@ -56,7 +56,9 @@ class PortMap:
                 await self._hold()
             except (RouterError, UpnpError, OSError, ValueError, aiohttp.ClientError) as error:
                 level = logging.INFO if self.address or not self.is_known.is_set() else logging.DEBUG
-                log.log(level, "No port is forwarded by UPnP: %s.", printable(str(error)) or "the router did not answer")
+                log.log(
+                    level, "No port is forwarded by UPnP: %s.", printable(str(error)) or "the router did not answer"
+                )
             self.address = None
             self.is_known.set()
             await asyncio.sleep(RETRY_S)

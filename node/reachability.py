@@ -139,6 +139,8 @@ class Reachability:
         state: State = "relayed" if relays else "direct" if reached else "unreachable" if self._verdicts else "untested"
         self._dht.has_left = bool(relays) and not reached
         self._peers.addresses = (own[0], *map(through, relays), *own[1:])
-        if (standing := Standing(state, own[0], locality, "" if state == "direct" else problem, relays)) != self.standing:
+        if (
+            standing := Standing(state, own[0], locality, "" if state == "direct" else problem, relays)
+        ) != self.standing:
             self.standing = standing
             self._on_change(standing)

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 MOVE_DRAIN_S = 20.0
 STAY_AFTER_FAILURE_S = 600.0
 _ROUND_TRIPS_OFFERED = 16
+_WIND_DOWN_S = 0.1  # for the cancelled tasks to let go of the engine
 _SLOW_DOWNLOAD_BYTES_PER_S = 5e6  # assumed, since a start from the cache measures nothing
 
 
@@ -159,7 +160,6 @@ class Service:
         return True
 
     def _load(self, loader: Loader, layers: Range) -> Engine:
-        gc.collect()  # the old weights must leave memory before the new ones enter it
         weights = loader.load(layers)
         call_every_kernel()
         return Engine(weights, self._serving.threads, self._serving.backend)
@@ -179,7 +179,8 @@ class Service:
         self._tokens_before += self._station.worker.tokens_computed
         self._station.close()
         self._station = None
-        await self._compute(lambda: None)  # a pass may still be running on the old weights
+        await asyncio.sleep(_WIND_DOWN_S)
+        await self._compute(gc.collect)  # after the last pass: the old weights must leave before new ones come
 
     async def _drain(self, timeout_s: float) -> None:
         if self._station is not None:

@@ -54,10 +54,11 @@ class Sizing:
         least_mb = round_up(sizes.base_bytes + sizes.layer_bytes + ends, 10**6) // 10**6
         have = "--memory allows less"
         if self._serving.memory_bytes is None:
-            have = f"this node would take only {format_size(self._memory_bytes)} of the {format_size(self._free_bytes)} free"
+            have = f"this node takes only {DEFAULT_SHARE:.0%} of the {format_size(self._free_bytes)} that is free"
+        lower = ", a lower --precision" * (precision != "int4")
         return LocalError(
             f"One layer at {precision} and its cache for {self._context} tokens need at least {least_mb}MB of memory, "
-            f"and {have}. Choose a higher --memory{', a lower --precision' * (precision != 'int4')} or a shorter --context."
+            f"and {have}. Choose a higher --memory{lower} or a shorter --context."
         )
 
     def budget(self, share: Share) -> Budget:

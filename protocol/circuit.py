@@ -16,7 +16,7 @@ class Circuit:
     def __init__(self, link: Link, number: int, siblings: dict[int, "Circuit"]) -> None:
         self.link, self.number = link, number
         self.failure: str | None = None
-        self.pieces_received = 0
+        self.pieces_received = self.credits_received = 0
         self._siblings = siblings
         self._inbox: deque[bytes] = deque()
         self._credit_bytes = self._granted_bytes = WINDOW_BYTES  # what we may still send, and what the peer may
@@ -60,6 +60,7 @@ class Circuit:
         self._has_mail.set()
 
     def take_credit(self, credit: Credit) -> None:
+        self.credits_received += 1
         self._credit_bytes = min(WINDOW_BYTES, self._credit_bytes + credit.size_bytes)
         self._has_credit.set()
 

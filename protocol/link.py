@@ -50,10 +50,18 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self._heard_at = self._used_at = self._loop.time()
         self._bulk_at = -math.inf
+        self._messages_received = 0
 
     @property
     def is_relayed(self) -> bool:
         return self.circuit is not None
+
+    @property
+    def signs_of_life(self) -> int:
+        """A count that grows while anything moves, even if our messages wait in a long queue."""
+        return self._messages_received + (
+            self.circuit.pieces_received + self.circuit.credits_received if self.circuit else 0
+        )
 
     def send(self, message: Message, *, request: int = 0, reply_to: int = 0) -> None:
         """Queue a message. On a closed link it is dropped: owners learn of the closing through `Peers`."""
@@ -150,6 +158,7 @@ class Link:
             message, request, reply_to = codec.decode(await self._pipe.receive())
             self._raise_if_closed()
             self._heard_at = self._used_at = self._loop.time()
+            self._messages_received += 1
             if reply_to:
                 if (answer := self._replies.get(reply_to)) is not None and not answer.done():
                     answer.set_result(message)
@@ -162,7 +171,7 @@ class Link:
         if isinstance(reply, Message):
             self.send(reply, reply_to=request)
         else:
-            reply.add_done_callback(lambda task: task.cancelled() or self._reply(task.result(), request))
+            reply.add_done_callback(lambda task: None if task.cancelled() else self._reply(task.result(), request))
 
     async def _write(self) -> None:
         while True:

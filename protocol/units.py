@@ -18,7 +18,9 @@ def parse_size(text: str) -> int:
 
 def parse_rate(text: str) -> float:
     """Return bytes per second. A lower-case b alone is refused, since people mean both bits and bytes by it."""
-    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)\s*([kKmMgGtT])(i?)(B(?:/s)?|(?i:bits?(?:/s)?|bps))", text.strip())
+    match = re.fullmatch(
+        r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)\s*([kKmMgGtT])(i?)(B(?:/s)?|(?i:bits?(?:/s)?|bps))", text.strip()
+    )
     if match is None:
         raise LocalError(
             f"'{printable(text)}' is not a rate. Write bits or bytes per second, such as 20Mbit or 2.5MB/s."

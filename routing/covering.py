@@ -40,7 +40,7 @@ def can_cover_at(holders: Sequence[Holder], precision: Precision) -> bool:
 
 
 def missing_memory(holders: Sequence[Holder], footprints: Mapping[Precision, Footprint]) -> dict[Precision, int]:
-    """Return, for each precision, the least `--memory` of one more node that completes the model; 0 if none is needed."""
+    """Return, by precision, the least `--memory` of one more node that completes the model, or 0 for no node."""
     count, missing = holders[0].layer_count, {}
     for precision in (each for each in LADDER if each in footprints):
 

@@ -67,10 +67,15 @@ class Holder:
     @classmethod
     def of(cls, peer_id: str, offer: Offer) -> "Holder | None":
         """Return None for a node that is leaving."""
-        held, speed = Share(offer.start, offer.stop, offer.precision), 1 / offer.layer_s if offer.layer_s > 1e-9 else None
+        held, speed = (
+            Share(offer.start, offer.stop, offer.precision),
+            1 / offer.layer_s if offer.layer_s > 1e-9 else None,
+        )
         serves = offer.state == "serving"
         if (placing := offer.placing) is None:
-            return None if offer.state == "draining" else cls(peer_id, offer.layer_count, held, speed, is_settled=serves)
+            return (
+                None if offer.state == "draining" else cls(peer_id, offer.layer_count, held, speed, is_settled=serves)
+            )
         footprints = {each: offer.footprints[each] for each in placing.precisions if each in offer.footprints}
         is_new, is_settled = placing.is_new and bool(footprints), serves and placing.target == held
         return cls(

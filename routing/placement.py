@@ -15,8 +15,8 @@ from layerswarm.routing.covering import Moves, can_cover_at, close_gaps, gaps
 from layerswarm.routing.holding import LADDER, Holder
 
 HORIZON_S = 3600.0  # a move must pay for its download within this time
-CLEAR_GAIN = 0.2  # of what the moving node itself adds to the swarm's throughput
-_SOFTNESS = 6
+CLEAR_GAIN = 0.1  # of what the moving node itself adds to the swarm's throughput
+_SOFTNESS = 24
 
 Rates = NDArray[np.float64]
 

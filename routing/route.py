@@ -35,7 +35,11 @@ def hop_times(route: Route, measured_s: Mapping[Hop, float]) -> list[HopTime]:
     """A hop that has not reported yet counts with the speed that it offered."""
     senders = [None, *(hop.server for hop in route)]
     return [
-        HopTime(hop, delay_s(sender, hop.server), measured_s.get(hop) or compute_s(hop.server, hop.layers[1] - hop.layers[0]))
+        HopTime(
+            hop,
+            delay_s(sender, hop.server),
+            measured_s.get(hop) or compute_s(hop.server, hop.layers[1] - hop.layers[0]),
+        )
         for sender, hop in zip(senders, route, strict=False)
     ]
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+import msgspec
 from msgspec.structs import replace
 
 from layerswarm.dht.kademlia import Dht
 from layerswarm.node.placer import Placer
-from layerswarm.node.presence import Presence
 from layerswarm.protocol.address import DEFAULT_PORT, Address
 from layerswarm.protocol.messages import Describe, Description, Fingerprint, Footprint, Offer, Placing, Precision, Share
 from layerswarm.protocol.peers import Peers
@@ -18,6 +18,7 @@ from layerswarm.routing.holding import Holder
 from layerswarm.sim_net.memory import Machine, MemoryNet
 
 FINGERPRINT = Fingerprint("c" * 64, "d" * 64)
+_REPUBLISH_S = 90.0  # a third as often as a real node, which would take most of the simulation's time
 
 
 @dataclass(frozen=True)
@@ -115,11 +116,18 @@ class Crowd:
         return member
 
     async def _volunteer(self, member: Member, node: PaperNode) -> None:
-        presence = Presence(member.dht, (), node.current_offer)
+        async def publish() -> None:
+            await member.dht.put(FINGERPRINT.config, msgspec.msgpack.encode(node.current_offer()))
+
+        async def republish_forever() -> None:
+            while True:
+                await asyncio.sleep(_REPUBLISH_S)
+                await publish()
+
         placer = Placer(member.peers, member.dht, member.machine.host.rng, node)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(presence.keep_forever())
-            await presence.publish()
+            await publish()
+            tasks.create_task(republish_forever())
             await placer.choose_first()
             await placer.watch_forever()
 

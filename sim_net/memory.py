@@ -130,7 +130,11 @@ class Machine:
     async def dial(self, ip: str, port: int) -> Pipe:
         self.net.dialled.add(ip)
         remote = self.net.machines.get(ip)
-        if remote is None or not (remote.accepts_calls or remote is self) or frozenset((self, remote)) in self.net.partitions:
+        if (
+            remote is None
+            or not (remote.accepts_calls or remote is self)
+            or frozenset((self, remote)) in self.net.partitions
+        ):
             await asyncio.Event().wait()
         assert remote is not None
         await asyncio.sleep(8 * (self.delay_s + remote.delay_s))  # TCP, WebSocket and TLS take four round trips

@@ -31,7 +31,7 @@ class Settling(NamedTuple):
     share_of_bound: float
     moves: int
     last_move_s: float  # after the last volunteer came
-    is_still: bool  # nothing has moved for `QUIET_S`
+    is_still: bool  # nothing has moved for `quiet_s`
 
 
 async def grow(crowd: Crowd, size: int) -> None:
@@ -75,18 +75,18 @@ async def count_offers_found(crowd: Crowd, count: int) -> int:
     return len(await find_offers((await crowd.add(listens=False)).dht, FINGERPRINT.config))
 
 
-async def try_placement(crowd: Crowd, count: int, limit_s: float = 7200.0) -> Settling:
-    """Let volunteers come about a second apart, with 4 to 24 GB, speeds 20 times apart, and 40 to 400 Mbit/s.
+async def try_placement(crowd: Crowd, count: int, limit_s: float = 7200.0, quiet_s: float = QUIET_S) -> Settling:
+    """Let volunteers come about a second apart, with 4 to 24 GB, speeds 20 times apart, and 4 to 40 s to fetch a layer.
 
     No placement can pass the bound, which is all nodes' layers per second, spread evenly over the layers.
     """
     rng, now = crowd.net.rng, asyncio.get_running_loop().time
     for _ in range(count):
-        speed, fetch_layer_s = 20 * 20 ** rng.random(), 10 * 10 ** rng.random()
+        speed, fetch_layer_s = 20 * 20 ** rng.random(), 4 * 10 ** rng.random()
         await crowd.add_volunteer(LAYERS, {"int4": FOOTPRINT}, rng.choice(MEMORY_GB) * 10**9, speed, fetch_layer_s)
     nodes, began = crowd.volunteers.values(), now()
     moves, moved_at, busy_at = 0, began, began
-    while now() < min(max(moved_at + QUIET_S, busy_at + 1), began + limit_s):
+    while now() < min(max(moved_at + quiet_s, busy_at + 1), began + limit_s):
         await asyncio.sleep(10)
         if moves != (moves := sum(max(0, node.moves) for node in nodes)):
             moved_at = now()
@@ -94,7 +94,7 @@ async def try_placement(crowd: Crowd, count: int, limit_s: float = 7200.0) -> Se
             busy_at = now()
     bound = sum(node.layers_per_s for node in nodes) / LAYERS
     reached = float(layer_rates(crowd.serving(), LAYERS).min())
-    return Settling(reached / bound, moves, moved_at - began, now() >= moved_at + QUIET_S)
+    return Settling(reached / bound, moves, moved_at - began, now() >= moved_at + quiet_s)
 
 
 def _has_arrived(offer: Offer) -> bool:

@@ -14,6 +14,7 @@ from layerswarm.engine.cpu.jit import routine
 from layerswarm.engine.cpu.maths import LOWEST, ONE, ZERO, emit_exp, emit_fold, emit_larger, sum_of, to_bf16
 from layerswarm.engine.cpu.memory import floats, int16s, int64s
 from layerswarm.engine.cpu.tiles import accumulate_tile
+from layerswarm.engine.cpu.widened import WIDENED_BYTES, WIDENING_ROWS, accumulate_widened, prefetch, widen_values
 from layerswarm.model.formats import PAGE_TOKENS
 
 QUERIES_PER_TASK = 48  # they share each page while it is in the first-level cache
@@ -21,7 +22,9 @@ _STATE_BYTES = 128  # of one query: 16 lanes of the softmax's denominator, then 
 
 
 def scratch_bytes(queries: int, head_dim: int) -> int:
-    return queries * (8 * (head_dim + 16) + _STATE_BYTES) + 6 * 4 * PAGE_TOKENS
+    return queries * (8 * (head_dim + 16) + _STATE_BYTES + 4 * PAGE_TOKENS) + max(
+        WIDENED_BYTES, 4 * PAGE_TOKENS * (head_dim + 16)
+    )
 
 
 @routine
@@ -76,6 +79,35 @@ def _weigh(scores: Value, first: Value, last: Value, state: Value, sums: Value, 
 
 
 @routine
+def _times_page(
+    rows: int,
+    x: int,
+    x_stride: int,
+    matrix: int,
+    depth: int,
+    width: int,
+    out: int,
+    out_stride: int,
+    ahead: int,
+    widened: int,
+    is_first: bool,
+) -> None:
+    """Add rows times a page's keys or values to `out` or, if first, to zero. Meanwhile prefetch at `ahead`."""
+    if rows >= WIDENING_ROWS:
+        widen_values(matrix, widened, depth * width)
+    share_bytes = 12 * depth * width // rows
+    for first in range(0, rows, 6):
+        tile, tile_x, tile_out = min(6, rows - first), x + first * x_stride, out + first * out_stride
+        if rows >= WIDENING_ROWS:
+            prefetch(ahead + first // 6 * share_bytes, share_bytes)
+            accumulate_widened(tile, tile_x, x_stride, widened, depth, width, tile_out, out_stride, int(is_first))
+        else:
+            for i in range(tile * width if is_first else 0):
+                floats(tile_out)[i] = ZERO
+            accumulate_tile(tile, tile_x, x_stride, matrix, depth, width, tile_out, out_stride, ahead)
+
+
+@routine
 def attend(step: Any, token: Any, first_row: int, rows: int, kv_head: int, scratch: int) -> None:
     """Attend for consecutive tokens of one stream, from `token` on, with all query heads of one KV head."""
     size, group = step.head_dim, step.heads // step.kv_heads
@@ -83,6 +115,7 @@ def attend(step: Any, token: Any, first_row: int, rows: int, kv_head: int, scrat
     stride, score_stride = 4 * padded, 4 * PAGE_TOKENS
     queries, sums, states = scratch, scratch + count * stride, scratch + 2 * count * stride
     scores = states + count * _STATE_BYTES
+    widened = scores + count * score_stride
     for query in range(count):
         head = kv_head * group + query % group
         x = floats(step.x + (first_row + query // group) * step.x_stride + 4 * head * size)
@@ -104,17 +137,12 @@ def attend(step: Any, token: Any, first_row: int, rows: int, kv_head: int, scrat
     for page in range(max(0, token.position - window + 1) // PAGE_TOKENS, last_page + 1):
         keys, next_keys = _keys(step, token, page, kv_head), _keys(step, token, min(page + 1, last_page), kv_head)
         values, filled = keys + 2 * padded * PAGE_TOKENS, min(PAGE_TOKENS, end - page * PAGE_TOKENS)
-        for first in range(0, count, 6):
-            tile = min(6, count - first)
-            for i in range(tile * PAGE_TOKENS):
-                floats(scores)[i] = ZERO
-            tile_queries, tile_sums = queries + first * stride, sums + first * stride
-            accumulate_tile(tile, tile_queries, stride, keys, size, PAGE_TOKENS, scores, score_stride, values)
-            for i in range(tile):
-                own = token.position + (first + i) // group - page * PAGE_TOKENS
-                state_at = states + (first + i) * _STATE_BYTES
-                _weigh(scores + i * score_stride, own - window + 1, own, state_at, tile_sums + i * stride, padded)
-            accumulate_tile(tile, scores, score_stride, values, filled, padded, tile_sums, stride, next_keys)
+        _times_page(count, queries, stride, keys, size, PAGE_TOKENS, scores, score_stride, values, widened, True)
+        for query in range(count):
+            own = token.position + query // group - page * PAGE_TOKENS
+            state_at, sum_at = states + query * _STATE_BYTES, sums + query * stride
+            _weigh(scores + query * score_stride, own - window + 1, own, state_at, sum_at, padded)
+        _times_page(count, scores, score_stride, values, filled, padded, sums, stride, next_keys, widened, False)
 
     for query in range(count):
         head = kv_head * group + query % group

@@ -42,12 +42,12 @@ def _task_count(step: Any, tokens: int, spans: int, threads: int) -> int:
 
 
 @routine
-def _multiply(step: Any, task: int, tokens: int, threads: int) -> None:
+def _multiply(step: Any, task: int, tokens: int, threads: int, scratch: int) -> None:
     shares, blocks = _column_shares(step, threads), (step.width + 63) // 64
     copy, first_row, rows = experts.expert_in_use(step, task // shares) if step.choices else (0, 0, tokens)
     share = task % shares
     if rows:
-        linear.multiply(step, copy, first_row, rows, blocks * share // shares, blocks * (share + 1) // shares)
+        linear.multiply(step, copy, first_row, rows, blocks * share // shares, blocks * (share + 1) // shares, scratch)
 
 
 @routine
@@ -82,7 +82,7 @@ def run_program(
         task = count_up(claimed)
         while task < tasks:
             if step.op == Op.MULTIPLY:
-                _multiply(step, task, count, threads)
+                _multiply(step, task, count, threads, scratch)
             elif step.op == Op.ATTEND:
                 first, rows = spans[task % len(spans), 0], spans[task % len(spans), 1]
                 attention.attend(step, tokens[first], first, rows, task // len(spans), scratch)

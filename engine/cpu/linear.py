@@ -10,7 +10,10 @@ from layerswarm.engine.cpu.maths import ZERO, emit_fold, emit_larger, emit_neare
 from layerswarm.engine.cpu.memory import floats
 from layerswarm.engine.cpu.shapes import TILE_PANELS, TILE_ROWS
 from layerswarm.engine.cpu.tiles import BF16, INT4, INT8, WEIGHT_BYTES, multiply_tile
+from layerswarm.engine.cpu.widened import WIDENED_BYTES, WIDENING_ROWS, accumulate_widened, prefetch, widen_panel
 
+_PANELS_TOGETHER = 16
+_IS_ONE_PANEL_WIDE = TILE_PANELS[BF16][2] == 1  # with AVX-512 a tile spans four panels, too many to widen at once
 _PREFETCH_BYTES = 512  # for a lone bf16 tile, whose next panels would not fit the first-level cache
 
 
@@ -64,15 +67,38 @@ def prepare(step: Any, row: int, scratch: int) -> None:
 
 
 @routine
-def multiply(step: Any, copy: int, first_row: int, rows: int, first_block: int, last_block: int) -> None:
-    """Compute some blocks of 64 outputs for some rows, with one expert's copy of the matrix."""
-    kind, slices, blocks = step.variant, (step.depth + 63) // 64, (step.width + 63) // 64
+def _multiply_widened(step: Any, matrix: int, first_row: int, rows: int, first: int, last: int, scratch: int) -> None:
+    """Take a few panels at a time through a stretch of the inputs, which then stays in the second-level cache."""
+    depth, tiles = (step.depth + 63) // 64 * 64, (rows + 5) // 6
+    fewest, fuller = rows // tiles, rows % tiles
+    stretch = WIDENED_BYTES // 64
+    share_bytes = (32 * stretch + tiles - 1) // tiles
+    for group in range(first, last, _PANELS_TOGETHER):
+        end = min(group + _PANELS_TOGETHER, last)
+        for k in range(0, depth, stretch):
+            count = min(stretch, depth - k)
+            for panel in range(group, end):
+                widen_panel(matrix + 32 * (panel * depth + k), scratch, count)
+                following = (panel + 1) * depth + k
+                if panel + 1 == end:
+                    following = group * depth + k + count if k + count < depth else end * depth
+                row = first_row
+                for tile in range(tiles):
+                    prefetch(matrix + 32 * following + tile * share_bytes, share_bytes)
+                    x, out = step.x + row * step.x_stride + 4 * k, step.out + row * step.out_stride + 64 * panel
+                    height = fewest + (tile < fuller)
+                    accumulate_widened(height, x, step.x_stride, scratch, count, 16, out, step.out_stride, int(k == 0))
+                    row += height
+
+
+@routine
+def _multiply_packed(step: Any, matrix: int, first_row: int, rows: int, first: int, last: int) -> None:
+    kind, slices = step.variant, (step.depth + 63) // 64
     panel_bytes = slices * WEIGHT_BYTES[kind]
-    matrix = step.weight + copy * blocks * 4 * panel_bytes
     tiles = (rows + TILE_ROWS[kind] - 1) // TILE_ROWS[kind]
     fewest, fuller = rows // tiles, rows % tiles
     across, pace = TILE_PANELS[kind][min(fewest, 3) - 1], (16 + tiles - 1) // tiles
-    for panel in range(4 * first_block, 4 * last_block, across):
+    for panel in range(first, last, across):
         weights, row = matrix + panel * panel_bytes, first_row
         for tile in range(tiles):
             # While these panels are in use, each tile prefetches its share of the next ones.
@@ -83,6 +109,19 @@ def multiply(step: Any, copy: int, first_row: int, rows: int, first_block: int, 
             x, out = step.x + row * step.x_stride, step.out + row * step.out_stride + 64 * panel
             multiply_tile(kind, count, x, step.x_stride, weights, slices, out, step.out_stride, ahead, pace)
             row += count
+
+
+@routine
+def multiply(
+    step: Any, copy: int, first_row: int, rows: int, first_block: int, last_block: int, scratch: int = 0
+) -> None:
+    """Compute some blocks of 64 outputs for some rows, with one expert's copy of the matrix."""
+    blocks = (step.width + 63) // 64
+    matrix = step.weight + copy * blocks * 4 * ((step.depth + 63) // 64) * WEIGHT_BYTES[step.variant]
+    if step.variant == BF16 and rows >= WIDENING_ROWS and scratch and _IS_ONE_PANEL_WIDE:
+        _multiply_widened(step, matrix, first_row, rows, 4 * first_block, 4 * last_block, scratch)
+    else:
+        _multiply_packed(step, matrix, first_row, rows, 4 * first_block, 4 * last_block)
     if step.bias:
         bias = floats(step.bias + 256 * (copy * blocks + first_block))
         for row in range(first_row, first_row + rows):

@@ -30,7 +30,9 @@ def doctor(*arguments):
     verdicts = {check: verdict for verdict, check in re.findall(r"(?m)^(\w+) +([a-z ]+):", result.stdout)}
     assert list(verdicts) == CHECKS, result.stderr
     assert (result.returncode != 0) == ("FAIL" in verdicts.values())
-    assert len(re.findall(r"(?m)^(?:FAIL|warn) .*\n      \S", result.stdout)) == len(re.findall("(?m)^FAIL|^warn", result.stdout))
+    assert len(re.findall(r"(?m)^(?:FAIL|warn) .*\n      \S", result.stdout)) == len(
+        re.findall("(?m)^FAIL|^warn", result.stdout)
+    )
     return [check for check, verdict in verdicts.items() if verdict == "FAIL"], result.stdout
 
 
@@ -38,7 +40,9 @@ def test_three_volunteers_that_fit_only_at_int4_cover_the_model_and_status_says_
     memory = f"{memory_for(tiny, home, (4, 6), 512, 'int4') / 1000 + 1:.0f}kB"
     assert "--join 127.0.0.1:" in local.start(None, volunteer=True, memory=memory).log
     assert status_of(local)["missing_memory_bytes"]["int4"] > 0
-    assert re.search(r"Memory missing.* \d+MB at bf16, \d+MB at int8, \d+MB at int4", doctor("--join", local.addresses[0])[1])
+    assert re.search(
+        r"Memory missing.* \d+MB at bf16, \d+MB at int8, \d+MB at int4", doctor("--join", local.addresses[0])[1]
+    )
     for node in [local.launch(None, volunteer=True, memory=memory) for _ in range(2)]:
         node.wait_until_ready()
     model = wait_until(lambda: not (found := status_of(local))["missing"] and found)

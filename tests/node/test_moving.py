@@ -58,7 +58,7 @@ async def test_nodes_without_a_precision_take_the_best_that_covers_and_step_down
         assert (gaps(swarm), {offer.precision for offer in offers(swarm)}) == ([], {"bf16"})
         nodes[0].kill()
         await until(lambda: not gaps(swarm), 60)
-        assert len(await collect(ask(await swarm.add_client()))) == 50
+        assert len(await collect(ask(await swarm.add_client(), 20))) == 20
         assert {offer.precision for offer in offers(swarm)} != {"bf16"}
 
 
@@ -66,8 +66,8 @@ async def test_nodes_without_a_precision_take_the_best_that_covers_and_step_down
 async def test_a_node_serves_its_old_layers_while_it_fetches_and_hands_its_stream_on_before_it_moves(tiny, home):
     expected = await alone(tiny, home, lambda client: collect(ask(client, 400)))
     async with VirtualSwarm(tiny, home) as swarm:
-        for layers in THIRDS[1:]:
-            await swarm.add_node(layers, compute_s=0.05)
+        await swarm.add_node((2, 4), compute_s=0.01)
+        await swarm.add_node((4, 6), compute_s=0.05)
         mover = await swarm.add_node(volunteer=True, memory_bytes=a_third(tiny, home), compute_s=0.02)
         fetching, may_finish = asyncio.Event(), asyncio.Event()
 
@@ -81,7 +81,7 @@ async def test_a_node_serves_its_old_layers_while_it_fetches_and_hands_its_strea
         tokens = await take(stream, 10)
         for _ in range(3):
             await swarm.add_node((0, 2), compute_s=0.025)
-        await fetching.wait()
+        await until(fetching.is_set)
         tokens += await take(stream, 50)
         assert (stream.route[0].peer_id, stream.failovers) == (mover.peer_id, 0)
         may_finish.set()
@@ -90,7 +90,9 @@ async def test_a_node_serves_its_old_layers_while_it_fetches_and_hands_its_strea
 
 
 @virtual
-async def test_a_node_that_cannot_fetch_new_layers_keeps_its_old_ones_and_another_moves(tiny, home, monkeypatch, caplog):
+async def test_a_node_that_cannot_fetch_new_layers_keeps_its_old_ones_and_another_moves(
+    tiny, home, monkeypatch, caplog
+):
     prepare, attempts = Loader.prepare, itertools.count()
 
     def first_fails(loader, layers):

@@ -2,7 +2,7 @@ import pytest
 
 from layerswarm.protocol.address import Address, Locality, locality_of
 from layerswarm.protocol.errors import LocalError
-from layerswarm.protocol.units import parse_range, parse_size
+from layerswarm.protocol.units import parse_range, parse_rate, parse_size
 
 
 @pytest.mark.parametrize("text", ["host.example:7447", "[::1]:80", f"{'a' * 64}@10.0.0.1:0"])
@@ -41,6 +41,25 @@ def test_sizes_parse_as_people_type_them(text, size):
 def test_an_unclear_size_is_refused_with_an_example(text):
     with pytest.raises(LocalError, match="8GB"):
         parse_size(text)
+
+
+def test_a_proxys_url_keeps_its_path_and_takes_no_query_or_parent_folder():
+    assert str(Address.parse("WSS://Example.org:443/My/node/")) == "wss://example.org/My/node"
+    assert Address.parse("ws://[::1]").port == 80
+    for text in ("wss://host/a?b", "wss://host/../a", "wss://user:word@host", "host:1/a"):
+        with pytest.raises(LocalError):
+            Address.parse(text)
+
+
+@pytest.mark.parametrize("text", ["20Mbit", "20 Mbps", "20mbit/s", "2.5MB/s", "2500 kB"])
+def test_rates_parse_as_people_type_them(text):
+    assert parse_rate(text) == 2.5e6
+
+
+@pytest.mark.parametrize("text", ["20", "20M", "20mb", "fast"])
+def test_a_rate_that_could_be_bits_or_bytes_is_refused_with_an_example(text):
+    with pytest.raises(LocalError, match="20Mbit"):
+        parse_rate(text)
 
 
 def test_ranges():

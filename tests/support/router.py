@@ -106,7 +106,9 @@ class Router(asyncio.DatagramProtocol):
 async def main(ip):
     search = socket.socket(type=socket.SOCK_DGRAM)
     search.bind(("", 1900))
-    search.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, b"".join(map(socket.inet_aton, ("239.255.255.250", ip))))
+    search.setsockopt(
+        socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, b"".join(map(socket.inet_aton, ("239.255.255.250", ip)))
+    )
     async with Router().running(ip, search) as router:
         router.on_change = lambda: print(router.table, flush=True)
         print("ready", flush=True)

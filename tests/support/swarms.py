@@ -23,7 +23,7 @@ def virtual(test):
     @functools.wraps(test)
     def run(*arguments, **fixtures):
         async def limited():
-            async with asyncio.timeout(100_000):
+            async with asyncio.timeout(15_000):
                 await test(*arguments, **fixtures)
 
         run_in_virtual_time(limited())
