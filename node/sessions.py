@@ -94,7 +94,8 @@ class Sessions:
         if seat.sender is not None:
             seat.sender.cancel()
         if plan.redial and seat.onward is not None and seat.onward is not seat.client:
-            seat.onward.close("stopped carrying steps")
+            for each in self._peers.links_to(seat.onward.peer_id):  # they all take the same path
+                each.close("stopped carrying steps")
         seat.client, seat.onward, seat.heard_at = link, None, self._now()
         seat.hop.open(plan)
         seat.skip_cached()
@@ -170,6 +171,8 @@ class Sessions:
         if (seat := self._current_seat(heartbeat)) is None or link is not seat.client:
             return Failed(heartbeat.key, heartbeat.epoch, "gone", "no longer holds the session")
         seat.is_paused = heartbeat.paused
+        if seat.onward is not None:
+            seat.onward.keep_alive()
         return self._progress(seat)
 
     def _progress(self, seat: Seat) -> Progress:

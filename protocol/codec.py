@@ -13,6 +13,7 @@ _TYPES = (
     *(m.Refusal, m.Find, m.Found, m.Store, m.Stored, m.Describe, m.Description),
     *(m.Open, m.Step, m.Resume, m.Holding, m.Heartbeat, m.Progress, m.Results, m.Failed, m.Close),
     *(m.Proof, m.DialBack, m.DialledBack, m.Reserve, m.Reserved, m.Bridge, m.Bridged, m.Piece, m.Credit),
+    m.KeepAlive,
 )
 _BY_NAME = {kind.__name__.lower(): kind for kind in _TYPES}
 

@@ -12,7 +12,7 @@ from layerswarm.protocol import codec
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import PeerError, SecretError, printable
 from layerswarm.protocol.identity import short
-from layerswarm.protocol.messages import DialledBack, Message, Piece, Refusal, Step
+from layerswarm.protocol.messages import DialledBack, KeepAlive, Message, Piece, Refusal, Step
 from layerswarm.protocol.network import Pipe
 
 if TYPE_CHECKING:
@@ -75,6 +75,11 @@ class Link:
         self._has_queued.set()
         if self._queued_bytes > MAX_QUEUED_BYTES:
             self.close("does not read what it is sent")
+
+    def keep_alive(self) -> None:
+        if self._loop.time() > self._used_at + IDLE_TIMEOUT_S / 3:
+            self._used_at = self._loop.time()
+            self.send(KeepAlive())
 
     async def wait_for_room(self) -> None:
         while self._queued_bytes > ROOMY_BYTES and self.failure is None:

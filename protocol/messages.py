@@ -43,6 +43,10 @@ class Refusal(Message, frozen=True):
     wants_secret: bool = False
 
 
+class KeepAlive(Message, frozen=True):
+    """Says that a quiet link is still needed."""
+
+
 class Proof(Message, frozen=True):
     """The first message of each side in a private swarm."""
 

@@ -94,6 +94,9 @@ class Peers:
         except LocalError:
             return Locality.FORBIDDEN
 
+    def links_to(self, peer_id: str) -> list[Link]:
+        return list(self._links.get(peer_id, ()))
+
     def open_link(self, peer_id: str) -> Link | None:
         """Return the newest link to a peer, and a direct one if there is one."""
         links = (link for link in reversed(self._links.get(peer_id, ())) if link.failure is None)

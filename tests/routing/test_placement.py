@@ -96,7 +96,7 @@ def test_a_move_for_speed_must_be_clear_and_pay_for_its_download():
     crowded = [fixed("x", (0, 15), 300), fixed("y", (15, 30), 100), node("a", 136, (0, 15))]
     assert decide("a", crowded) == (Share(15, 30, "bf16"), "gain")
     assert decide("a", crowded, fetch_layer_s=235) is None
-    assert decide("a", [fixed("x", (0, 15), 105), *crowded[1:]]) is None
+    assert decide("a", [fixed("x", (0, 15), 103), *crowded[1:]]) is None
     assert decide("a", [replace(crowded[0], is_settled=False), *crowded[1:]]) is None  # it would open a gap
 
 
