@@ -14,7 +14,7 @@ from benchmarks.report import HEADER, Row, plot_ratios
 
 RESULTS = Path(__file__).parent / "results"
 SUITES = ["speed-360M", "speed-1.7B", "streams", "failover", "memory", "quality", "accuracy", "download", "scale"]
-SUITES += ["organising", "crowd"]
+SUITES += ["organising", "crowd", "distance", "guessing-360M", "guessing-1.7B", "wire"]
 
 
 def main() -> None:

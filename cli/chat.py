@@ -35,13 +35,15 @@ def chat(
     top_p: Annotated[float | None, option("--top-p", "Sample among the likeliest tokens up to P.", "P")] = None,
     top_k: Annotated[int | None, option("--top-k", "Sample among the K likeliest tokens.", "K")] = None,
     seed: options.Seed = None,
-    wait: Annotated[float, option("--wait", "How long to wait for missing layers.", "SECONDS")] = 10,
-    min_precision: Annotated[options.PrecisionName | None, option("--min-precision", "Use no node below this.")] = None,
+    wait: options.Wait = 10,
+    min_precision: options.MinPrecision = None,
     show_route: Annotated[
         bool, option("--show-route", "After each answer, print its route and the time per hop.")
     ] = False,
     home: options.Home = None,
     secret_file: options.SecretFile = None,
+    draft: options.Draft = "ngram",
+    wire: options.Wire = options.WireName.bf16,
 ) -> None:
     """Ask the swarm. Every node on the route sees the prompt and the answer."""
     from layerswarm.client import Swarm
@@ -58,7 +60,15 @@ def chat(
     model = model or asyncio.run(_find_model(join or [], home, secret_file))
     lowest: Precision | None = min_precision.value if min_precision else None
     with Swarm(
-        model, join or [], secret_file=secret_file, wait=wait, min_precision=lowest, home=home, track=track
+        model,
+        join or [],
+        secret_file=secret_file,
+        wait=wait,
+        min_precision=lowest,
+        draft=options.read_draft(draft),
+        wire=wire.value,
+        home=home,
+        track=track,
     ) as swarm:
         conversation = _Conversation(swarm, system, chosen, show_route)
         if prompt is not None:
@@ -100,10 +110,11 @@ class _Conversation:
         if self._show_route:
             rate = (len(times) - 2) / max(times[-1] - times[1], 1e-9)
             log.info(
-                "%s; first token after %.2f s, then %.1f a second.",
+                "%s; first token after %.2f s, then %.1f a second; %d of %d guesses accepted.",
                 format_hop_times(stream.hop_times),
                 times[1] - times[0],
                 rate,
+                *(stream.guesses_accepted, stream.guesses_sent),
             )
 
     def hold_at_terminal(self) -> None:

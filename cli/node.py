@@ -66,6 +66,9 @@ def node(
     relay_limit: Annotated[
         str, option("--relay-limit", "The most to relay for other nodes; 0 is none.", "RATE")
     ] = "20Mbit",
+    uplink: Annotated[
+        str | None, option("--uplink", "How fast this machine can send (default: measured).", "RATE")
+    ] = None,
 ) -> None:
     """Serve layers of a model to the swarm. Without a model, only help peers to find and reach each other."""
     from layerswarm.node.addresses import is_wildcard
@@ -92,6 +95,7 @@ def node(
             context=context,
             threads=threads or options.default_threads(),
             idle_timeout_s=idle_timeout,
+            uplink_bytes_per_s=None if uplink is None else min(parse_rate(uplink), 1e12),
         )
     if (listening := Address.parse(listen)).scheme:
         raise LocalError("--listen takes HOST:PORT. Give the reverse proxy's URL to --announce.")

@@ -19,6 +19,11 @@ class PrecisionName(StrEnum):
     float32 = "float32"
 
 
+class WireName(StrEnum):
+    bf16 = "bf16"
+    int8 = "int8"
+
+
 Join = Annotated[
     list[str] | None,
     option("--join", "Any node of the swarm (default: look on this network). May be repeated.", "HOST:PORT"),
@@ -27,6 +32,10 @@ Home = Annotated[Path | None, option("--home", "The folder for identities and do
 Cache = Annotated[Path | None, option("--cache", "The folder for downloaded layers, if not in --home.", "DIR")]
 SecretFile = Annotated[Path | None, option("--secret-file", "A private swarm's key, from `layerswarm secret`.", "FILE")]
 Announce = Annotated[str | None, option("--announce", "The address that others dial, or a wss:// URL.", "HOST:PORT")]
+Draft = Annotated[str, option("--draft", "What guesses tokens ahead: ngram, none, or a small model.", "MODEL")]
+Wire = Annotated[WireName, option("--wire", "int8 halves what hops send, and changes results a little.")]
+Wait = Annotated[float, option("--wait", "How long to wait for missing layers.", "SECONDS")]
+MinPrecision = Annotated[PrecisionName | None, option("--min-precision", "Use no node below this.")]
 Json = Annotated[bool, option("--json", "Print one JSON object.")]
 Precision = Annotated[PrecisionName, option("--precision", "How weights are held. Lower is smaller and faster.")]
 Threads = Annotated[
@@ -34,6 +43,11 @@ Threads = Annotated[
 ]
 Temperature = Annotated[float, option("--temperature", "0 always takes the likeliest token.", "T")]
 Seed = Annotated[int | None, option("--seed", "The same seed gives the same answer.", "N")]
+
+
+def read_draft(draft: str) -> str | None:
+    named = draft.strip().lower()
+    return None if named in ("none", "off", "") else "ngram" if named == "ngram" else draft
 
 
 def default_threads() -> int:

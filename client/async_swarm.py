@@ -3,20 +3,27 @@
 import asyncio
 import math
 import os
+import threading
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, Unpack
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
+from msgspec.structs import replace
 
 from layerswarm.client.connection import Connection, Join, client_host, read_join
 from layerswarm.client.directory import Directory
-from layerswarm.client.epoch import Request
+from layerswarm.client.drafters import Drafter, NgramDrafter
 from layerswarm.client.errors import ContextLengthError
+from layerswarm.client.grammar import Grammars
 from layerswarm.client.options import Options, check_number, read_activations, read_ids, read_options
 from layerswarm.client.planner import PRECISIONS, Wish
+from layerswarm.client.request import Request
 from layerswarm.client.session import Session, Switchboard
-from layerswarm.client.stream import AsyncStream, Generation
+from layerswarm.client.speculation import Odds, Speculation
+from layerswarm.client.stream import AsyncStream, Generation, Token
 from layerswarm.client.warmth import Warm, Warmth
 from layerswarm.client.watch import Timing
 from layerswarm.model.cache import resolve_cache
@@ -27,12 +34,15 @@ from layerswarm.model.spec import ModelSpec
 from layerswarm.model.template import Messages
 from layerswarm.model.tokenizer import Tokenizer
 from layerswarm.protocol.errors import LocalError, SwarmError
-from layerswarm.protocol.host import Host
-from layerswarm.protocol.messages import Precision
+from layerswarm.protocol.host import Compute, Host
+from layerswarm.protocol.messages import MAX_TOP_LOGPROBS, Precision, Sampling, Wire
 from layerswarm.protocol.secret import read_secret
 from layerswarm.protocol.tasks import Tasks
 from layerswarm.protocol.tensors import Floats
 from layerswarm.protocol.units import Range, check_range
+
+if TYPE_CHECKING:
+    from layerswarm.client.draft_model import DraftModel
 
 Prompt = str | Sequence[int]
 
@@ -42,6 +52,9 @@ class _Started:
     spec: ModelSpec
     tokenizer: Tokenizer
     switchboard: Switchboard
+    grammars: Grammars
+    compute: Compute
+    draft_model: "DraftModel | None"
 
 
 class AsyncSwarm:
@@ -50,6 +63,8 @@ class AsyncSwarm:
     `model` is a Hugging Face name or a folder, which needs no weights. `join` holds addresses of the swarm's nodes;
     without any, it looks on the local network. `secret_file` is a private swarm's key.
     `wait` is how many seconds a stream waits for missing layers. Nodes below `min_precision` are never used.
+    `draft` guesses tokens ahead, which changes only the speed: "ngram", a small model's name or folder, or None.
+    `wire="int8"` halves what hops send each other, and changes results a little.
     """
 
     def __init__(
@@ -60,6 +75,8 @@ class AsyncSwarm:
         secret_file: str | os.PathLike[str] | None = None,
         wait: float = 10,
         min_precision: Precision | None = None,
+        draft: str | os.PathLike[str] | None = "ngram",
+        wire: Wire = "bf16",
         home: str | os.PathLike[str] | None = None,
         cache: str | os.PathLike[str] | None = None,
         timing: Timing = Timing(),
@@ -70,6 +87,12 @@ class AsyncSwarm:
             raise LocalError(f"model must be a hub name or a folder, not {type(model).__name__}.")
         if min_precision not in (None, *PRECISIONS):
             raise LocalError(f"min_precision must be one of {', '.join(PRECISIONS)}, not {min_precision!r}.")
+        if wire not in ("bf16", "int8"):
+            raise LocalError(f"wire must be bf16 or int8, not {wire!r}.")
+        if not isinstance(draft, str | os.PathLike | None):
+            raise LocalError(f'draft must be "ngram", a model or None, not {type(draft).__name__}.')
+        self._draft, self._wire = draft, wire
+        self._odds = defaultdict[bool, Odds](Odds)  # for greedy streams, and for the others
         self._model, self._join, self._home, self._cache, self._host = model, join, home, cache, host
         self._wait_s: float = check_number("wait", wait, 0, math.inf)
         self._min_precision, self._timing, self._track = min_precision, timing, track
@@ -82,16 +105,41 @@ class AsyncSwarm:
         if self._started is not None:
             return self
         addresses, host = read_join(self._join), self._host or client_host(self._home)
-        connection = Connection(host, addresses, self._secret)
+        connection, stop = Connection(host, addresses, self._secret), threading.Event()
         try:
             checkpoint, tokenizer, weights = await host.compute(self._read_model)
             await connection.join()
+            draft_model = (
+                await host.compute(partial(self._load_draft, tokenizer, stop)) if self._has_draft_model else None
+            )
         except BaseException:
+            stop.set()
             await connection.close()
             raise
         directory = Directory(connection, checkpoint.source.name, checkpoint.config_key, weights)
-        self._started = _Started(checkpoint.spec, tokenizer, Switchboard(connection, directory, self._timing))
+        board, grammars = Switchboard(connection, directory, self._timing), Grammars(checkpoint, tokenizer.end_ids)
+        self._started = _Started(checkpoint.spec, tokenizer, board, grammars, host.compute, draft_model)
         return self
+
+    @property
+    def _has_draft_model(self) -> bool:
+        return self._draft not in (None, "ngram")
+
+    def _load_draft(self, tokenizer: Tokenizer, stop: threading.Event) -> "DraftModel":
+        try:
+            from layerswarm.client.draft_model import DraftModel
+        except ModuleNotFoundError:
+            raise LocalError(
+                'A draft model needs the [node] extra. In layerswarm\'s folder: pip install ".[node]"'
+            ) from None
+        return DraftModel(self._draft or "", tokenizer, resolve_cache(self._cache, self._home), self._track, stop)
+
+    def _new_drafter(self, sampling: Sampling) -> Drafter:
+        if (model := self._ready.draft_model) is None:
+            return NgramDrafter()
+        from layerswarm.client.draft_model import ModelDrafter
+
+        return ModelDrafter(model, replace(sampling, top_logprobs=0), self._ready.compute)
 
     def _read_model(self) -> tuple[Checkpoint, Tokenizer, str | None]:
         checkpoint = open_checkpoint(self._model, resolve_cache(self._cache, self._home))
@@ -107,6 +155,8 @@ class AsyncSwarm:
             await self._tasks.close()
             await started.switchboard.directory.close()
             await started.switchboard.connection.close()
+            if started.draft_model is not None:
+                started.draft_model.close()
 
     async def __aenter__(self) -> Self:
         return await self.start()
@@ -128,15 +178,31 @@ class AsyncSwarm:
     def tokenizer(self) -> Tokenizer:
         return self._ready.tokenizer
 
+    @property
+    def grammars(self) -> Grammars:
+        return self._ready.grammars
+
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
         """Continue text or token ids."""
-        ids, board = self._ids(prompt), self._ready.switchboard
+        ids, board = self.encode(prompt), self._ready.switchboard
         sampling, ending = read_options(options, board.connection.rng)
+        if sampling.logit_bias:
+            read_ids([sampling.logit_bias[-1][0]], self.spec)
+        if sampling.has_penalties:
+            sampling = replace(sampling, prompt_tokens=len(ids))
+        matcher = self.grammars.matcher(options.get("json_schema"), options.get("grammar"))
+        if matcher is not None and ending.ignore_eos:
+            raise LocalError("ignore_eos cannot go with a grammar, whose answer ends with an end token.")
         now = asyncio.get_running_loop().time
         expected = min(self.spec.context, len(ids) + (ending.max_tokens or self.spec.context))
         request = Request("generate", self.spec, ids, sampling, delivered=len(ids) - 1)
+        if matcher is not None:
+            request.mask = matcher.mask
+        elif self._draft is not None:
+            odds = self._odds[sampling.temperature == 0]
+            request.speculation = Speculation(self._new_drafter(sampling), odds, ids, self.spec.vocab_size)
         session = self._session(request, (0, self.spec.layer_count), expected, self._warmth.find(ids, now()))
-        generation = Generation(session, self.tokenizer, ending)
+        generation = Generation(session, self.tokenizer, ending, matcher)
         task = self._tasks.spawn(generation.run())
         task.add_done_callback(lambda _: self._warmth.remember(ids, session.route, now()))
         return AsyncStream(generation, task)
@@ -150,14 +216,29 @@ class AsyncSwarm:
         **options: Unpack[Options],
     ) -> AsyncStream:
         """Answer a conversation, through the model's chat template."""
+        return self.generate(self.encode_chat(messages, tools, template_variables), **options)
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Return the prompt that `chat` would send. Any thread may call this, and `encode`."""
         text = self.tokenizer.template.render(messages, tools, template_variables)
-        return self.generate(self._encode(text, add_special_tokens=False), **options)
+        return read_ids(self._encode(text, add_special_tokens=False), self.spec)
 
     async def score(self, prompt: Prompt) -> list[float]:
         """Return the log-probability of each token after the first."""
-        request = Request("score", self.spec, self._ids(prompt))
+        return [token.logprob for token in await self.score_tokens(prompt)]
+
+    async def score_tokens(self, prompt: Prompt, top_logprobs: int = 0) -> list[Token]:
+        """Return each token after the first, without its text, and with the likeliest alternatives if asked."""
+        count = check_number("top_logprobs", top_logprobs, 0, MAX_TOP_LOGPROBS, whole=True)
+        request = Request("score", self.spec, self.encode(prompt), Sampling(top_logprobs=count))
         await self._complete(request, (0, self.spec.layer_count))
-        return request.logprobs[:-1]
+        results = zip(request.ids[1:], request.logprobs, request.tops, strict=False)
+        return [Token(token, "", logprob, top) for token, logprob, top in results]
 
     async def forward(self, x: Any, layers: Range | None = None) -> Floats:
         """Return the activations [tokens, hidden] after `layers`, for token ids (from layer 0) or activations."""
@@ -169,7 +250,7 @@ class AsyncSwarm:
         )
         check_range((start, stop), self.spec.layer_count)
         inputs = read_activations(x, self.spec) if start else None
-        request = Request("forward", self.spec, self._ids(x) if inputs is None else [0] * len(inputs), inputs=inputs)
+        request = Request("forward", self.spec, self.encode(x) if inputs is None else [0] * len(inputs), inputs=inputs)
         await self._complete(request, (start, stop))
         return np.concatenate(request.outputs)
 
@@ -180,11 +261,22 @@ class AsyncSwarm:
             )
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
 
-    def _ids(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt) -> list[int]:
+        """Return the ids that `generate` would send."""
         return read_ids(self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt, self.spec)
 
     def _session(self, request: Request, layers: Range, expected_tokens: int, warm: Warm | None = None) -> Session:
-        wish = Wish(layers, expected_tokens, self._wait_s, self._min_precision, warm)
+        request.wire, is_narrow, is_masked = self._wire, self._wire == "int8", request.mask is not None
+        wish = Wish(
+            layers,
+            expected_tokens,
+            self._wait_s,
+            self._min_precision,
+            warm,
+            ring=self._timing.ring and request.goal == "generate" and not is_masked,
+            row_bytes=self.spec.hidden_size * (1 if is_narrow else 2),
+            revision=max(request.sampling.revision, is_narrow, is_masked),
+        )
         return Session(self._ready.switchboard, request, wish)
 
     async def _complete(self, request: Request, layers: Range) -> None:

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from layerswarm.client.connection import Connection
 from layerswarm.protocol.errors import LocalError, PeerError, printable
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 FRESH_S = 5.0  # an older view is still used, and renewed in the background
 STALE_S = 60.0  # an older view is renewed first
 AVOID_S = 30.0
+SLOW_S = 300.0  # for this long, a node that was left for its slowness counts as that slow
 MAX_PROBES = 256
 
 
@@ -40,6 +43,9 @@ class Directory:
     def __init__(self, connection: Connection, name: str, config_key: str, weights: str | None) -> None:
         self.name, self.config_key, self.weights = name, config_key, weights
         self.problems: dict[str, tuple[Offer, str]] = {}  # why nodes that are on offer cannot be used
+        self.own_streams = Counter[str]()  # by node
+        self.rng = connection.rng
+        self._slow: dict[str, tuple[float, float]] = {}  # by how much, and until when
         self._connection = connection
         self._live: dict[str, Server] = {}
         self._avoided: dict[str | tuple[str, str], float] = {}  # peers and pairs of peers, until when
@@ -53,7 +59,15 @@ class Directory:
     def servers(self) -> list[Server]:
         if self.weights is None:
             self.weights = choose_weights({peer: each.offer for peer, each in self._live.items()}, self.name)
-        return [server for server in self._live.values() if server.offer.fingerprint.weights == self.weights]
+        self._slow = {peer: entry for peer, entry in self._slow.items() if entry[1] > self._now()}
+        return [
+            replace(server, streams=server.streams + self.own_streams[peer], slowness=self._slow.get(peer, (1.0,))[0])
+            for peer, server in self._live.items()
+            if server.offer.fingerprint.weights == self.weights
+        ]
+
+    def note_slowness(self, peer_id: str, slowness: float) -> None:
+        self._slow[peer_id] = slowness, self._now() + SLOW_S
 
     def avoid(self, peer_id: str) -> None:
         """Do not use a node until it answers again, and for a while only if there is no other."""
@@ -110,6 +124,7 @@ class Directory:
         self._refreshed_at = self._now()
 
     async def _probe(self, peer_id: str, stored: Offer) -> bool:
+        own_before = self.own_streams[peer_id]
         try:
             description, round_trip_s = await self._connection.describe(Contact(peer_id, stored.addresses))
         except PeerError as error:
@@ -130,7 +145,8 @@ class Directory:
             self.problems[peer_id] = offer, f"is {offer.state}"
         else:
             self.problems.pop(peer_id, None)
-            self._live[peer_id] = Server(peer_id, offer, round_trip_s)
+            others = max(0, description.sessions - max(own_before, self.own_streams[peer_id]))
+            self._live[peer_id] = Server(peer_id, offer, round_trip_s, others)
         return True
 
     async def close(self) -> None:

@@ -4,7 +4,7 @@ import math
 import numbers
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -13,7 +13,7 @@ import numpy as np
 from layerswarm.client.errors import ContextLengthError
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.errors import LocalError, printable
-from layerswarm.protocol.messages import Sampling
+from layerswarm.protocol.messages import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS, Sampling
 from layerswarm.protocol.tensors import Floats
 
 DEFAULT_TEMPERATURE = 0.7
@@ -29,6 +29,13 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    top_logprobs: int | None
+    json_schema: Mapping[str, Any] | None  # the answer is JSON that fits it
+    grammar: str | None  # the answer fits this grammar, in llguidance's dialect of Lark
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,11 @@ def read_options(options: Options, rng: random.Random) -> tuple[Sampling, Ending
         top_k=min(number("top_k", 0, 0, math.inf, whole=True), 2**31 - 1),
         top_p=max(number("top_p", 1.0, 0, 1), 1e-30),
         seed=number("seed", rng.getrandbits(63), -math.inf, math.inf, whole=True) % 2**63,
+        min_p=number("min_p", 0.0, 0, 1),
+        presence_penalty=number("presence_penalty", 0.0, -2, 2),
+        frequency_penalty=number("frequency_penalty", 0.0, -2, 2),
+        logit_bias=_read_bias(options.get("logit_bias")),
+        top_logprobs=number("top_logprobs", 0, 0, MAX_TOP_LOGPROBS, whole=True),
     )
     stop = options.get("stop")
     stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple) else (stop,)
@@ -68,6 +80,16 @@ def read_options(options: Options, rng: random.Random) -> tuple[Sampling, Ending
     if len(texts) < len(stops) or len(stops) > MAX_STOPS:
         raise LocalError(f"stop must be up to {MAX_STOPS} strings, each of 1 to {MAX_STOP_LENGTH} characters.")
     return sampling, Ending(number("max_tokens", None, 1, math.inf, whole=True), texts, bool(options.get("ignore_eos")))
+
+
+def _read_bias(bias: Any) -> tuple[tuple[int, float], ...]:
+    if bias is None:
+        return ()
+    if not isinstance(bias, Mapping) or len(bias) > MAX_BIASED_TOKENS:
+        raise LocalError(f"logit_bias must map up to {MAX_BIASED_TOKENS} token ids to numbers, such as {{42: -100}}.")
+    tokens = [check_number("A token id in logit_bias", token, 0, 2**31 - 1, whole=True) for token in bias]
+    amounts = [check_number("A value in logit_bias", amount, -100, 100) for amount in bias.values()]
+    return tuple(sorted(zip(tokens, amounts, strict=True)))
 
 
 def check_length(tokens: int, spec: ModelSpec) -> None:

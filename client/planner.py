@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import get_args
 
@@ -15,12 +15,14 @@ from layerswarm.protocol.errors import SwarmError
 from layerswarm.protocol.identity import short
 from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.units import Range, format_ranges
-from layerswarm.routing.cost import Server
+from layerswarm.routing.cost import TYPICAL_ANSWER_TOKENS, Need, Server
 from layerswarm.routing.coverage import missing_ranges
-from layerswarm.routing.route import Hop, Route, answer_s, choose_route
+from layerswarm.routing.route import Hop, Route, answer_s, choose_route, offered_compute_s
 
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 1.0
+SPREAD = 0.08  # each stream sees each node as up to this much slower, so that clients do not all choose alike
+_CLEARLY = 0.8
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Wish:
     wait_s: float
     min_precision: Precision | None
     warm: Warm | None = None
+    ring: bool = False
+    row_bytes: int = 0
+    revision: int = 0  # that the nodes need
 
 
 class Planner:
@@ -101,6 +106,7 @@ class Planner:
             for server in self._directory.servers()
             if server.peer_id not in self._banned
             and server.offer.context >= tokens
+            and server.offer.revision >= self._wish.revision
             and PRECISIONS.index(server.offer.precision) >= lowest
         ]
 
@@ -110,19 +116,47 @@ class Planner:
     def find_without(self, route: Route, peer_id: str, tokens: int) -> Route | None:
         return self._choose(route, tokens, cautious=True, without=peer_id)
 
+    def is_worth_leaving(self, route: Route, index: int, token_s: float, tokens: int) -> bool:
+        """Say whether to leave a hop that takes `token_s`, although others would have to compute its cache anew."""
+        hop, wish = route[index], self._wish
+        if (other := self.find_without(route, hop.peer_id, tokens)) is None:
+            return False
+        slowness = token_s / offered_compute_s((hop,))
+        as_it_is = (
+            *route[:index],
+            replace(hop, server=replace(hop.server, streams=0, slowness=slowness)),
+            *route[index + 1 :],
+        )
+        cost = partial(answer_s, tokens=wish.expected_tokens - tokens, warm=route, cached=tokens, ring=wish.ring)
+        if is_worth := cost(other) < _CLEARLY * cost(as_it_is):
+            self._directory.note_slowness(hop.peer_id, slowness)
+        return is_worth
+
     def _choose(self, before: Route, tokens: int, *, cautious: bool, without: str = "") -> Route | None:
         wish, (peers, pairs) = self._wish, self._directory.avoided() if cautious else (set(), set())
         left_out, kept = peers | self._full | {without}, {hop.peer_id for hop in before}
-        usable = [server for server in self._allowed(tokens) if server.peer_id not in left_out]
+        familiar = kept | {hop.peer_id for hop in (wish.warm.route if wish.warm else ())}
+        usable = [
+            replace(
+                server,
+                slowness=server.slowness
+                * (1 + SPREAD * self._directory.rng.random() * (server.peer_id not in familiar)),
+            )
+            for server in self._allowed(tokens)
+            if server.peer_id not in left_out
+        ]
+        answer_tokens = max(1, min(wish.expected_tokens - tokens, TYPICAL_ANSWER_TOKENS))
+        need = Need(tokens, answer_tokens, wish.row_bytes, wish.ring)
         roomy = [s for s in usable if s.offer.context >= wish.expected_tokens or s.peer_id in kept]
 
         def choose(earlier: Route) -> Route | None:
-            return choose_route(roomy, wish.layers, earlier, pairs) or choose_route(usable, wish.layers, earlier, pairs)
+            among = partial(choose_route, layers=wish.layers, before=earlier, broken_pairs=pairs, need=need)
+            return among(roomy) or among(usable)
 
         route = choose(before)
         if before or route is None or wish.warm is None:
             return route
-        cost = partial(answer_s, warm=wish.warm.route, cached=wish.warm.tokens, tokens=wish.expected_tokens - tokens)
+        cost = partial(answer_s, warm=wish.warm.route, cached=wish.warm.tokens, tokens=answer_tokens, ring=wish.ring)
         return min(choose(wish.warm.route) or route, route, key=cost)
 
     def _gaps(self, servers: Iterable[Server]) -> list[Range]:
@@ -155,6 +189,8 @@ class Planner:
         for server in (each for each in self._directory.servers() if each.peer_id not in allowed):
             offer = server.offer
             why = f"holds only {offer.context} tokens" if offer.context < tokens else f"runs at {offer.precision}"
+            if offer.revision < self._wish.revision:
+                why = "runs an earlier release, which lacks an option of this request"
             known[server.peer_id] = (offer.start, offer.stop), why
         known |= {peer: (hop.layers, why) for peer, (hop, why) in self._troubles.items()}
         return {peer: why for peer, ((a, b), why) in known.items() if any(a < y and x < b for x, y in missing)}

@@ -3,21 +3,26 @@
 import asyncio
 import itertools
 import logging
+from collections import Counter
 from functools import partial
 
 from layerswarm.client.connection import Connection
 from layerswarm.client.directory import Directory
-from layerswarm.client.epoch import Epoch, Request
+from layerswarm.client.epoch import Epoch
 from layerswarm.client.planner import Planner, Wish
+from layerswarm.client.request import Request
 from layerswarm.client.watch import Failure, Timing
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.link import Link
-from layerswarm.routing.route import Hop, HopTime, Route, hop_times
+from layerswarm.routing.route import Hop, HopTime, Route, hop_times, offered_compute_s
 
 log = logging.getLogger(__name__)
 
 _SPARES_AGE_S = 15.0  # a running stream keeps its view of the spares at least this fresh
 _SPARES_AGE_WHILE_DRAINING_S = 1.0
+SLOW_FACTOR, SLOW_BEATS = 3.0, 6  # a hop that is this many times as slow as it offered, for this long, may be left
+_SLOW_AT_LEAST_S = 0.02
+_CONTEXT_DOUBLES_TIME = 4096  # tokens; an offer's speed is that at the start of a stream
 
 
 class Switchboard:
@@ -50,6 +55,8 @@ class Session:
         self._id = switchboard.connection.rng.randbytes(16)
         self._planner = Planner(switchboard.directory, wish)
         self._opened: dict[tuple[str, m.HopKey], Link] = {}
+        self._slow_beats = Counter[Hop]()
+        self._counted: set[str] = set()  # the nodes on which the directory counts this stream
         self._token_s: dict[Hop, float] = {}  # as each hop last reported it
         self._now = asyncio.get_running_loop().time
 
@@ -69,6 +76,7 @@ class Session:
         try:
             self.route, redial = await planner.find((), len(request.ids), self._close_hops), None
             for number in itertools.count():
+                self._count_on({hop.peer_id for hop in self.route})
                 epoch = Epoch(board.connection.peers, request, self.route, self._id, number, board.timing)
                 board.epochs[self._id], delivered = epoch, request.delivered
                 age_s = self._now() - began if planner.is_running else 0.0
@@ -86,10 +94,17 @@ class Session:
                 redial = failure.hop if failure.kind == "link" and self.route == epoch.route else None
         finally:
             board.epochs.pop(self._id, None)
+            self._count_on(set())
             self._close_hops()
 
+    def _count_on(self, peer_ids: set[str]) -> None:
+        directory = self._switchboard.directory
+        directory.own_streams += Counter(peer_ids)
+        directory.own_streams -= Counter(self._counted)
+        self._counted = peer_ids
+
     def _reconsider(self, epoch: Epoch) -> Failure | None:
-        """Leave a node that is draining, as soon as there is another."""
+        """Leave a node that is draining as soon as there is another, and a slow one if there is a better."""
         reports = [(index, report) for index, report in enumerate(epoch.reports) if report is not None]
         self._token_s = {epoch.route[index]: report.token_s for index, report in reports}
         draining = [index for index, report in reports if report.is_draining]
@@ -97,6 +112,17 @@ class Session:
         for index in draining:
             if self._planner.find_without(epoch.route, epoch.route[index].peer_id, len(self.request.ids)):
                 return Failure("left", index, "is draining")
+        for index, report in reports:
+            hop, tokens = epoch.route[index], len(self.request.ids)
+            fair_s = offered_compute_s((hop,)) * (1 + tokens / _CONTEXT_DOUBLES_TIME)
+            is_slow = report.token_s > SLOW_FACTOR * fair_s + _SLOW_AT_LEAST_S
+            self._slow_beats[hop] = self._slow_beats[hop] + 1 if is_slow else 0
+            if self._slow_beats[hop] >= SLOW_BEATS:
+                self._slow_beats[hop] = 0
+                if self._planner.is_worth_leaving(epoch.route, index, report.token_s, tokens):
+                    return Failure(
+                        "left", index, f"takes {1000 * report.token_s:.0f} ms a token, far more than it offered"
+                    )
         return None
 
     async def _recover(self, failure: Failure) -> None:
@@ -122,4 +148,4 @@ class Session:
         kept = {(hop.peer_id, hop.layers) for hop in keep}
         for peer_id, key in list(self._opened):
             if (peer_id, (key.start, key.stop)) not in kept:
-                self._opened.pop((peer_id, key)).send(m.Close(key, 0))
+                self._opened.pop((peer_id, key)).send(m.Close(key, 0, min(len(self.request.ids), m.MAX_CONTEXT)))

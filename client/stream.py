@@ -7,10 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from layerswarm.client.grammar import Matcher
 from layerswarm.client.options import Ending
 from layerswarm.client.session import Session
 from layerswarm.model.tokenizer import StopStrings, Tokenizer
-from layerswarm.protocol.errors import SwarmError
+from layerswarm.protocol.errors import LocalError, SwarmError
 from layerswarm.routing.route import Hop, HopTime
 
 FinishReason = Literal["stop", "length", "closed"]
@@ -23,12 +24,13 @@ class Token:
     id: int
     text: str  # empty while held back
     logprob: float  # under the model's own distribution
+    top: tuple[tuple[int, float], ...] = ()  # the `top_logprobs` likeliest tokens here, with theirs
 
 
 class Generation:
     """Turns a session's tokens into text, and decides when the answer ends."""
 
-    def __init__(self, session: Session, tokenizer: Tokenizer, ending: Ending) -> None:
+    def __init__(self, session: Session, tokenizer: Tokenizer, ending: Ending, matcher: Matcher | None = None) -> None:
         self.session = session
         self.prompt_tokens = len(session.request.ids)
         self.unread: deque[Token] = deque()
@@ -38,7 +40,11 @@ class Generation:
         self._ending = ending
         self._end_ids = frozenset() if ending.ignore_eos else tokenizer.end_ids
         self._decoder, self._stops = tokenizer.decoder(session.request.ids), StopStrings(ending.stops)
+        self._matcher = matcher
         session.request.on_token = self._take
+        session.request.wanted = self.prompt_tokens + READ_AHEAD
+        if ending.max_tokens is not None:
+            session.request.longest = self.prompt_tokens + ending.max_tokens - 1
 
     async def run(self) -> None:
         try:
@@ -49,22 +55,29 @@ class Generation:
     def _take(self, token: int, logprob: float) -> None:
         held, ended = len(self.session.request.ids), token in self._end_ids
         last = ended or held - self.prompt_tokens == self._ending.max_tokens or not self.session.can_hold(held)
+        if self._matcher is not None and not last and (problem := self._matcher.take(token)):
+            self.error, self.session.request.is_finished = LocalError(problem), True
         text = "" if ended else self._decoder.step(token)
         text = self._stops.feed(text + self._decoder.release() if last else text)
         if last or self._stops.matched:
             text += self._stops.release()
             self.finish_reason = "stop" if ended or self._stops.matched else "length"
             self.session.request.is_finished = True
-        self.unread.append(Token(token, text, logprob))
-        self.go_on()  # first, so that the nodes work while the reader wakes
+        self.unread.append(Token(token, text, logprob, self.session.request.tops.pop()))
+        self._note_reading()
         self.has_news.set()
 
-    def go_on(self) -> None:
+    def _note_reading(self) -> None:
+        request = self.session.request
+        request.wanted = len(request.ids) - len(self.unread) + READ_AHEAD
         if self.finish_reason is None and len(self.unread) <= READ_AHEAD:
-            self.session.request.is_wanted.set()
-            self.session.carry_tokens()
+            request.is_wanted.set()
         else:
-            self.session.request.is_wanted.clear()
+            request.is_wanted.clear()
+
+    def go_on(self) -> None:
+        self._note_reading()
+        self.session.carry_tokens()
 
 
 class AsyncStream:
@@ -97,6 +110,14 @@ class AsyncStream:
     def hop_times(self) -> list[HopTime]:
         """Where a token's time goes, for each hop of `route`."""
         return self._generation.session.hop_times()
+
+    @property
+    def guesses_sent(self) -> int:
+        return speculation.sent if (speculation := self._generation.session.request.speculation) else 0
+
+    @property
+    def guesses_accepted(self) -> int:
+        return speculation.accepted if (speculation := self._generation.session.request.speculation) else 0
 
     @property
     def seed(self) -> int:

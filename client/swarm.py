@@ -17,7 +17,7 @@ from layerswarm.model.spec import ModelSpec
 from layerswarm.model.template import Messages
 from layerswarm.model.tokenizer import Tokenizer
 from layerswarm.protocol.errors import LocalError
-from layerswarm.protocol.messages import Precision
+from layerswarm.protocol.messages import Precision, Wire
 from layerswarm.protocol.tensors import Floats
 from layerswarm.protocol.units import Range
 from layerswarm.routing.route import Hop, HopTime
@@ -86,6 +86,14 @@ class Stream:
         return self._stream.hop_times
 
     @property
+    def guesses_sent(self) -> int:
+        return self._stream.guesses_sent
+
+    @property
+    def guesses_accepted(self) -> int:
+        return self._stream.guesses_accepted
+
+    @property
     def seed(self) -> int:
         return self._stream.seed
 
@@ -126,6 +134,8 @@ class Swarm:
         secret_file: str | os.PathLike[str] | None = None,
         wait: float = 10,
         min_precision: Precision | None = None,
+        draft: str | os.PathLike[str] | None = "ngram",
+        wire: Wire = "bf16",
         home: str | os.PathLike[str] | None = None,
         cache: str | os.PathLike[str] | None = None,
         timing: Timing = Timing(),
@@ -137,6 +147,8 @@ class Swarm:
             secret_file=secret_file,
             wait=wait,
             min_precision=min_precision,
+            draft=draft,
+            wire=wire,
             home=home,
             cache=cache,
             timing=timing,
@@ -180,6 +192,9 @@ class Swarm:
 
     def score(self, prompt: Prompt) -> list[float]:
         return self._thread.call(lambda: self._swarm.score(prompt))
+
+    def score_tokens(self, prompt: Prompt, top_logprobs: int = 0) -> list[Token]:
+        return self._thread.call(lambda: self._swarm.score_tokens(prompt, top_logprobs))
 
     def forward(self, x: Any, layers: Range | None = None) -> Floats:
         return self._thread.call(lambda: self._swarm.forward(x, layers))

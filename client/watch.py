@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from layerswarm.protocol.messages import Progress
+from layerswarm.protocol.errors import printable
+from layerswarm.protocol.messages import Failed, Progress
 
 _DIAL_ROUND_TRIPS = 6  # a hop may have to dial its successor and ask what it holds
 
@@ -15,6 +16,7 @@ class Timing:
     step_timeout_s: float = 3.0  # for a silent node, and for a link that carries nothing
     stall_timeout_s: float = 20.0  # for a node that holds input and completes no pass
     queue_timeout_s: float = 180.0  # for a node or link that serves others but never this stream
+    ring: bool = True  # False takes every token through the client
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,20 @@ class Failure:
     kind: Literal["lost", "wrong", "link", "full", "gone", "left"]
     hop: int
     reason: str
+
+
+def blame(failed: Failed, hop: int, hop_count: int) -> Failure:
+    reason = printable(failed.reason)
+    match failed.fault:
+        case "input" if hop:
+            return Failure("wrong", hop - 1, reason)
+        case "link" if hop < hop_count - 1:
+            return Failure("link", hop, reason)
+        case "full" | "gone":
+            return Failure(failed.fault, hop, reason)
+        case "refused":  # our view of its offer may be out of date
+            return Failure("lost", hop, reason)
+    return Failure("wrong", hop, reason)
 
 
 class _Stall:
@@ -85,12 +101,15 @@ class Watch:
             return None  # an old report could put a frozen node's fault on its link
         failures, queue_s = [], timing.queue_timeout_s
         for hop, report in enumerate(reports):
-            due = (reports[hop - 1].computed if hop else sent) > report.received
+            # What lies beyond `sent` may be a wrong guess, which a hop drops and nobody answers.
+            due = (min(reports[hop - 1].computed, sent) if hop else sent) > report.received
             if self._stuck(("link", hop), due, (report.arrivals, self._link_timeout_s), (report.received, queue_s)):
                 failures.append(Failure("link" if hop else "lost", max(0, hop - 1), "did not get what was sent"))
             due = report.received > report.computed
             if self._stuck(("node", hop), due, (report.passes, timing.stall_timeout_s), (report.computed, queue_s)):
                 failures.append(Failure("lost", hop, "stopped computing"))
-        if self._stuck(("results", 0), reports[-1].computed > delivered, (delivered, timing.stall_timeout_s)):
+        if self._stuck(
+            ("results", 0), min(reports[-1].computed, sent) > delivered, (delivered, timing.stall_timeout_s)
+        ):
             failures.append(Failure("lost", len(reports) - 1, "kept its results"))
         return failures[0] if failures else None

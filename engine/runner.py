@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
@@ -12,9 +12,10 @@ from layerswarm.engine.cpu.backend import CpuBackend
 from layerswarm.engine.cpu.program import MAX_ROWS
 from layerswarm.engine.cpu.sampling import Sampler
 from layerswarm.engine.kv import Extension, KvCache
+from layerswarm.engine.steering import likeliest, steer
 from layerswarm.engine.weights import Weights
 from layerswarm.model.formats import kv_token_bytes
-from layerswarm.protocol.messages import Sampling
+from layerswarm.protocol.messages import Sampling, Top
 from layerswarm.protocol.tensors import Floats
 from layerswarm.protocol.units import Range
 
@@ -46,6 +47,8 @@ class Job:
     predict: int = 0  # for this many final tokens, give the token that follows and its log-probability
     sampling: Sampling = Sampling()
     targets: Sequence[int] | None = None  # those following tokens, if they are given and not sampled
+    earlier: Sequence[int] = ()  # for penalties: the answer's ids before `position`
+    mask: bytes | None = None  # the tokens that may be sampled, a bit for each
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Outcome:
     hidden: Floats
     ids: list[int]
     logprobs: list[float]
+    tops: list[Top] = field(default_factory=list)
 
 
 class Engine:
@@ -103,11 +107,15 @@ class Engine:
             all_logits = self._backend.run_head(np.stack([outcome.hidden[row] for _, outcome, row in some]))
             for (job, outcome, row), logits in zip(some, all_logits, strict=True):
                 if job.targets is None:
-                    token = self._sampler.sample(logits, job.sampling, job.position + row + 1)
+                    answer = [*job.earlier, *job.ids[max(0, job.sampling.prompt_tokens - job.position) : row + 1]]
+                    steered = steer(logits, job.sampling, answer, job.mask)
+                    token = self._sampler.sample(steered, job.sampling, job.position + row + 1)
                 else:
                     token = job.targets[len(outcome.ids)]
                 outcome.ids.append(token)
                 outcome.logprobs.append(self._sampler.logprob(logits, token))
+                if count := job.sampling.top_logprobs:
+                    outcome.tops.append(tuple((t, self._sampler.logprob(logits, t)) for t in likeliest(logits, count)))
 
     def close(self) -> None:
         self._backend.close()

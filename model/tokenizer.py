@@ -39,6 +39,9 @@ class Tokenizer:
         except (TypeError, UnicodeError):
             raise LocalError("The prompt is not valid Unicode text.") from None
 
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
     def decoder(self, prompt: Sequence[int]) -> "Decoder":
         return Decoder(self._tokenizer, prompt)
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from layerswarm.protocol.messages import Open, Results
+from layerswarm.protocol.messages import Open, Results, Top
 from layerswarm.protocol.prefix import agreement
 
 
@@ -19,6 +19,8 @@ class Work:
     rows: list[bytes]
     predict: int  # how many of the final positions need the token that follows
     targets: list[int] | None  # those tokens, when scoring
+    earlier: Sequence[int] = ()  # the answer before `position`, if there are penalties
+    mask: bytes | None = None
 
 
 class Hop:
@@ -35,10 +37,13 @@ class Hop:
         self.plan = plan
         self._truth = list(plan.ids)  # and, on a last hop, its own samples
         self._answered = plan.delivered
+        self._handed = len(plan.ids)  # to the first hop, as far as the ring is concerned
+        self.budget = plan.budget
+        self.mask: tuple[int, bytes] | None = None  # and the position that it is for
         self.sent: int | None = plan.delivered if plan.successor is None else None if plan.epoch else 0
-        self._drop_from(agreement(self.ids, plan.ids))
+        self.drop_from(agreement(self.ids, plan.ids))
         if self.predicts and self.computed > plan.delivered:  # results were lost on their way to the client
-            self._drop_from(plan.delivered)
+            self.drop_from(plan.delivered)
         if plan.key.start == 0:
             self.receive(0, plan.ids, [b""] * len(plan.ids))
 
@@ -49,6 +54,14 @@ class Hop:
     @property
     def computed(self) -> int:
         return len(self.outputs)
+
+    @property
+    def waiting(self) -> int:
+        """How many positions can be computed now."""
+        if not self.plan.is_masked or not self.predicts:
+            return self.received - self.computed
+        has_mask = self.mask is not None and self.mask[0] == self._answered + 1
+        return max(0, min(self.received, self._answered + has_mask) - self.computed)
 
     @property
     def predicts(self) -> bool:
@@ -65,9 +78,12 @@ class Hop:
         facts = self.plan.ids[position : position + len(ids)]
         if tuple(ids[: len(facts)]) != facts:
             raise ContradictionError
+        samples = self._truth[position : position + len(ids)]
+        if (right := agreement(samples, ids)) < len(samples):  # a guess that this hop already knows to be wrong
+            ids, rows = ids[:right], rows[:right]
         if (held := agreement(self.ids[position : position + len(ids)], ids)) == len(ids):
             return
-        self._drop_from(position + held)
+        self.drop_from(position + held)
         digest = self.digests[-1] if self.digests else b""
         for token, row in zip(ids[held:], rows[held:], strict=True):
             digest = hashlib.sha256(digest + token.to_bytes(4, "little") + row).digest()
@@ -75,7 +91,12 @@ class Hop:
         self.ids += ids[held:]
         self._inputs += rows[held:]
 
-    def _drop_from(self, position: int) -> None:
+    def extends(self, position: int, guesses: Sequence[int]) -> bool:
+        """Say whether guesses go on from exactly what is held. If not, the ring has overtaken them."""
+        held = self.ids[position : position + len(guesses)]
+        return position <= self.received and held == list(guesses[: len(held)])
+
+    def drop_from(self, position: int) -> None:
         if position >= self.received:
             return
         del self._inputs[max(0, position - self.computed) :]
@@ -95,32 +116,42 @@ class Hop:
         del self._inputs[: len(outputs)]
 
     def take_work(self, limit: int) -> Work:
-        position, end = self.computed, min(self.received, self.computed + limit)
+        position, end = self.computed, self.computed + min(self.waiting, limit)
         predict = max(0, end - max(position, self._answered)) if self.predicts else 0
         following = self.plan.ids[end - predict + 1 : end + 1]
         # Nothing follows the last position; the client discards its score.
         targets = [*following, *[0] * (predict - len(following))] if self.plan.goal == "score" else None
         self._valid_until = end
-        return Work(position, self.ids[position:end], self._inputs[: end - position], predict, targets)
+        sampling, mask = self.plan.sampling, self.mask[1] if self.mask and self.plan.is_masked else None
+        earlier = self.ids[sampling.prompt_tokens : position] if predict and sampling.has_penalties else ()
+        return Work(position, self.ids[position:end], self._inputs[: end - position], predict, targets, earlier, mask)
 
     def finish_work(
-        self, work: Work, rows: Sequence[bytes], ids: Sequence[int], logprobs: Sequence[float]
+        self, work: Work, rows: Sequence[bytes], ids: Sequence[int], logprobs: Sequence[float], tops: Sequence[Top] = ()
     ) -> Results | None:
         """Keep what was not dropped meanwhile, and return the results that are now due to the client."""
         valid, self._valid_until = max(0, (self._valid_until or 0) - work.position), None
         self.skip(rows[:valid])
         first_predicted, first_due = work.position + len(work.ids) - work.predict, self._answered
         while ids and first_predicted <= self._answered < min(self.computed, first_predicted + len(ids)):
-            if self.plan.goal == "generate":
-                given = len(self.plan.ids)
-                if self.ids[given : self._answered + 1] != self._truth[given:]:
-                    break  # this position follows a token that we did not sample
-                self._truth.append(ids[self._answered - first_predicted])
+            token = ids[self._answered - first_predicted]
             self._answered += 1
+            if self.plan.goal == "generate":
+                self._truth.append(token)
+                if self.ids[self._answered : self._answered + 1] != [token]:  # a wrong guess, and all built on it
+                    self.drop_from(self._answered)
         if self._answered == first_due:
             return None
         due = slice(first_due - first_predicted, self._answered - first_predicted)
-        return Results(self.plan.key, self.plan.epoch, first_due, tuple(ids[due]), tuple(logprobs[due]))
+        return Results(
+            self.plan.key, self.plan.epoch, first_due, tuple(ids[due]), tuple(logprobs[due]), tuple(tops[due])
+        )
+
+    def take_for_ring(self, limit: int) -> tuple[int, tuple[int, ...]] | None:
+        """Return the position and ids of the samples that the first hop should get next."""
+        position, ids = self._handed, tuple(self._truth[self._handed : min(self.budget, self._handed + limit)])
+        self._handed += len(ids)
+        return (position, ids) if ids else None
 
     def take_output(self, limit: int) -> tuple[int, list[int], list[bytes]] | None:
         """Return the position, ids and rows that the successor, or the client, should get next."""

@@ -1,7 +1,7 @@
 """The sessions that a node holds, and the room that they take."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from layerswarm.engine.kv import KvCache
@@ -32,6 +32,9 @@ class Seat:
     is_paused: bool = False  # its client says that nobody is reading
     cached: tuple[Sequence[bytes], Sequence[bytes]] | None = None  # digests and outputs from the prefix cache
     onward: Link | None = None
+    ring_link: Link | None = None  # of a last hop
+    ringed: int = 0  # of a first hop: how far the ring has brought the stream
+    on_sampled: Callable[["Seat"], None] = lambda _: None
     sender: asyncio.Task[None] | None = None
     has_output: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -70,6 +73,9 @@ class Seats:
     def get(self, key: HopKey) -> Seat | None:
         return self._seats.get(key)
 
+    def busy_streams(self) -> int:
+        return len({seat.hop.plan.key.session for seat in self._seats.values() if not seat.is_paused})
+
     def _size(self, key: HopKey, tokens: int) -> int:
         return session_bytes(self._engine.spec, (key.start, key.stop), self._engine.precision, tokens)
 
@@ -89,6 +95,9 @@ class Seats:
             seat.skip_cached()
         self.trim()
         return seat
+
+    def has_room(self, seat: Seat, tokens: int) -> bool:
+        return self.used_bytes - seat.size_bytes + self._size(seat.hop.plan.key, tokens) <= self.capacity_bytes
 
     def grow(self, seat: Seat, tokens: int) -> bool:
         """Take room for a longer stream. If there is none, the seat is given up and its client told."""

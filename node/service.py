@@ -23,7 +23,7 @@ from layerswarm.node.station import Station
 from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.host import Compute
 from layerswarm.protocol.link import Link
-from layerswarm.protocol.messages import Description, Failed, Offer, Open, Share
+from layerswarm.protocol.messages import REVISION, Description, Failed, Offer, Open, Share
 from layerswarm.protocol.peers import Peers
 from layerswarm.protocol.units import Range, format_ranges, format_size
 
@@ -76,6 +76,7 @@ class Service:
             context=budget.context,
             footprints=sizing.footprints,
             placing=placing,
+            revision=REVISION,
         )
 
     async def plan(self) -> Offer:
@@ -169,7 +170,7 @@ class Service:
         await station.worker.measure()
         layers, layer_s = engine.layers, station.worker.layer_s
         self._update(start=layers[0], stop=layers[1], precision=engine.precision, context=budget.context)
-        self._update(state="serving", backend=engine.backend_name, layer_s=layer_s)
+        self._update(state="serving", backend=engine.backend_name, layer_s=layer_s, head_s=station.worker.head_s)
         station.open(self._peers, self.current_offer(), self._serving.idle_timeout_s, tasks)
         self.on_change()
 
@@ -200,7 +201,10 @@ class Service:
         seats, tokens = self._station.seats, self._tokens_before + self._station.worker.tokens_computed
         nearest = sorted(self._peers.round_trips_s().items(), key=lambda item: item[1])[:_ROUND_TRIPS_OFFERED]
         free_bytes = seats.capacity_bytes - seats.used_bytes
-        offer = replace(self.current_offer(), free_cache_bytes=free_bytes, round_trips_s=dict(nearest))
+        uplink = int(self._serving.uplink_bytes_per_s or self._peers.uplink_bytes_per_s())
+        offer = replace(
+            self.current_offer(), free_cache_bytes=free_bytes, round_trips_s=dict(nearest), uplink_bytes_per_s=uplink
+        )
         return Description(offer, self._station.stream_count, seats.used_bytes, seats.prefixes.size_bytes, tokens)
 
     def close(self) -> None:

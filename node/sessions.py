@@ -9,16 +9,20 @@ from layerswarm.engine.runner import Engine
 from layerswarm.model.formats import dtype_for
 from layerswarm.node.early import EarlyMessages
 from layerswarm.node.hop import ContradictionError
+from layerswarm.node.ring import Ring
 from layerswarm.node.seats import Seat, Seats
 from layerswarm.node.worker import Worker
 from layerswarm.protocol.errors import PeerError
 from layerswarm.protocol.link import Link
 from layerswarm.protocol.messages import (
+    MAX_CONTEXT,
+    Budget,
     Close,
     Failed,
     Heartbeat,
     Holding,
     HopMessage,
+    Mask,
     Offer,
     Open,
     Progress,
@@ -27,7 +31,16 @@ from layerswarm.protocol.messages import (
 )
 from layerswarm.protocol.peers import Peers
 from layerswarm.protocol.tasks import Tasks
-from layerswarm.protocol.tensors import VALUE_BYTES, join_rows, pack, read_activations, split_rows, tokens_per_step
+from layerswarm.protocol.tensors import (
+    VALUE_BYTES,
+    join_rows,
+    pack,
+    pack_int8,
+    read_activations,
+    split_rows,
+    tokens_per_step,
+    unpack,
+)
 from layerswarm.protocol.units import format_ranges
 
 _SWEEP_S = 1.0
@@ -62,6 +75,7 @@ class Sessions:
         self._early = EarlyMessages()
         self._arrivals = Counter[str]()  # steps, by sender
         self._is_draining = False
+        self._ring = Ring(peers, self._take_own_step)
         self._tasks = Tasks()
         self._now = asyncio.get_running_loop().time
         peers.handle(Open, self._open)
@@ -69,6 +83,8 @@ class Sessions:
         peers.handle(Resume, self._from_predecessor)
         peers.handle(Holding, self._resume_sending)
         peers.handle(Heartbeat, self._answer_heartbeat)
+        peers.handle(Budget, self._steer)
+        peers.handle(Mask, self._steer)
         peers.handle(Close, self._close)
         peers.on_link_closed(self._link_closed)
 
@@ -84,6 +100,8 @@ class Sessions:
             return None
         if not seat.hop.predicts:
             seat.sender = self._tasks.spawn(self._send_outputs(seat))
+        elif plan.ring is not None:
+            seat.sender, seat.on_sampled = self._tasks.spawn(self._ring.keep_link(seat, plan.ring)), self._ring.hand_on
         for sender, message in self._early.take(plan.key):
             if (reply := self._from_predecessor(sender, message)) is not None:
                 sender.send(reply)
@@ -97,6 +115,7 @@ class Sessions:
             for each in self._peers.links_to(seat.onward.peer_id):  # they all take the same path
                 each.close("stopped carrying steps")
         seat.client, seat.onward, seat.heard_at = link, None, self._now()
+        seat.ring_link, seat.ringed = None, 0
         seat.hop.open(plan)
         seat.skip_cached()
         return self._seats.grow(seat, len(plan.ids))
@@ -106,18 +125,40 @@ class Sessions:
         if (seat := self._seats.get(message.key)) is None or message.epoch > seat.hop.plan.epoch:
             self._early.hold(link, message, self._now())
             return None
-        if message.epoch < seat.hop.plan.epoch or link.peer_id != seat.hop.plan.predecessor:
-            return None
-        if isinstance(message, Resume):
+        if isinstance(message, Step):
+            self._take_step(seat, message, link.peer_id)
+        elif (message.epoch, link.peer_id) == (seat.hop.plan.epoch, seat.hop.plan.predecessor):
             return Holding(message.asker, message.epoch, seat.hop.received)
-        try:
-            self._take_step(seat, message)
-        except PeerError as error:
-            self._seats.evict(seat, "input", str(error))
         # A client's heartbeats can be stuck behind the activations that it uploads.
-        return self._progress(seat) if link is seat.client and message.activations else None
+        return (
+            self._progress(seat) if link is seat.client and isinstance(message, Step) and message.activations else None
+        )
 
-    def _take_step(self, seat: Seat, step: Step) -> None:
+    def _take_own_step(self, step: Step) -> None:
+        if (seat := self._seats.get(step.key)) is not None:
+            self._take_step(seat, step, self._peers.peer_id)
+
+    def _take_step(self, seat: Seat, step: Step, sender: str) -> None:
+        hop, facts = seat.hop, max(0, len(step.ids) - step.guesses)
+        if step.epoch != hop.plan.epoch or sender not in (hop.plan.predecessor, hop.plan.ring_from):
+            return
+        if sender != hop.plan.predecessor:
+            seat.ringed = min(step.position + facts, MAX_CONTEXT)
+        try:
+            if facts == len(step.ids) or step.key.start:
+                self._apply(seat, step)
+                return
+            if facts:
+                self._apply(seat, replace(step, ids=step.ids[:facts]))
+            hint = replace(step, position=step.position + facts, ids=step.ids[facts:])
+            fits = seat in self._seats and self._seats.has_room(seat, step.position + len(step.ids))
+            if fits and hop.extends(hint.position, hint.ids):
+                self._apply(seat, hint)
+        except PeerError as error:
+            if sender == hop.plan.predecessor:  # the client carries what a bad ring does not
+                self._seats.evict(seat, "input", str(error))
+
+    def _apply(self, seat: Seat, step: Step) -> None:
         end = step.position + len(step.ids)
         if end > self._offer.context or max(step.ids) >= self._spec.vocab_size:
             raise PeerError("sent a token outside the vocabulary or past the context")
@@ -154,7 +195,10 @@ class Sessions:
                     await seat.has_output.wait()
                 else:
                     position, ids, rows = output
-                    link.send(Step(key, plan.epoch, position, tuple(ids), join_rows(rows, self._dtype)))
+                    tensor = join_rows(rows, self._dtype)
+                    if plan.wire == "int8" and plan.successor is not None:
+                        tensor = pack_int8(unpack(tensor))
+                    link.send(Step(key, plan.epoch, position, tuple(ids), tensor))
         except PeerError as error:
             seat.report("link", str(error))
 
@@ -166,6 +210,16 @@ class Sessions:
         if (seat := self._current_seat(holding)) is not None and link is seat.onward and seat.hop.sent is None:
             seat.hop.sent = holding.count
             seat.has_output.set()
+
+    def _steer(self, link: Link, message: Budget | Mask) -> None:
+        if (seat := self._current_seat(message)) is None or link is not seat.client:
+            return
+        if isinstance(message, Mask):
+            seat.hop.mask = message.position, message.allowed
+            self._worker.wake()
+        else:
+            seat.hop.budget = message.length
+            self._ring.hand_on(seat)
 
     def _answer_heartbeat(self, link: Link, heartbeat: Heartbeat) -> Progress | Failed:
         if (seat := self._current_seat(heartbeat)) is None or link is not seat.client:
@@ -181,7 +235,15 @@ class Sessions:
         if inbound is not None and inbound.circuit is not None:  # through a capped relay, one step can take long
             arrivals += inbound.circuit.pieces_received
         counts = hop.received, hop.computed, self._worker.passes, arrivals
-        return Progress(plan.key, plan.epoch, *counts, min(seat.token_s, 3600), self._is_draining)
+        return Progress(
+            plan.key,
+            plan.epoch,
+            *counts,
+            min(seat.token_s, 3600),
+            self._is_draining,
+            seat.ringed,
+            self._seats.busy_streams(),
+        )
 
     def drain(self) -> None:
         self._is_draining = True
@@ -195,6 +257,7 @@ class Sessions:
 
     def _close(self, link: Link, close: Close) -> None:
         if (seat := self._seats.get(close.key)) is not None and link.peer_id == close.key.client:
+            seat.hop.drop_from(close.length)
             self._seats.free(seat)
 
     def _link_closed(self, link: Link) -> None:

@@ -24,6 +24,7 @@ class Serving:
     context: int | None = None
     threads: int = 1
     idle_timeout_s: float = 30.0  # after which a silent client's session is dropped
+    uplink_bytes_per_s: float | None = None  # None offers what has been measured
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Worker:
     def __init__(self, engine: Engine, seats: Seats, compute: Compute) -> None:
         self.passes = self.tokens_computed = 0
         self.layer_s = 0.0  # one layer, one token
+        self.head_s = 0.0
         self._engine, self._seats, self._compute = engine, seats, compute
         self._now = asyncio.get_running_loop().time
         self._has_work = asyncio.Event()
@@ -41,15 +42,17 @@ class Worker:
     async def measure(self) -> None:
         engine, (start, stop) = self._engine, self._engine.layers
 
-        async def time_pass(tokens: int) -> float:
+        async def time_pass(tokens: int, predict: int = 0) -> float:
             hidden = np.ones((tokens, engine.spec.hidden_size), np.float32)
-            job, began = Job(cache, 0, [0] * tokens, hidden), self._now()
+            job, began = Job(cache, 0, [0] * tokens, hidden, predict), self._now()
             await self._compute(partial(engine.run, [job]))
             return (self._now() - began) / (stop - start)
 
         cache = engine.new_cache(engine.layers)
         await time_pass(1)
         self.layer_s = sorted([await time_pass(1) for _ in range(3)])[1]
+        if stop == engine.spec.layer_count:
+            self.head_s = max(0.0, min([await time_pass(1, 1) for _ in range(2)]) - self.layer_s) * (stop - start)
         self._effort_s = max(1e-9, await time_pass(MIN_PROMPT_TOKENS) / MIN_PROMPT_TOKENS)
 
     def _effort(self, seat: Seat) -> float:
@@ -59,7 +62,7 @@ class Worker:
     def _demands(self) -> tuple[list[Seat], list[Demand]]:
         def demand(seat: Seat) -> Demand:
             hop, token_s = seat.hop, self._effort(seat) * self._effort_s
-            return Demand(hop.received - hop.computed, hop.is_decoding, hop.plan.hop_count, seat.served_at, token_s)
+            return Demand(hop.waiting, hop.is_decoding, hop.plan.hop_count, seat.served_at, token_s)
 
         seats = list(self._seats)
         return seats, [demand(seat) for seat in seats]
@@ -67,7 +70,7 @@ class Worker:
     async def run_forever(self) -> None:
         while True:
             self._has_work.clear()
-            if not any(seat.hop.received > seat.hop.computed for seat in self._seats):
+            if not any(seat.hop.waiting for seat in self._seats):
                 await self._has_work.wait()
                 continue
             await self._gather()
@@ -107,7 +110,17 @@ class Worker:
     def _job(self, seat: Seat, work: Work) -> Job:
         plan, engine = seat.hop.plan, self._engine
         hidden = unpack(join_rows(work.rows, dtype_for(engine.precision))) if plan.key.start else None
-        return Job(seat.cache, work.position, work.ids, hidden, work.predict, plan.sampling, work.targets)
+        return Job(
+            seat.cache,
+            work.position,
+            work.ids,
+            hidden,
+            work.predict,
+            plan.sampling,
+            work.targets,
+            work.earlier,
+            work.mask,
+        )
 
     def _finish(self, seat: Seat, work: Work, outcome: Outcome) -> None:
         if not np.isfinite(outcome.hidden).all() or not all(map(math.isfinite, outcome.logprobs)):
@@ -118,7 +131,8 @@ class Worker:
             spent_s, seat.due_since = seat.served_at - seat.due_since, seat.served_at
             seat.token_s = 0.8 * seat.token_s + 0.2 * spent_s if seat.token_s else spent_s
         rows = split_rows(pack(outcome.hidden, dtype_for(self._engine.precision)))
-        if (results := seat.hop.finish_work(work, rows, outcome.ids, outcome.logprobs)) is not None:
+        if (results := seat.hop.finish_work(work, rows, outcome.ids, outcome.logprobs, outcome.tops)) is not None:
             seat.client.send(results)
+            seat.on_sampled(seat)
         if not seat.hop.predicts:
             seat.has_output.set()

@@ -27,6 +27,7 @@ REQUEST_TIMEOUT_S = 5.0
 ROOMY_BYTES = 512 << 10  # senders of activations wait while more than this is queued
 MAX_QUEUED_BYTES = 32 << 20
 _BUNDLE_BYTES = 64 << 10  # small messages leave in one write, so that a batch of steps arrives as one
+_BACKLOG_S = 2.0
 _BULK_BYTES = 16 << 10
 _BULK_LINGERS_S = 60.0  # in the buffers of a thin uplink or a capped relay
 
@@ -38,6 +39,7 @@ class Link:
         self.peer_id = pipe.peer_id
         self.failure: str | None = None  # why the link closed
         self.round_trip_s: float | None = None
+        self.bytes_per_s = 0.0  # when it last had a long backlog
         self.dialled: Address | None = None  # if we made the link, and directly
         self.circuit: Circuit | None = None  # if it leads through a relay
         self._pipe, self._handle = pipe, handle
@@ -181,6 +183,7 @@ class Link:
     async def _write(self) -> None:
         while True:
             await self._has_queued.wait()
+            began, backlog_bytes = self._loop.time(), 0
             while self._urgent or self._steps:
                 payloads, size_bytes = [], 0
                 while size_bytes < _BUNDLE_BYTES and (queue := self._urgent or self._steps):
@@ -190,6 +193,9 @@ class Link:
                 self._queued_bytes -= size_bytes
                 self._used_at = self._loop.time()
                 self._has_room.set()
+                backlog_bytes += size_bytes
+                if backlog_bytes > ROOMY_BYTES and self._used_at > began + _BACKLOG_S:
+                    self.bytes_per_s = backlog_bytes / (self._used_at - began)
             self._has_queued.clear()
 
     async def _watch_idleness(self) -> None:

@@ -5,12 +5,18 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 PROTOCOL_VERSION = 1
+REVISION = (
+    1  # what nodes can do within that version; 1 adds the ring, the int8 wire, masks and further sampling options
+)
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_CONTEXT = 1 << 19  # the ids of a whole stream must fit in one message
 MAX_LAYERS = 1024
 MAX_STEP_TOKENS = 256
 RECORDS_PER_REPLY = 128
 MAX_PIECE_BYTES = 16 << 10
+MAX_TOP_LOGPROBS = 20
+MAX_BIASED_TOKENS = 1024
+WIRE_GROUP = 32  # on the int8 wire, so many values share a scale
 
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]  # a SHA-256: peer ids, DHT keys and fingerprints
 Text = Annotated[str, Meta(max_length=512)]
@@ -23,6 +29,8 @@ Seconds = Annotated[float, Meta(ge=0, le=3600)]
 Addresses = Annotated[tuple[Text, ...], Meta(max_length=8)]
 Precision = Literal["int4", "int8", "bf16", "float32"]  # lowest first
 Dtype = Literal["bf16", "float32"]
+Wire = Literal["bf16", "int8"]  # "bf16" is exact: it stands for float32 between float32 nodes
+Top = Annotated[tuple[tuple[TokenId, float], ...], Meta(max_length=MAX_TOP_LOGPROBS)]  # with log-probabilities
 Goal = Literal["generate", "score", "forward"]
 Fault = Literal["refused", "full", "link", "input", "compute", "gone"]
 
@@ -184,6 +192,9 @@ class Offer(Message, frozen=True):
     relay_round_trip_s: Seconds = 0.0  # above zero if the node is reached through a relay
     footprints: dict[Precision, Footprint] = {}
     placing: Placing | None = None
+    revision: Count = 0
+    head_s: Seconds = 0.0  # measured time of the head for one token, on a node with the last layer
+    uplink_bytes_per_s: Count = 0  # 0 is unknown
 
     def __post_init__(self) -> None:
         if not self.start < self.stop <= self.layer_count or (
@@ -229,6 +240,23 @@ class Sampling(Message, frozen=True):
     top_k: TokenId = 0  # 0 keeps every token
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     seed: Count = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    prompt_tokens: Position = 0  # penalties count only the ids after these
+    logit_bias: Annotated[
+        tuple[tuple[TokenId, Annotated[float, Meta(ge=-100, le=100)]], ...], Meta(max_length=MAX_BIASED_TOKENS)
+    ] = ()
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty)
+
+    @property
+    def revision(self) -> int:
+        """The lowest that a node needs for these options."""
+        return int(bool(self.min_p or self.has_penalties or self.logit_bias or self.top_logprobs))
 
 
 class Successor(Message, frozen=True):
@@ -249,15 +277,22 @@ class Open(HopMessage, frozen=True):
     sampling: Sampling = Sampling()
     age_s: Annotated[float, Meta(ge=0, le=1e9)] = 0.0  # of a stream that has given tokens; older ones get room first
     redial: bool = False  # the link that led to the successor in the last epoch has failed
+    ring: Successor | None = None  # for the last hop: the first, which gets each token too
+    ring_from: Digest | None = None  # for the first hop: the last
+    budget: Position = 0  # the ring may make the stream this long
+    wire: Wire = "bf16"
+    is_masked: bool = False  # the last hop samples each token only once it has that position's `Mask`
 
 
 class Tensor(Message, frozen=True):
-    dtype: Dtype
+    dtype: Literal["bf16", "float32", "int8"]
     shape: tuple[Position, Count]  # tokens, hidden size
-    values: bytes  # little-endian, row by row
+    values: bytes  # little-endian, row by row; at int8 all values, and then all groups' scales as bf16
 
     def __post_init__(self) -> None:
-        if len(self.values) != self.shape[0] * self.shape[1] * (2 if self.dtype == "bf16" else 4):
+        rows, width = self.shape
+        row_bytes = {"bf16": 2 * width, "float32": 4 * width, "int8": width + 2 * -(-width // WIRE_GROUP)}
+        if len(self.values) != rows * row_bytes[self.dtype]:
             raise ValueError("the tensor's shape disagrees with its bytes")
 
 
@@ -265,6 +300,16 @@ class Step(HopMessage, frozen=True):
     position: Position
     ids: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_STEP_TOKENS)]
     activations: Tensor | None = None  # absent on the way into layer 0
+    guesses: Count = 0  # from the client: so many final ids are taken only if they extend what the hop holds
+
+
+class Budget(HopMessage, frozen=True):
+    length: Position
+
+
+class Mask(HopMessage, frozen=True):
+    position: Position
+    allowed: Annotated[bytes, Meta(max_length=1 << 18)]  # a bit for each token, the lowest first
 
 
 class Resume(HopMessage, frozen=True):
@@ -292,6 +337,8 @@ class Progress(HopMessage, frozen=True):
     arrivals: Count  # steps of any session from the same predecessor, which tells a crowded link from a dead one
     token_s: Seconds = 0.0  # how long a token has lately spent at this hop, queued and computed
     is_draining: bool = False  # the node is about to move or stop, so the stream should go elsewhere
+    ringed: Position = 0  # on the first hop: how far the ring has brought the stream
+    streams: Count = 0  # that the node is working on
 
 
 class Results(HopMessage, frozen=True):
@@ -300,6 +347,7 @@ class Results(HopMessage, frozen=True):
     position: Position
     ids: Annotated[tuple[TokenId, ...], Meta(max_length=MAX_STEP_TOKENS)]
     logprobs: Annotated[tuple[float, ...], Meta(max_length=MAX_STEP_TOKENS)]
+    tops: Annotated[tuple[Top, ...], Meta(max_length=MAX_STEP_TOKENS)] = ()
 
 
 class Failed(HopMessage, frozen=True):
@@ -308,4 +356,4 @@ class Failed(HopMessage, frozen=True):
 
 
 class Close(HopMessage, frozen=True):
-    pass
+    length: Position = MAX_CONTEXT  # of the stream; what a hop holds beyond that is not worth caching

@@ -38,6 +38,7 @@ class Peers:
         self._network, self._dialer = network, Dialer(self.peer_id, network, secret)
         self._links: dict[str, list[Link]] = {}
         self._own_link: Link | None = None
+        self._uplink_bytes_per_s = 0.0
         self._given: dict[Address, Link] = {}
         self._dials: dict[Contact, asyncio.Task[Link | PeerError]] = {}
         self._handlers: dict[type[Message], Callable[[Link, Any], Reply]] = {}
@@ -105,6 +106,12 @@ class Peers:
     def round_trips_s(self) -> dict[str, float]:
         links = (link for each in self._links.values() for link in sorted(each, key=lambda one: not one.is_relayed))
         return {link.peer_id: link.round_trip_s for link in links if link.round_trip_s is not None}
+
+    def uplink_bytes_per_s(self) -> float:
+        """Return the best rate of the direct links that have had a backlog, or 0 if none ever has."""
+        rates = [link.bytes_per_s for each in self._links.values() for link in each if not link.is_relayed]
+        self._uplink_bytes_per_s = max(rates, default=0.0) or self._uplink_bytes_per_s
+        return self._uplink_bytes_per_s
 
     async def connect(self, contact: Contact) -> Link:
         """Return a link to a peer that another peer told us of."""

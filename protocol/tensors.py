@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerswarm.protocol.errors import PeerError
-from layerswarm.protocol.messages import MAX_STEP_TOKENS, Dtype, Step, Tensor
+from layerswarm.protocol.messages import MAX_STEP_TOKENS, WIRE_GROUP, Dtype, Step, Tensor
 
 Floats = NDArray[np.float32]
 VALUE_BYTES: dict[Dtype, int] = {"bf16": 2, "float32": 4}
@@ -28,13 +28,30 @@ def pack(values: Floats, dtype: Dtype) -> Tensor:
     return Tensor(dtype, (values.shape[0], values.shape[1]), stored.tobytes())
 
 
+def pack_int8(values: Floats) -> Tensor:
+    """Each group has its own scale, so that an outlier channel costs only its neighbours their precision."""
+    rows, width = values.shape
+    groups = np.pad(values, ((0, 0), (0, -width % WIRE_GROUP))).reshape(rows, -1, WIRE_GROUP)
+    exact = np.maximum(np.abs(groups).max(axis=2), np.float32(1e-30)) / np.float32(127)
+    scales = ((exact.view(np.uint32) + 0xFFFF) >> 16).astype(np.uint16)  # rounded up, so that no value overflows
+    levels = np.rint(groups / from_bf16(scales)[:, :, None]).astype(np.int8).reshape(rows, -1)[:, :width]
+    return Tensor("int8", (rows, width), levels.tobytes() + scales.tobytes())
+
+
 def unpack(tensor: Tensor) -> Floats:
+    if tensor.dtype == "int8":
+        rows, width = tensor.shape
+        levels = np.frombuffer(tensor.values, np.int8, rows * width).reshape(rows, width)
+        scales = from_bf16(np.frombuffer(tensor.values[rows * width :], "<u2")).reshape(rows, -1)
+        with np.errstate(all="ignore"):  # whoever reads a peer's tensor checks for infinity
+            return levels * scales.repeat(WIRE_GROUP, axis=1)[:, :width]
     if tensor.dtype == "bf16":
         return from_bf16(np.frombuffer(tensor.values, "<u2")).reshape(tensor.shape)
     return np.frombuffer(tensor.values, "<f4").reshape(tensor.shape)
 
 
 def split_rows(tensor: Tensor) -> list[bytes]:
+    assert tensor.dtype != "int8"
     size = tensor.shape[1] * VALUE_BYTES[tensor.dtype]
     return [tensor.values[row * size : (row + 1) * size] for row in range(tensor.shape[0])]
 

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 from layerswarm.protocol.messages import Contact, Offer
+from layerswarm.protocol.units import Range
 
 HOP_OVERHEAD_S = 0.001  # encoding, encrypting and waking up; it also makes fewer hops win a near tie
 PROMPT_SPEEDUP = 4  # a CPU reads a prompt about this many times as fast as it decodes
 TYPICAL_ANSWER_TOKENS = 200
+LOAD_SHARE = 0.25  # what each other stream adds to a pass
+USUAL_UPLINK_BYTES_PER_S = 12.5e6  # for a node that does not know its own
 
 
 @dataclass(frozen=True)
@@ -16,10 +19,22 @@ class Server:
     peer_id: str
     offer: Offer
     round_trip_s: float  # from the client
+    streams: int = 0  # that it serves already
+    slowness: float = 1.0  # how many times as long as it offered its work is taken to need
 
     @property
     def contact(self) -> Contact:
         return Contact(self.peer_id, self.offer.addresses)
+
+
+@dataclass(frozen=True)
+class Need:
+    """What a route is for. The default is decoding without the ring, and without a prompt."""
+
+    prompt_tokens: int = 0
+    answer_tokens: int = 1
+    row_bytes: int = 0  # one token's activations on the wire
+    ring: bool = False
 
 
 def delay_s(sender: Server | None, receiver: Server | None) -> float:
@@ -37,4 +52,24 @@ def delay_s(sender: Server | None, receiver: Server | None) -> float:
 
 
 def compute_s(server: Server, layer_count: int) -> float:
-    return HOP_OVERHEAD_S + layer_count * server.offer.layer_s
+    return HOP_OVERHEAD_S + layer_count * server.offer.layer_s * _drag(server)
+
+
+def _drag(server: Server) -> float:
+    return server.slowness * (1 + LOAD_SHARE * server.streams)
+
+
+def hop_s(server: Server, layers: Range) -> float:
+    """Estimate one token's time at a hop, with the head if the hop has it."""
+    head_s = server.offer.head_s * (layers[1] == server.offer.layer_count)
+    return compute_s(server, layers[1] - layers[0]) + head_s * _drag(server)
+
+
+def work_s(server: Server, layers: Range, need: Need) -> float:
+    """Estimate a hop's time for each token of an answer, with that token's share of reading and sending the prompt."""
+    prompt_share = need.prompt_tokens / need.answer_tokens
+    reading_s = prompt_share * (layers[1] - layers[0]) * server.offer.layer_s * _drag(server) / PROMPT_SPEEDUP
+    sent_bytes = (1 + prompt_share) * need.row_bytes * (layers[1] < server.offer.layer_count)
+    return (
+        hop_s(server, layers) + reading_s + sent_bytes / (server.offer.uplink_bytes_per_s or USUAL_UPLINK_BYTES_PER_S)
+    )

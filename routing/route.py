@@ -2,13 +2,25 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from layerswarm.protocol.identity import short
 from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.units import Range, format_ranges
-from layerswarm.routing.cost import PROMPT_SPEEDUP, TYPICAL_ANSWER_TOKENS, Server, compute_s, delay_s
+from layerswarm.routing.cost import (
+    PROMPT_SPEEDUP,
+    TYPICAL_ANSWER_TOKENS,
+    Need,
+    Server,
+    compute_s,
+    delay_s,
+    hop_s,
+    work_s,
+)
+
+_FIRST_HOPS_TRIED = 4
 
 
 @dataclass(frozen=True)
@@ -38,7 +50,7 @@ def hop_times(route: Route, measured_s: Mapping[Hop, float]) -> list[HopTime]:
         HopTime(
             hop,
             delay_s(sender, hop.server),
-            measured_s.get(hop) or compute_s(hop.server, hop.layers[1] - hop.layers[0]),
+            measured_s.get(hop) or hop_s(hop.server, hop.layers),
         )
         for sender, hop in zip(senders, route, strict=False)
     ]
@@ -58,35 +70,67 @@ def choose_route(
     layers: Range,
     before: Sequence[Hop] = (),
     broken_pairs: Collection[tuple[str, str]] = (),
+    need: Need = Need(),
 ) -> Route | None:
     """Return the fastest chain that covers the layers, or None. A node serves any part of its range.
 
     The hops of `before` hold the stream's cache. They are kept where their nodes are among `servers`, and the rest
     is replaced at the same precision where possible. No hop is followed by one that it cannot reach.
     """
-    start, stop = layers
     ordered = sorted(servers, key=lambda server: server.peer_id)  # makes ties repeatable
-    edges = [edge for s in ordered for edge in (s.offer.start, s.offer.stop)] + [e for h in before for e in h.layers]
+    search = partial(_search, ordered, layers, before, broken_pairs, need)
+    if (best := search(None)) is None:
+        return None
+    if need.ring:  # the way back depends on the first hop, so the likeliest other ones get a search each
+        firsts = [each for each in ordered if each.offer.start <= layers[0] < each.offer.stop]
+        firsts.sort(key=lambda each: compute_s(each, layers[1] - layers[0]) + each.round_trip_s)
+        others = [search(each.peer_id) for each in firsts[:_FIRST_HOPS_TRIED] if len(firsts) > 1]
+        best = min([best, *filter(None, others)], key=_rank)
+    return best.hops
+
+
+def _search(
+    servers: Sequence[Server],
+    layers: Range,
+    before: Sequence[Hop],
+    broken_pairs: Collection[tuple[str, str]],
+    need: Need,
+    first: str | None,
+) -> _Path | None:
+    start, stop = layers
+    edges = [edge for s in servers for edge in (s.offer.start, s.offer.stop)] + [e for h in before for e in h.layers]
     cuts = sorted({start, stop, *(edge for edge in edges if start < edge < stop)})
     best: dict[int, dict[str, _Path]] = {cut: {} for cut in cuts}  # by where a path ends, and at which node
     best[start][""] = _Path(0, 0, 0.0, ())
     for cut in cuts:
-        for server in (each for each in ordered if each.offer.start <= cut < each.offer.stop):
-            arrivals = [_arrive(p, server) for end, p in best[cut].items() if (end, server.peer_id) not in broken_pairs]
-            if (arrival := min(arrivals, key=_rank, default=None)) is None:
+        for server in (each for each in servers if each.offer.start <= cut < each.offer.stop):
+            if cut == start and first not in (None, server.peer_id):
+                continue
+            paths = (path for end, path in best[cut].items() if (end, server.peer_id) not in broken_pairs)
+            if (arrival := min((_arrive(path, server, need) for path in paths), key=_rank, default=None)) is None:
                 continue
             for end in (each for each in cuts if cut < each <= server.offer.stop):
-                path = _extend(arrival, Hop(server.peer_id, (cut, end), server.offer.precision, server), before)
+                path = _extend(arrival, Hop(server.peer_id, (cut, end), server.offer.precision, server), before, need)
                 best[end][server.peer_id] = min(best[end].get(server.peer_id, path), path, key=_rank)
-    finished = min((_arrive(path, None) for path in best[stop].values()), key=_rank, default=None)
-    return finished.hops if finished else None
+    return min((_arrive(path, None, need) for path in best[stop].values()), key=_rank, default=None)
 
 
-def answer_s(route: Route, tokens: int, warm: Route, cached: int) -> float:
+def token_delay_s(route: Route, *, ring: bool) -> float:
+    """Return the time that a token spends between hops, and without the ring on its way through the client."""
+    servers = [hop.server for hop in route]
+    ends = [*servers, servers[0]] if ring else [None, *servers, None]
+    return sum(itertools.starmap(delay_s, itertools.pairwise(ends)))
+
+
+def offered_compute_s(route: Route) -> float:
+    """Return one token's compute if the nodes were idle, and as fast as they say."""
+    return sum(hop_s(replace(hop.server, streams=0, slowness=1.0), hop.layers) for hop in route)
+
+
+def answer_s(route: Route, tokens: int, warm: Route, cached: int, ring: bool = False) -> float:
     """Estimate the time for an answer, and for those `cached` tokens of its prompt that only the `warm` hops hold."""
-    computing = {hop: compute_s(hop.server, hop.layers[1] - hop.layers[0]) for hop in route}
-    ends = [None, *(hop.server for hop in route), None]
-    token_s = sum(computing.values()) + sum(itertools.starmap(delay_s, itertools.pairwise(ends)))
+    computing = {hop: hop_s(hop.server, hop.layers) for hop in route}
+    token_s = sum(computing.values()) + token_delay_s(route, ring=ring)
     reading_s = sum(seconds for hop, seconds in computing.items() if hop not in warm) / PROMPT_SPEEDUP
     return min(tokens, TYPICAL_ANSWER_TOKENS) * token_s + cached * reading_s
 
@@ -95,16 +139,20 @@ def _rank(path: _Path) -> tuple[int, int, float]:
     return path[:3]
 
 
-def _arrive(path: _Path, server: Server | None) -> _Path:
-    return path._replace(seconds=path.seconds + delay_s(path.hops[-1].server if path.hops else None, server))
+def _arrive(path: _Path, server: Server | None, need: Need) -> _Path:
+    sender = path.hops[-1].server if path.hops else None
+    seconds = delay_s(sender, server)
+    if need.ring and (sender is None or server is None):  # an answer passes the client only once
+        seconds = seconds / need.answer_tokens + (delay_s(sender, path.hops[0].server) if sender else 0.0)
+    return path._replace(seconds=path.seconds + seconds)
 
 
-def _extend(path: _Path, hop: Hop, before: Sequence[Hop]) -> _Path:
+def _extend(path: _Path, hop: Hop, before: Sequence[Hop], need: Need) -> _Path:
     start, stop = hop.layers
     others = (old.layers for old in before if old.precision != hop.precision)
     return _Path(
         path.changed_layers + sum(max(0, min(stop, end) - max(start, begin)) for begin, end in others),
         path.new_layers + (0 if hop in before else stop - start),
-        path.seconds + compute_s(hop.server, stop - start),
+        path.seconds + work_s(hop.server, hop.layers, need),
         (*path.hops, hop),
     )

@@ -40,6 +40,8 @@ class Sampler:
         key = _mix(_mix(sampling.seed) + position)
         temperature, top_p = np.float32(sampling.temperature), np.float32(sampling.top_p)
         _perturb(self._logits, temperature, key & 0xFFFFFFFF, key >> 32, self._weights, self._scores)
+        if sampling.min_p:
+            self._scores[self._weights < np.float32(sampling.min_p)] = _OUT
         while True:  # the best score among the allowed tokens is a sample of the allowed tokens
             token = int(self._scores.argmax())
             if top_p >= 1 or _keep_or_rule_out(self._logits, token, top_p, self._weights, self._scores):

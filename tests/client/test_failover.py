@@ -188,7 +188,7 @@ async def test_a_stream_waits_for_a_replacement_that_comes_in_time(tiny, home):
 def poison(liar):
     def tamper(sender, _receiver, payload):
         match codec.decode(payload).message if sender is liar else None:
-            case m.Step() as step:
+            case m.Step(activations=m.Tensor()) as step:
                 values = b"\xc0\x7f" + step.activations.values[2:]
                 return codec.encode(replace(step, activations=replace(step.activations, values=values)))
             case m.Results() as results:

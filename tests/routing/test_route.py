@@ -2,9 +2,10 @@ import itertools
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from layerswarm.protocol.messages import Fingerprint, Offer
-from layerswarm.routing.cost import Server, compute_s, delay_s
+from layerswarm.routing.cost import Need, Server, compute_s, delay_s
 from layerswarm.routing.coverage import missing_ranges
 from layerswarm.routing.route import choose_route
 
@@ -35,6 +36,27 @@ def test_one_near_node_beats_faster_far_ones():
 def test_delays_between_nodes_count():
     servers = [server("a", 0, 6, neighbours={"b": 0.2, "c": 0.002}), server("b", 6, 12, 1), server("c", 6, 12, 2)]
     assert chosen(servers) == [("a", 0, 6), ("c", 6, 12)]
+
+
+def test_two_nodes_behind_relays_are_as_far_apart_as_the_way_through_one():
+    a, b, c = server("a", 0, 6), server("b", 6, 12), server("c", 6, 12, 2)
+    a, b = (Server(each.peer_id, replace(each.offer, relay_round_trip_s=0.04), 0.001) for each in (a, b))
+    assert (delay_s(a, b), chosen([a, b, c])) == (0.04, [("a", 0, 6), ("c", 6, 12)])
+
+
+def test_with_the_ring_nodes_near_each_other_beat_nodes_near_the_client():
+    near = [server("a", 0, 6, 1, 30, neighbours={"b": 0.06}), server("b", 6, 12, 1, 30)]
+    far = [server("c", 0, 6, 1, 200, neighbours={"d": 0.002}), server("d", 6, 12, 1, 200)]
+    assert chosen(near + far) == [("a", 0, 6), ("b", 6, 12)]
+    assert chosen(near + far, need=Need(answer_tokens=100, ring=True)) == [("c", 0, 6), ("d", 6, 12)]
+
+
+def test_a_thin_uplink_counts_for_a_long_prompt_and_load_always():
+    thin, slow, last = server("a", 0, 6), server("b", 0, 6, 1.5), server("c", 6, 12)
+    thin = Server("a", replace(thin.offer, uplink_bytes_per_s=2_000_000), 0.001)
+    firsts = [chosen([thin, slow, last], need=Need(prompt, 100, 4096))[0][0] for prompt in (10, 2000)]
+    assert firsts == ["a", "b"]
+    assert chosen([Server("a", thin.offer, 0.001, streams=4), slow, last])[0][0] == "b"
 
 
 def test_a_gap_leaves_no_route():

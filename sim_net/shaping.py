@@ -1,0 +1,155 @@
+"""Slow links between real processes. Each node announces a port of a proxy, and knows nothing more of it."""
+
+import asyncio
+import math
+import random
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from layerswarm.protocol.tasks import Tasks
+from layerswarm.protocol.units import Range
+from layerswarm.sim_net.processes import LocalSwarm, NodeProcess
+
+End = NodeProcess | None  # None stands for every client
+_CHUNK_BYTES = 16 << 10
+_BUFFER_S = 0.1  # a link holds this much beyond what is under way, and then the sender has to wait
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of each direction of a link. Bytes always keep their order, as in TCP."""
+
+    delay_s: float = 0.0
+    jitter_s: float = 0.0  # up to this much more
+    bytes_per_s: float = math.inf
+    stall_s: float = 0.0  # nothing moves for this long,
+    stall_every_s: float = math.inf  # at the end of each such period
+
+
+class Wire:
+    """Decides when bytes arrive in one direction between two ends, for all their connections together."""
+
+    def __init__(self, rng: random.Random) -> None:
+        self.free_at = self.stalled_until = 0.0
+        self._rng, self._phase = rng, rng.random()
+
+    def arrival(self, shape: Shape, size_bytes: int, now: float) -> float:
+        start = max(now, self.free_at, self.stalled_until)
+        if shape.stall_s and shape.stall_every_s < math.inf:
+            left_s = -(start + self._phase * shape.stall_every_s) % shape.stall_every_s
+            start += left_s if left_s < shape.stall_s else 0.0
+        self.free_at = start + size_bytes / shape.bytes_per_s
+        return self.free_at + shape.delay_s + shape.jitter_s * self._rng.random()
+
+
+class ShapedSwarm(LocalSwarm):
+    """Every link has the `usual` shape, until `shape` gives it another. `sent_bytes` counts by (sender, receiver)."""
+
+    def __init__(self, model: str | Path, cache: Path | None = None, usual: Shape = Shape(), seed: int = 0) -> None:
+        super().__init__(model, cache)
+        self.usual, self.sent_bytes = usual, Counter[tuple[End, End]]()
+        self._shapes: dict[tuple[End, End], Shape] = {}
+        rng = random.Random(seed)
+        self._wires = defaultdict[tuple[End, End], Wire](lambda: Wire(rng))
+        self._loop, self._stop, self._tasks = asyncio.new_event_loop(), asyncio.Event(), Tasks()
+        self._servers: list[asyncio.Server] = []
+        self._thread = threading.Thread(target=self._run, name="layerswarm-shaping", daemon=True)
+        self._thread.start()
+
+    def shape(self, sender: End, receiver: End, shape: Shape, *, both_ways: bool = True) -> None:
+        self._shapes[sender, receiver] = shape
+        if both_ways:
+            self._shapes[receiver, sender] = shape
+
+    def stall(self, one: End, other: End, seconds: float) -> None:
+        for ends in ((one, other), (other, one)):
+            self._wires[ends].stalled_until = self._loop.time() + seconds
+
+    def launch(
+        self, layers: Range | None, environment: Mapping[str, str] | None = None, **options: object
+    ) -> NodeProcess:
+        number = len(self.nodes)
+
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self._tasks.spawn(self._connect(self.nodes[number], reader, writer))
+
+        opening = asyncio.run_coroutine_threadsafe(asyncio.start_server(accept, "127.0.0.1", 0), self._loop)
+        self._servers.append(server := opening.result())
+        return super().launch(
+            layers, environment, announce=f"127.0.0.1:{server.sockets[0].getsockname()[1]}", **options
+        )
+
+    def _run(self) -> None:
+        async def main() -> None:
+            await self._stop.wait()
+            for server in self._servers:
+                server.close()
+            await self._tasks.close()
+
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(main())
+
+    async def _connect(self, node: NodeProcess, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError):
+            caller, port = await asyncio.to_thread(self._find_ends, node, writer.get_extra_info("peername")[1])
+            await asyncio.sleep(
+                sum(self._shapes.get(ends, self.usual).delay_s for ends in ((caller, node), (node, caller)))
+            )
+            node_reader, node_writer = await asyncio.open_connection("127.0.0.1", port)
+            with closing(node_writer):
+                await asyncio.gather(
+                    self._pump((caller, node), reader, node_writer), self._pump((node, caller), node_reader, writer)
+                )
+
+    def _find_ends(self, callee: NodeProcess, callers_port: int) -> tuple[End, int]:
+        """Ask the system which of our nodes is calling, and where the one called listens."""
+        caller, port = None, None
+        for node in list(self.nodes):
+            with suppress(psutil.Error):
+                for each in psutil.Process(node.process.pid).net_connections("tcp") if node.is_alive else ():
+                    if each.status == psutil.CONN_LISTEN:
+                        port = each.laddr.port if node is callee and each.laddr and port is None else port
+                    elif each.laddr and each.laddr.port == callers_port:
+                        caller = node
+        if port is None:
+            raise ConnectionRefusedError
+        return caller, port
+
+    async def _pump(self, ends: tuple[End, End], reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        under_way, wire, now = asyncio.Queue[tuple[float, bytes]](4096), self._wires[ends], self._loop.time
+
+        async def take() -> None:
+            chunk = b"?"
+            while chunk:
+                try:
+                    chunk = await reader.read(_CHUNK_BYTES)
+                except OSError:
+                    chunk = b""
+                self.sent_bytes[ends] += len(chunk)
+                await under_way.put((wire.arrival(self._shapes.get(ends, self.usual), len(chunk), now()), chunk))
+                await asyncio.sleep(wire.free_at - _BUFFER_S - now())
+
+        taking = self._tasks.spawn(take())
+        with closing(writer), suppress(OSError):
+            try:
+                while True:
+                    due, chunk = await under_way.get()
+                    await asyncio.sleep(due - now())
+                    if not chunk:
+                        return
+                    writer.write(chunk)
+                    await writer.drain()
+            finally:
+                taking.cancel()
+
+    def close(self) -> None:
+        super().close()
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._stop.set)
+            self._thread.join()
