@@ -8,14 +8,23 @@ from typing import Annotated
 
 import typer
 
-from layerswarm.cli import cache, chat, doctor, fingerprint, node, secret, sim, status
+from layerswarm.cli import cache, chat, doctor, fingerprint, gateway, node, secret, sim, status
 from layerswarm.cli.console import show_logs
 from layerswarm.protocol.errors import SwarmError
 
 _NODE_PACKAGES = {"numba", "llvmlite", "torch"}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (sim.sim, node.node, chat.chat, status.status, doctor.doctor, secret.secret, fingerprint.fingerprint):
+for command in (
+    sim.sim,
+    node.node,
+    chat.chat,
+    gateway.gateway,
+    status.status,
+    doctor.doctor,
+    secret.secret,
+    fingerprint.fingerprint,
+):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

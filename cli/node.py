@@ -69,6 +69,7 @@ def node(
     uplink: Annotated[
         str | None, option("--uplink", "How fast this machine can send (default: measured).", "RATE")
     ] = None,
+    metrics: Annotated[str | None, option("--metrics", "Serve /metrics and /health there.", "HOST:PORT")] = None,
 ) -> None:
     """Serve layers of a model to the swarm. Without a model, only help peers to find and reach each other."""
     from layerswarm.node.addresses import is_wildcard
@@ -114,6 +115,7 @@ def node(
         mdns=not no_mdns,
         port_map=not no_port_map,
         relay_bytes_per_s=relay_bytes_per_s,
+        metrics=Address.parse(metrics) if metrics else None,
     )
     asyncio.run(_serve(settings, resolve_home(home), exit_with_stdin))
 

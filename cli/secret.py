@@ -1,6 +1,7 @@
 """`layerswarm secret`."""
 
 import logging
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +15,7 @@ def secret(file: Annotated[Path, typer.Argument(metavar="FILE", help="The file t
     """Make the key of a private swarm. Only those who hold a copy of the file can join."""
     from layerswarm.protocol.secret import write_new_secret
 
-    write_new_secret(file.expanduser())
+    write_new_secret(Path(os.path.expanduser(file)))
     log.info(
         "Wrote %s. Send a copy to each member, privately, and add this to every command: --secret-file %s",
         *(file, shlex.quote(str(file))),

@@ -41,6 +41,7 @@ async def show_status_forever(describe: Callable[[], Description]) -> None:
     from rich.text import Text
 
     with Live(console=rich_console(), auto_refresh=False, transient=True, redirect_stdout=False) as display:
+        display.console.show_cursor()  # a second Ctrl-C ends the process with no chance to bring it back
         while True:
             display.update(Text(line(describe()), no_wrap=True, overflow="ellipsis"), refresh=True)
             await asyncio.sleep(LIVE_S)

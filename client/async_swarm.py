@@ -35,7 +35,7 @@ from layerswarm.model.template import Messages
 from layerswarm.model.tokenizer import Tokenizer
 from layerswarm.protocol.errors import LocalError, SwarmError
 from layerswarm.protocol.host import Compute, Host
-from layerswarm.protocol.messages import MAX_TOP_LOGPROBS, Precision, Sampling, Wire
+from layerswarm.protocol.messages import MAX_TOP_LOGPROBS, Fingerprint, Precision, Sampling, Wire
 from layerswarm.protocol.secret import read_secret
 from layerswarm.protocol.tasks import Tasks
 from layerswarm.protocol.tensors import Floats
@@ -177,6 +177,15 @@ class AsyncSwarm:
     @property
     def tokenizer(self) -> Tokenizer:
         return self._ready.tokenizer
+
+    @property
+    def name(self) -> str:
+        return self._ready.switchboard.directory.name
+
+    def uses(self, fingerprint: Fingerprint) -> bool:
+        """Say whether nodes with this fingerprint can serve this client."""
+        directory = self._ready.switchboard.directory
+        return fingerprint.config == directory.config_key and directory.weights in (None, fingerprint.weights)
 
     @property
     def grammars(self) -> Grammars:

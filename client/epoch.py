@@ -38,14 +38,12 @@ class Epoch:
         self._has_ring = timing.ring and request.goal == "generate" and request.mask is None
         self._has_ring &= all(hop.server.offer.revision for hop in (route[0], route[-1]))
         self._compute_s, self._delay_s = offered_compute_s(route), token_delay_s(route, ring=self._has_ring)
-        # The ring must not wait for its budget, which takes a trip to the client and back.
-        self._lead = min(MAX_LEAD, int(2 * route[-1].server.round_trip_s / (self._compute_s + self._delay_s)))
-        self._lead += MAX_DEPTH * (request.speculation is not None and self._conditions().can_pay)
+        self._lead = self._lead_for(route[-1].server.round_trip_s)
         self._context = min(hop.server.offer.context for hop in route)
         self._feed: Feed | None = None  # once the hops are open
         self._masked = 0  # the last position for which the last hop has a mask
         self._now = asyncio.get_running_loop().time
-        self._wanted_at = self._now()
+        self._wanted_at = self._opened_at = self._now()
         self._tasks = Tasks()
         self._is_uploading = False
         self._failure: Failure | None = None
@@ -60,6 +58,7 @@ class Epoch:
             if isinstance(outcome, BaseException):
                 raise outcome
             self.links.append(outcome)
+        self._opened_at = self._now()
         feed = self._feed = Feed(len(self._request.ids), self._limit(), has_ring=self._has_ring)
         for index, link in enumerate(self.links):
             link.send(self._plan(index, age_s, redial == index, feed.budget))
@@ -127,6 +126,11 @@ class Epoch:
     def end(self) -> None:
         self._over.set()
 
+    def _lead_for(self, round_trip_s: float) -> int:
+        """Return how far nodes may run ahead of the reader: the ring's budget takes a trip to the client and back."""
+        lead = min(MAX_LEAD, int(2 * round_trip_s / (self._compute_s + self._delay_s))) * self._has_ring
+        return lead + MAX_DEPTH * (self._request.speculation is not None and self._conditions().can_pay)
+
     def _limit(self) -> int:
         """Return how many ids the nodes may work on."""
         return min(self._request.wanted + self._lead, self._request.longest, self._context)
@@ -178,7 +182,11 @@ class Epoch:
             return
         if link is not self.links[index := self.keys.index(message.key)]:
             return
+        if index == len(self.route) - 1 and self.reports[index] is None and isinstance(message, m.Progress):
+            self._lead = max(self._lead, self._lead_for(self._now() - self._opened_at))
         self._watch.hear(index, message if isinstance(message, m.Progress) else None)
+        if self.was_admitted:
+            self._request.is_admitted.set()
         try:
             match message:
                 case m.Progress() if index == 0 and self._request.inputs is not None and not self._is_uploading:

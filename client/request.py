@@ -27,6 +27,7 @@ class Request:
     is_finished: bool = False
     is_wanted: asyncio.Event = field(default_factory=asyncio.Event)  # set while the reader keeps up
     on_token: Callable[[int, float], None] = lambda _token, _logprob: None
+    is_admitted: asyncio.Event = field(default_factory=asyncio.Event)  # every hop of a route has taken it
     wire: m.Wire = "bf16"
     wanted: int = m.MAX_CONTEXT  # how many ids the reader would have the nodes work on, were they next door
     longest: int = m.MAX_CONTEXT  # more ids than this never need computing

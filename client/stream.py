@@ -127,6 +127,21 @@ class AsyncStream:
     def prompt_tokens(self) -> int:
         return self._generation.prompt_tokens
 
+    @property
+    def completion_tokens(self) -> int:
+        """How many tokens have been read."""
+        return len(self._texts)
+
+    async def wait_until_admitted(self) -> None:
+        """Return once every hop of a route has taken the stream, which can be long before its first token."""
+        admission = asyncio.create_task(self._generation.session.request.is_admitted.wait())
+        try:
+            await asyncio.wait([admission, self._task], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            admission.cancel()
+        if self._task.done():
+            await self._wait_for_token()
+
     async def _wait_for_token(self) -> Self:
         generation = self._generation
         while not generation.unread and not self._task.done():

@@ -101,6 +101,10 @@ class Stream:
     def prompt_tokens(self) -> int:
         return self._stream.prompt_tokens
 
+    @property
+    def completion_tokens(self) -> int:
+        return self._stream.completion_tokens
+
     def __iter__(self) -> Self:
         return self
 

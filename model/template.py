@@ -68,6 +68,9 @@ class ChatTemplate:
     def exists(self) -> bool:
         return "default" in self._templates
 
+    def text(self, *, with_tools: bool) -> str:
+        return self._templates.get("tool_use" if with_tools else "default", self._templates["default"])
+
     def render(
         self, messages: Messages, tools: Sequence[Any] | None = None, variables: Mapping[str, Any] | None = None
     ) -> str:
@@ -75,7 +78,7 @@ class ChatTemplate:
             raise LocalError(f"{self._name} has no chat template. Use generate() to continue plain text.")
         if not isinstance(messages, list | tuple) or not messages or not all(map(_is_message, messages)):
             raise LocalError('Messages must be a list of at least one, such as [{"role": "user", "content": "Hi"}].')
-        text = self._templates.get("tool_use" if tools is not None else "default", self._templates["default"])
+        text = self.text(with_tools=tools is not None)
         plain = [{key: value for key, value in message.items() if value is not None} for message in messages]
         if not isinstance(variables or {}, Mapping):
             raise LocalError('template_variables must be a dict, such as {"enable_thinking": False}.')

@@ -77,6 +77,11 @@ class Decoder:
         return str(self._tokenizer.decode(self._held, skip_special_tokens=True)).rstrip(_BROKEN)
 
 
+def open_end(text: str, markers: Sequence[str]) -> int:
+    """Return from where on the text could be the beginning of a marker."""
+    return next((at for at in range(len(text)) if any(marker.startswith(text[at:]) for marker in markers)), len(text))
+
+
 class StopStrings:
     """Holds back text that may turn out to begin a stop string."""
 
@@ -90,8 +95,7 @@ class StopStrings:
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.matched, self._held = True, ""
             return text[: min(found)]
-        open_ends = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        safe = next(open_ends, len(text))
+        safe = open_end(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from dataclasses import replace as replace_field
 from functools import partial
@@ -102,11 +103,18 @@ class Node:
 
     async def _live(self, on_ready: Callable[[Ready], None]) -> None:
         try:
-            async with asyncio.TaskGroup() as tasks:
+            async with self._serve_metrics(), asyncio.TaskGroup() as tasks:
                 on_ready(await self._start(tasks))
                 await asyncio.Event().wait()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+
+    def _serve_metrics(self) -> AbstractAsyncContextManager[object]:
+        if self._settings.metrics is None:
+            return nullcontext()
+        from layerswarm.node.metrics import serve_metrics
+
+        return serve_metrics(self.describe, self.relay, self._settings.metrics)
 
     async def _close(self, living: asyncio.Task[None]) -> None:
         if self._service is not None:

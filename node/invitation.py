@@ -7,11 +7,15 @@ from layerswarm.protocol.address import Locality
 from layerswarm.protocol.identity import short
 
 _WHO = {Locality.PUBLIC: "Friends", Locality.PRIVATE: "Machines on this network"}
+_OPEN = (
+    "This swarm is open: anyone on the internet can use it, or serve layers and so read prompts. "
+    "To keep it among friends, make a key with `layerswarm secret FILE` and add --secret-file FILE."
+)
 _FIX = "Open or forward the TCP port, and give the outside address with --announce HOST:PORT."
 
 
 def describe_standing(standing: Standing, model: str | None, is_private: bool) -> str:
-    address, who = standing.address, _WHO.get(standing.locality, "Programs on this machine")
+    address, locality = standing.address, standing.locality
     failure = f"A peer that dialled {address} reports that it {standing.problem}."
     match standing.state:
         case "unreachable":
@@ -20,10 +24,13 @@ def describe_standing(standing: Standing, model: str | None, is_private: bool) -
             relays = " and ".join(f"{short(each.peer_id or '')} at {each.endpoint}" for each in standing.relays)
             why = failure if standing.problem else f"Only this network can dial {address}."
             news = f"{why} Using a relay: {relays}. A direct link is faster. {_FIX}"
-            address, who = standing.relays[0].endpoint, "Friends"
+            address, locality = standing.relays[0].endpoint, standing.relay_locality
         case "direct":
             news = f"Peers can dial this node at {address}."
         case "untested":
-            news = f"Whether peers can dial {address} is untested, since there is no other node to ask yet."
+            news = f"Whether peers can dial {address} is untested, until another node tries it."
     command = shlex.join(["layerswarm", "node", *([model] if model else []), "--join", address])
-    return f"{news}\n{who} join with: {command}" + " --secret-file FILE" * is_private
+    invitation = f"{news}\n{_WHO.get(locality, 'Programs on this machine')} join with: {command}"
+    if is_private:
+        return f"{invitation} --secret-file FILE"
+    return f"{invitation}\n{_OPEN}" if locality == Locality.PUBLIC else invitation

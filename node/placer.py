@@ -13,6 +13,7 @@ from layerswarm.dht.offers import find_offers
 from layerswarm.protocol.messages import Offer, Share
 from layerswarm.protocol.peers import Peers
 from layerswarm.protocol.units import format_ranges
+from layerswarm.routing.covering import gaps
 from layerswarm.routing.holding import Holder
 from layerswarm.routing.placement import decide, find_gain
 
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 ROUND_S, LONGEST_ROUND_S = 5.0, 300.0
 SETTLE_S = 1.0
 CONFIRM_GAP_S = 3.0  # a node that is merely slow to answer should move nobody
+# A node steps up only at its next start, so it first lets a short outage pass, above all one of its own network.
+STEP_DOWN_S, STEP_DOWN_ALONE_S = 30.0, 180.0
 REST_S = 300.0  # between two moves for speed
 ANSWER_TIMEOUT_S = 4.0
 _FIRST_LOOKS = 5
@@ -57,7 +60,9 @@ class Placer:
         stored = self._others | await find_offers(self._dht, ours.fingerprint.config)
         stored.pop(own_id, None)
         answers = await take_census(self._peers, stored, ANSWER_TIMEOUT_S)
-        live = {peer: answer.description.offer for peer, answer in answers.items() if isinstance(answer, Answer)}
+        described = {peer: answer.description for peer, answer in answers.items() if isinstance(answer, Answer)}
+        # A node that no client can reach still answers over the links that it dialled.
+        live = {peer: each.offer for peer, each in described.items() if each.reachability != "unreachable"}
         self._others = {
             peer: offer
             for peer, offer in live.items()
@@ -86,24 +91,30 @@ class Placer:
         self._mover.go(decision.share)
 
     async def watch_forever(self) -> None:
-        rested_at = self._now()
+        rested_at = whole_at = self._now()
         while True:
             await asyncio.sleep(self._round_s * self._rng.uniform(0.7, 1.0))
             holders = await self._look()
             if not self._is_among(holders):
                 continue  # this node is stopping
+            if not gaps(holders):
+                whole_at = self._now()
             if (decision := decide(self._peers.peer_id, holders, self._mover.fetch_layer_s)) is None:
                 continue
             if decision.reason == "gap":
-                await self._move_for_gap()
+                await self._move_for_gap(whole_at)
             elif holders[0].is_settled and self._now() >= rested_at:
                 rested_at = self._now() + REST_S * await self._move_for_gain(holders[0], decision.share)
 
-    async def _move_for_gap(self) -> None:
+    async def _move_for_gap(self, whole_at: float) -> None:
         await asyncio.sleep(CONFIRM_GAP_S)
         holders = await self._look()
         decision = decide(self._peers.peer_id, holders) if self._is_among(holders) else None
-        if decision is not None and decision.reason == "gap":
+        if decision is None or decision.reason != "gap":
+            return
+        steps_down = decision.share.precision != self._mover.current_offer().precision
+        patience_s = (STEP_DOWN_S if len(self._dht.table) or self._others else STEP_DOWN_ALONE_S) * steps_down
+        if self._now() >= whole_at + patience_s:
             self._go(decision.share, "to close a gap")
 
     async def _move_for_gain(self, own: Holder, share: Share) -> bool:

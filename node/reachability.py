@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from layerswarm.dht.dial_back import WITNESSES, Neighbour, Verdict, ask_to_dial_back, list_neighbours
@@ -30,6 +31,7 @@ class Standing(NamedTuple):
     locality: Locality  # of that address
     problem: str = ""  # why a peer could not dial it
     relays: tuple[Address, ...] = ()
+    relay_locality: Locality = Locality.FORBIDDEN  # of the first
 
 
 def choose_relays(ours: Locality, neighbours: Sequence[Neighbour], verdicts: Sequence[Verdict]) -> list[Neighbour]:
@@ -102,7 +104,7 @@ class Reachability:
             is_clear = any(verdict.reached for verdict in verdicts) or self._relays
             self._checked = own, neighbours[0].locality, self._now() + (RECHECK_S if is_clear else 3 * LOOK_S)
         await self._hold_relays(choose_relays(ours, neighbours, self._verdicts))
-        self._publish(own, ours)
+        await self._publish(own, ours)
 
     async def _hold_relays(self, candidates: Sequence[Neighbour]) -> None:
         await asyncio.gather(*(self._reserve(link, address) for link, address in self._relays.items()))
@@ -123,7 +125,7 @@ class Reachability:
             assert link.dialled is not None
             is_best = await self._peers.locality(link.dialled.endpoint) <= relay.locality
             endpoint = link.dialled.endpoint if is_best else contact.addresses[0]
-            await self._reserve(link, Address.parse(f"{contact.peer_id}@{endpoint}"))
+            await self._reserve(link, replace(Address.parse(endpoint), peer_id=contact.peer_id))
 
     async def _reserve(self, link: Link, address: Address) -> None:
         try:
@@ -133,14 +135,15 @@ class Reachability:
         else:
             self._relays[link] = address
 
-    def _publish(self, own: Sequence[str], locality: Locality) -> None:
+    async def _publish(self, own: Sequence[str], locality: Locality) -> None:
         relays, reached = tuple(self._relays.values()), any(verdict.reached for verdict in self._verdicts)
         problem = next((verdict.problem for verdict in self._verdicts if not verdict.reached), "")
         state: State = "relayed" if relays else "direct" if reached else "unreachable" if self._verdicts else "untested"
         self._dht.has_left = bool(relays) and not reached
         self._peers.addresses = (own[0], *map(through, relays), *own[1:])
-        if (
-            standing := Standing(state, own[0], locality, "" if state == "direct" else problem, relays)
-        ) != self.standing:
+        standing = Standing(state, own[0], locality, "" if state == "direct" else problem, relays)
+        if relays:
+            standing = standing._replace(relay_locality=await self._peers.locality(relays[0].endpoint))
+        if standing != self.standing:
             self.standing = standing
             self._on_change(standing)

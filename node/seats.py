@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from layerswarm.engine.kv import KvCache
@@ -139,6 +140,16 @@ class Seats:
             ids, digests = tuple(hop.ids[: hop.computed]), tuple(hop.digests[: hop.computed])
             self.prefixes.add(Prefix(hop.plan.key, ids, digests, tuple(hop.outputs), seat.cache, size), self._now())
             self.trim()
+
+    @contextmanager
+    def lending(self, size_bytes: int) -> Iterator[None]:
+        """Keep some room free for other work, but no more than half of what live streams leave."""
+        self.capacity_bytes -= (lent := min(size_bytes, (self.capacity_bytes - self.used_bytes) // 2))
+        self.trim()
+        try:
+            yield
+        finally:
+            self.capacity_bytes += lent
 
     def trim(self) -> None:
         self.prefixes.shrink(self.capacity_bytes - self.used_bytes, self._now())

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 MOVE_DRAIN_S = 20.0
 STAY_AFTER_FAILURE_S = 600.0
 _ROUND_TRIPS_OFFERED = 16
+_PACKING_BYTES = 100_000_000
 _WIND_DOWN_S = 0.1  # for the cancelled tasks to let go of the engine
 _SLOW_DOWNLOAD_BYTES_PER_S = 5e6  # assumed, since a start from the cache measures nothing
 
@@ -146,8 +147,8 @@ class Service:
         )
         try:
             if self._station is not None:
-                self._station.seats.prefixes.shrink(0, self._now())  # packing needs the memory
-                await self._background(partial(loader.prepare, layers))
+                with self._station.seats.lending(_PACKING_BYTES):
+                    await self._background(partial(loader.prepare, layers))
                 if self._stop.is_set():
                     return False
                 await self._unload()
@@ -200,7 +201,7 @@ class Service:
             return Description(self.offer and self.current_offer(), tokens_computed=self._tokens_before)
         seats, tokens = self._station.seats, self._tokens_before + self._station.worker.tokens_computed
         nearest = sorted(self._peers.round_trips_s().items(), key=lambda item: item[1])[:_ROUND_TRIPS_OFFERED]
-        free_bytes = seats.capacity_bytes - seats.used_bytes
+        free_bytes = max(0, seats.capacity_bytes - seats.used_bytes)
         uplink = int(self._serving.uplink_bytes_per_s or self._peers.uplink_bytes_per_s())
         offer = replace(
             self.current_offer(), free_cache_bytes=free_bytes, round_trips_s=dict(nearest), uplink_bytes_per_s=uplink

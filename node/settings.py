@@ -37,3 +37,4 @@ class Settings:
     mdns: bool = False  # neither this nor `port_map` applies to a node that listens on loopback
     port_map: bool = False
     relay_bytes_per_s: float = DEFAULT_RELAY_BYTES_PER_S  # 0 relays for nobody
+    metrics: Address | None = None

@@ -15,7 +15,7 @@ from layerswarm.protocol.errors import LocalError
 def resolve_home(home: str | os.PathLike[str] | None) -> Path:
     """Return the state folder, created if need be."""
     chosen = home or os.environ.get("LAYERSWARM_HOME") or platformdirs.user_data_dir("layerswarm", appauthor=False)
-    path = Path(chosen).expanduser()
+    path = Path(os.path.expanduser(chosen))
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -33,7 +33,7 @@ def read_secret(file_name: str | os.PathLike[str] | None) -> bytes | None:
         raise LocalError(f"secret_file must be the name of a file, not {type(file_name).__name__}.")
     if os.fspath(file_name).startswith(f"{_PREFIX}{_FORMAT}:"):
         raise LocalError("--secret-file takes the name of a file. Save the secret's line in one, and name that.")
-    path = Path(file_name).expanduser()
+    path = Path(os.path.expanduser(file_name))
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = "".join(file.read(_MAX_FILE_CHARACTERS).split())  # mail programs wrap and indent the line

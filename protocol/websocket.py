@@ -3,17 +3,17 @@
 import asyncio
 import ipaddress
 import logging
-import os
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import aiohttp
 from aiohttp import web
 
 from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import LocalError, PeerError
+from layerswarm.protocol.errors import PeerError
+from layerswarm.protocol.http import reason_for, serve_http
 from layerswarm.protocol.identity import Identity
 from layerswarm.protocol.network import Accept, Carrier, Pipe
 from layerswarm.protocol.tls_pipe import TlsPipe
@@ -77,10 +77,6 @@ async def _refuse_redirects(
     return response
 
 
-def _reason(error: OSError) -> str:
-    return os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or str(error)
-
-
 class WebSocketNetwork:
     def __init__(self, identity: Identity) -> None:
         self._identity = identity
@@ -89,7 +85,7 @@ class WebSocketNetwork:
             cookie_jar=aiohttp.DummyCookieJar(),
             middlewares=(_refuse_redirects,),
         )
-        self._server: web.AppRunner | None = None
+        self._servers = AsyncExitStack()
 
     async def resolve(self, host: str) -> list[str]:
         with suppress(ValueError):
@@ -120,7 +116,7 @@ class WebSocketNetwork:
         except aiohttp.ClientSSLError:
             raise PeerError("does not speak TLS, which wss:// asks for") from None
         except aiohttp.ClientConnectorError as error:
-            raise PeerError(f"cannot be reached ({_reason(error.os_error)})") from None
+            raise PeerError(f"cannot be reached ({reason_for(error.os_error)})") from None
         except (aiohttp.ClientError, OSError):
             raise PeerError("is not a layerswarm node (it did not open a WebSocket)") from None
         try:
@@ -149,26 +145,11 @@ class WebSocketNetwork:
 
         application = web.Application()
         application.router.add_get("/{path:.*}", serve)  # a reverse proxy may keep its own prefix, or strip it
-        quiet = logging.getLogger(f"{__name__}.http")  # aiohttp logs a traceback for any garbage on the port
-        quiet.setLevel(logging.CRITICAL)
-        self._server = web.AppRunner(
-            application,
-            access_log=None,
-            logger=quiet,
-            shutdown_timeout=_CLOSE_TIMEOUT_S,
-            keepalive_timeout=HANDSHAKE_TIMEOUT_S,
+        options = {"keepalive_timeout": HANDSHAKE_TIMEOUT_S, "handler_cancellation": False}
+        return await self._servers.enter_async_context(
+            serve_http(application, Address(host, port), "--listen", **options)
         )
-        await self._server.setup()
-        try:
-            await web.TCPSite(self._server, host, port).start()
-        except (OSError, UnicodeError) as error:
-            reason = _reason(error) if isinstance(error, OSError) else "not a host name"
-            raise LocalError(
-                f"Cannot listen on {Address(host, port)}: {reason}. Choose another address with --listen."
-            ) from None
-        return int(self._server.addresses[0][1])
 
     async def close(self) -> None:
-        if self._server is not None:
-            await self._server.cleanup()
+        await self._servers.aclose()
         await self._http.close()

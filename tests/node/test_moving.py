@@ -147,3 +147,25 @@ async def test_s12_far_newcomers_do_not_slow_a_near_node_and_the_route_tells_whe
         ((hop, delay_s, compute_s),) = stream.hop_times
         assert (hop.peer_id, after_s < 1.2 * before_s) == (whole.peer_id, True)
         assert (delay_s, compute_s) == pytest.approx((0.002, 0.02), rel=0.2)
+
+
+@virtual
+async def test_a_node_that_no_client_can_reach_does_not_count_as_holding_layers(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        no_relay = {"settings": {"relay_bytes_per_s": 0}}
+        await swarm.add_node((0, 4), **no_relay)
+        await swarm.add_node((4, 6), accepts_calls=False, compute_s=0.0001)
+        volunteer = await swarm.add_node(volunteer=True, memory_bytes=a_third(tiny, home), **no_relay)
+        assert volunteer.node.describe().offer.start == 4
+
+
+@virtual
+async def test_a_short_outage_lowers_no_precision(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        other = await swarm.add_node((0, 3))
+        options = {"precision": None, "context": 64, "memory_bytes": memory_for(tiny, home, (3, 6), 64)}
+        volunteer = await swarm.add_node(volunteer=True, **options)
+        other.machine.freeze()
+        await asyncio.sleep(120)
+        assert volunteer.node.describe().offer.precision == "bf16"
+        await until(lambda: volunteer.node.describe().offer.precision != "bf16", 120)

@@ -147,3 +147,13 @@ async def test_s2_a_copy_notices_its_original_before_it_announces_itself(tiny, h
         assert now() - began < 10
         assert [(node.peer_id, node.offer.stop) for node in (await status(swarm)).nodes] == [(original.peer_id, 6)]
         assert (len(await collect(stream)), stream.failovers) == (50, 0)
+
+
+@pytest.mark.parametrize("odd", [" 11.0.0.9:1", f"{'a' * 64}@11.0.0.9:1", "relay:x@", "wss://[", ""])
+@virtual
+async def test_a_relays_odd_address_harms_no_guest(tiny, home, odd):
+    async with VirtualSwarm(tiny, home) as swarm:
+        relay = await swarm.add_node()
+        relay.node._reachability._own_addresses = lambda: (relay.address.endpoint, odd)
+        await until(lambda: odd in relay.node._peers.addresses)
+        assert (await swarm.add_node(accepts_calls=False)).node.describe().reachability == "relayed"

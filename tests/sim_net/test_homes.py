@@ -91,7 +91,7 @@ def test_a_node_gets_a_port_from_its_router_prints_the_line_for_friends_and_give
     declining = host.node("--no-port-map", "--no-mdns", "--listen", "0.0.0.0:7000").wait_until_ready()
     assert (router.output, "--join 192.168.7.2:7000" in declining.log) == ("ready\n", True)
     node = host.node("--no-mdns").wait_until_ready()
-    assert "Friends join with: layerswarm node --join 11.0.0.1:7447" in node.log
+    assert "Friends join with: layerswarm node --join 11.0.0.1:7447\nThis swarm is open" in node.log
     assert router.output.endswith("{7447: '192.168.7.2:7447'}\n")
     node.popen.terminate()
     node.finish()

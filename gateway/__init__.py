@@ -1,0 +1,1 @@
+"""An OpenAI-compatible HTTP server and a dashboard, on top of the client."""

@@ -1,0 +1,103 @@
+"""The models that the gateway serves, and how the swarm stands with each."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from layerswarm.client import AsyncSwarm, LocalError, SwarmError
+from layerswarm.client.connection import Connection
+from layerswarm.client.survey import ModelStatus, survey
+from layerswarm.gateway.errors import ApiError
+from layerswarm.gateway.served import Served
+from layerswarm.model.checkpoint import is_on_hub
+from layerswarm.protocol.errors import printable
+from layerswarm.protocol.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+FRESH_S = 1.0
+RETRY_S = 300.0
+MAX_MODELS = 20
+
+
+class Catalogue:
+    """Without `models`, it takes up each of the swarm's whose config and tokenizer the hub or its cache has."""
+
+    def __init__(
+        self, connection: Connection, models: Sequence[str], make_swarm: Callable[[str], AsyncSwarm], cache: Path
+    ) -> None:
+        self.served: list[Served] = []
+        self._connection, self._models, self._make_swarm, self._cache = connection, models, make_swarm, cache
+        self._survey: tuple[asyncio.Task[list[ModelStatus]], float] | None = None
+        self._tried_at: dict[tuple[str, str], float] = {}
+        self._taking_up = asyncio.Lock()
+        self._now = asyncio.get_running_loop().time
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        for model in dict.fromkeys(self._models):
+            await self._open(model)
+        if not self._models and (statuses := await self.statuses()):
+            await self._take_up(statuses)
+            if not self.served:
+                raise LocalError(
+                    f"The swarm serves {', '.join(printable(each.name, 100) for each in statuses[:MAX_MODELS])}, "
+                    "whose tokenizer is not on the hub. Give --model FOLDER; the folder needs the model's config and "
+                    "tokenizer, but no weights."
+                )
+
+    async def _open(self, model: str) -> None:
+        swarm = await self._make_swarm(model).start()
+        try:
+            self.served.append(await asyncio.to_thread(Served, swarm, model))
+        except BaseException:
+            await swarm.close()
+            raise
+
+    async def statuses(self) -> list[ModelStatus]:
+        """However many ask, the swarm's nodes are asked at most once a second."""
+        if self._survey is None or (self._survey[0].done() and self._now() > self._survey[1] + FRESH_S):
+            self._survey = self._tasks.spawn(survey(self._connection)), self._now()
+        return await asyncio.shield(self._survey[0])
+
+    async def _take_up(self, statuses: Sequence[ModelStatus]) -> None:
+        async with self._taking_up:
+            self._tried_at = {key: at for key, at in self._tried_at.items() if self._now() < at + RETRY_S}
+            for status in statuses:
+                key, is_served = (
+                    (status.name, status.fingerprint.config),
+                    any(status.name in s.names for s in self.served),
+                )
+                if is_served or key in self._tried_at or max(len(self.served), len(self._tried_at)) >= MAX_MODELS:
+                    continue
+                try:
+                    if await asyncio.to_thread(is_on_hub, *key, self._cache):
+                        await self._open(status.name)
+                except SwarmError as error:
+                    log.warning("%s is not served. %s", printable(status.name, 100), error)
+                self._tried_at[key] = self._now()
+
+    async def standing(self) -> list[tuple[ModelStatus, Served | None]]:
+        statuses = await self.statuses()
+        if not self._models:
+            await self._take_up(statuses)
+        return [(s, next((each for each in self.served if each.swarm.uses(s.fingerprint)), None)) for s in statuses]
+
+    async def find(self, name: str) -> Served:
+        """A model also goes by the name that the swarm's nodes give it. With only one, the name may be left out."""
+        if found := next((each for each in self.served if name in each.names), None):
+            return found
+        standing = await self.standing()
+        found = next((served for status, served in standing if served and name == status.name), None)
+        if found := found or (self.served[0] if not name and len(self.served) == 1 else None):
+            return found
+        known = ", ".join(each.name for each in self.served) or "none yet"
+        raise ApiError(
+            404, f"There is no model '{printable(name, 100)}' here. There is: {known}.", "model", "model_not_found"
+        )
+
+    async def aclose(self) -> None:
+        await self._tasks.close()
+        for served in self.served:
+            await served.swarm.close()

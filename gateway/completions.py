@@ -1,0 +1,89 @@
+"""`/v1/completions`."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+from layerswarm.client import AsyncStream, Token
+from layerswarm.client.grammar import GrammarError
+from layerswarm.gateway.answers import Answers, Choice
+from layerswarm.gateway.bodies import CompletionBody
+from layerswarm.gateway.errors import ApiError
+from layerswarm.gateway.served import Served
+
+DEFAULT_MAX_TOKENS = 16
+_LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+
+def new_answers(served: Served) -> Answers:
+    return Answers(served, "cmpl-", ("text_completion", "text_completion"), _join)
+
+
+async def start(body: CompletionBody, answers: Answers) -> None:
+    swarm, prompts, longest = answers.served.swarm, body.prompts(), body.longest
+    all_ids = await asyncio.to_thread(lambda: [swarm.encode(prompt) for prompt in prompts])
+    answers.prompt_tokens = sum(map(len, all_ids))
+    wants_scores = body.echo and body.logprobs is not None
+    # Scoring comes first, so that generating finds the prompt in the nodes' caches.
+    scoring = [asyncio.ensure_future(swarm.score_tokens(ids, body.logprobs or 0)) for ids in all_ids if wants_scores]
+    try:
+        scores = await asyncio.gather(*scoring)
+    finally:
+        for task in scoring:
+            task.cancel()
+    for number, (prompt, ids) in enumerate(zip(prompts, all_ids, strict=True)):
+        text = prompt if isinstance(prompt, str) else answers.served.bytes_of(ids).decode(errors="replace")
+        scored = [Token(ids[0], "", 0.0), *scores[number]] if wants_scores else []
+        for choice in range(body.n):
+            options = body.options(choice) | {"top_logprobs": body.logprobs, "json_schema": body.schema()}
+            options["max_tokens"] = DEFAULT_MAX_TOKENS if longest is None else longest
+            try:
+                answers.streams += (streams := [] if longest == 0 else [swarm.generate(ids, **options)])
+            except GrammarError as error:
+                raise ApiError(400, str(error), "response_format") from None
+            answers.choices.append(_choice(len(answers.choices), text, scored, streams, body, answers))
+
+
+async def _choice(
+    index: int,
+    prompt: str,
+    scored: Sequence[Token],
+    streams: Sequence[AsyncStream],
+    body: CompletionBody,
+    answers: Answers,
+) -> AsyncGenerator[Choice]:
+    def chunk(text: str, logprobs: dict[str, list[Any]] | None = None, finish_reason: str | None = None) -> Choice:
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
+
+    def lists(tokens: Sequence[Token], offset: int) -> dict[str, list[Any]] | None:
+        return None if body.logprobs is None else _lists(tokens, offset, answers.served)
+
+    if body.echo:
+        if (logprobs := lists(scored, 0)) is not None:
+            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        yield chunk(prompt, logprobs)
+    offset = len(prompt)
+    for stream in streams:
+        # A scorer counts on one entry for each generated token, even for an end token.
+        async for text, tokens in answers.pieces(stream, keep_all=body.echo):
+            yield chunk(text, lists(tokens, offset))
+            offset += len(text)
+    yield chunk("", finish_reason=streams[0].finish_reason if streams else "length")
+
+
+def _lists(tokens: Sequence[Token], offset: int, served: Served) -> dict[str, list[Any]]:
+    lists: dict[str, list[Any]] = {name: [] for name in _LISTS}
+    for token in tokens:
+        top: dict[str, float] = {}
+        for each, logprob in (*token.top, (token.id, token.logprob)):  # of two with one text, the likelier stays
+            top.setdefault(served.text_of(each), logprob)
+        for name, value in zip(_LISTS, (served.text_of(token.id), token.logprob, top, offset), strict=True):
+            lists[name].append(value)
+        offset += sum(byte & 0xC0 != 0x80 for byte in served.bytes_of([token.id]))  # characters that begin in it
+    return lists
+
+
+def _join(chunks: Sequence[Choice]) -> Choice:
+    parts = [chunk["logprobs"] for chunk in chunks if chunk["logprobs"]]
+    logprobs = {name: [value for part in parts for value in part[name]] for name in _LISTS} if parts else None
+    return chunks[-1] | {"text": "".join(chunk["text"] for chunk in chunks), "logprobs": logprobs}

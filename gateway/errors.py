@@ -1,0 +1,36 @@
+"""Failures in the shape and with the status that OpenAI clients expect."""
+
+from typing import Any
+
+from aiohttp import web
+
+from layerswarm.client import BusyError, ContextLengthError, LocalError, SwarmError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_RETRY_AFTER_S = {429: 1, 503: 2}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of(cls, error: SwarmError) -> "ApiError":
+        match error:
+            case ContextLengthError():
+                return cls(400, str(error), code="context_length_exceeded")
+            case LocalError():
+                return cls(400, str(error))
+            case BusyError():
+                return cls(429, str(error), code="swarm_busy")
+        return cls(503, str(error), code="no_route")
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> web.Response:
+        wait_s = _RETRY_AFTER_S.get(self.status)
+        headers = {"Retry-After": str(wait_s)} if wait_s else {"x-should-retry": "false"}
+        return web.json_response(self.body(), status=self.status, headers=headers)

@@ -1,0 +1,30 @@
+"""A model that the gateway serves, and what its tokens look like as text."""
+
+from collections.abc import Sequence
+
+from layerswarm.client import AsyncSwarm
+from layerswarm.gateway import thinking, tool_formats
+
+
+class Served:
+    """Making one takes a moment, so do that on another thread."""
+
+    def __init__(self, swarm: AsyncSwarm, given_as: str) -> None:
+        self.swarm, self.name, self.names = swarm, swarm.name, {swarm.name, given_as}
+        vocabulary, markers = swarm.tokenizer.vocabulary(), (*tool_formats.MARKERS, thinking.OPENER, thinking.CLOSER)
+        self.marker_ids = {marker: vocabulary[marker] for marker in markers if marker in vocabulary}
+        # Decoding leaves out special tokens, and the parsers need these.
+        self.hidden_markers = {
+            i: marker for marker, i in self.marker_ids.items() if not swarm.tokenizer.decoder([]).step(i)
+        }
+        self._tokens = swarm.grammars.tokens
+
+    def bytes_of(self, ids: Sequence[int]) -> bytes:
+        return self._tokens.decode_bytes(list(ids))
+
+    def text_of(self, token: int) -> str:
+        """Part of a character is written as OpenAI does it."""
+        try:
+            return self.bytes_of([token]).decode()
+        except UnicodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of([token]))

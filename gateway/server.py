@@ -1,0 +1,150 @@
+"""The gateway's routes, and what every request passes on its way to one."""
+
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from layerswarm.client import SwarmError
+from layerswarm.gateway import chat, completions, dashboard
+from layerswarm.gateway.answers import Answers
+from layerswarm.gateway.bodies import B, ChatBody, CompletionBody, read_body
+from layerswarm.gateway.catalogue import Catalogue
+from layerswarm.gateway.errors import ApiError
+from layerswarm.gateway.guard import Guard
+from layerswarm.gateway.metrics import Metrics
+from layerswarm.gateway.replies import json_response, send_streamed, send_whole
+from layerswarm.gateway.served import Served
+from layerswarm.protocol.address import Address
+from layerswarm.protocol.errors import printable
+from layerswarm.protocol.http import serve_http
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 8 << 20
+DEFAULT_MAX_STREAMS = 128
+_WITHOUT_KEY = {"/health", *dashboard.FILES}
+
+
+class Gateway:
+    def __init__(self, catalogue: Catalogue, guard: Guard, max_streams: int = DEFAULT_MAX_STREAMS) -> None:
+        self._catalogue, self._guard, self._max_streams = catalogue, guard, max_streams
+        self._metrics, self._streams, self._started_at = Metrics(), 0, int(time.time())
+        self._metrics.streams.set_function(lambda: self._streams)
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[Address]:
+        application = web.Application(middlewares=[self._admit], client_max_size=MAX_BODY_BYTES)
+        application.add_routes(
+            [
+                web.get("/v1/models", self._list_models),
+                web.get("/v1/models/{name:.+}", self._show_model),
+                web.post("/v1/chat/completions", self._chat),
+                web.post("/v1/completions", self._complete),
+                web.get("/health", self._health),
+                web.get("/metrics", self._show_metrics),
+                web.get("/swarm", self._show_swarm),
+                *(web.get(path, dashboard.serve_file) for path in dashboard.FILES),
+            ]
+        )
+        async with serve_http(application, self._guard.listen, "--listen") as port:
+            yield replace(self._guard.listen, port=port)
+
+    @web.middleware
+    async def _admit(
+        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        try:
+            self._guard.check_origin(request.headers)
+            if request.path not in _WITHOUT_KEY:
+                self._guard.check_key(request.headers)
+            response = await handler(request)
+        except ApiError as error:
+            response = error.response()
+        except SwarmError as error:
+            response = ApiError.of(error).response()
+        except web.HTTPException as error:
+            where = f"{request.method} {printable(request.path, 100)}"
+            response = ApiError(error.status, f"{error.reason}: {where}. The API is under /v1.").response()
+        except Exception:
+            log.exception("A request failed.")
+            response = ApiError(500, "The gateway failed. Its log says why.").response()
+        resource = request.match_info.route.resource
+        self._metrics.requests.labels(resource.canonical if resource else "other", response.status).inc()
+        return response
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        body = read_body(ChatBody, await _read(request))
+        return await self._answer(request, body, body.n, chat.new_answers, chat.start)
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        body = read_body(CompletionBody, await _read(request))
+        return await self._answer(
+            request, body, body.n * len(body.prompts()), completions.new_answers, completions.start
+        )
+
+    async def _answer(
+        self,
+        request: web.Request,
+        body: B,
+        streams: int,
+        new_answers: Callable[[Served], Answers],
+        start: Callable[[B, Answers], Awaitable[None]],
+    ) -> web.StreamResponse:
+        answers, most = new_answers(await self._catalogue.find(body.model)), self._max_streams
+        if streams > most:
+            raise ApiError(400, f"This request needs {streams} streams, and the gateway's limit is {most}.", "n")
+        if self._streams + streams > most:
+            raise ApiError(429, f"The gateway is at its limit of {most} streams. Try again soon.", code="gateway_busy")
+        self._streams += streams
+        try:
+            await start(body, answers)
+            return await (send_streamed(request, answers, body.stream_options) if body.stream else send_whole(answers))
+        finally:
+            self._streams -= streams
+            self._metrics.count(answers)
+            await answers.close()
+
+    def _describe(self, served: Served, context: int) -> dict[str, Any]:
+        known = {"id": served.name, "object": "model", "created": self._started_at, "owned_by": "layerswarm"}
+        return known | {"max_model_len": context}
+
+    async def _covered(self) -> dict[Served, int]:
+        return {served: s.context for s, served in await self._catalogue.standing() if served and not s.missing()}
+
+    async def _list_models(self, _: web.Request) -> web.Response:
+        return json_response(
+            {"object": "list", "data": [self._describe(*each) for each in (await self._covered()).items()]}
+        )
+
+    async def _show_model(self, request: web.Request) -> web.Response:
+        served = await self._catalogue.find(request.match_info["name"])
+        return json_response(self._describe(served, (await self._covered()).get(served, 0)))
+
+    async def _health(self, _: web.Request) -> web.Response:
+        if not await self._covered():
+            raise ApiError(503, "The swarm covers none of this gateway's models.", code="no_route")
+        return json_response({"status": "ok"})
+
+    async def _show_metrics(self, _: web.Request) -> web.Response:
+        content = self._metrics.render(self._catalogue.served, await self._catalogue.standing())
+        return web.Response(body=content, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _show_swarm(self, _: web.Request) -> web.Response:
+        return json_response(dashboard.describe_swarm(self._catalogue.served, await self._catalogue.standing()))
+
+
+async def _read(request: web.Request) -> bytes:
+    try:
+        if (request.content_length or 0) <= MAX_BODY_BYTES:
+            return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        pass
+    except web.RequestPayloadError:
+        raise ApiError(400, "The body cannot be read: its encoding is damaged.") from None
+    raise ApiError(413, f"The body is larger than the limit of {MAX_BODY_BYTES} bytes.", code="request_too_large")
