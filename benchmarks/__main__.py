@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import json
 import logging
+import re
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -14,14 +15,29 @@ from benchmarks.report import HEADER, Row, plot_ratios
 
 RESULTS = Path(__file__).parent / "results"
 SUITES = ["speed-360M", "speed-1.7B", "streams", "failover", "memory", "quality", "accuracy", "download", "scale"]
-SUITES += ["organising", "crowd", "distance", "guessing-360M", "guessing-1.7B", "wire"]
+SUITES += [
+    "organising",
+    "crowd-lookups",
+    "crowd-placement",
+    "distance",
+    "guessing-360M",
+    "guessing-1.7B",
+    "wire",
+    "gateway",
+    "harness",
+]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Let nothing else run meanwhile.")
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"any of {', '.join(SUITES)} (default: all); speed-1.7B-bf16 takes one precision",
+    )
     suites = parser.parse_args().suites or SUITES
-    if unknown := set(suites) - set(SUITES):
+    if unknown := {re.sub(r"(?<=^speed-....)-(bf16|int8|int4)$", "", each) for each in suites} - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
     logging.getLogger("layerswarm").setLevel(logging.ERROR)
     RESULTS.mkdir(exist_ok=True)

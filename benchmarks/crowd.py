@@ -1,5 +1,6 @@
 """The real DHT and placement with hundreds of peers, on the in-memory network in virtual time."""
 
+import gc
 import math
 from collections.abc import Iterator
 
@@ -39,6 +40,10 @@ async def _placement() -> list[Row]:
     ]
 
 
-def run() -> Iterator[Row]:
-    yield from run_in_virtual_time(_lookups())
-    yield from run_in_virtual_time(_placement())
+def run(trial: str) -> Iterator[Row]:
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000, 20, 20)  # with a million live objects, the usual pace of collecting doubles the time
+    try:
+        yield from run_in_virtual_time(_lookups() if trial == "lookups" else _placement())
+    finally:
+        gc.set_threshold(*usual)

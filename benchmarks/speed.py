@@ -56,7 +56,7 @@ def _compare(
     return Row(name, ratio, "x", target, None, f"{detail}; {share:.0%} of {limit.name}", limit.enough <= share <= 1)
 
 
-def run(size: str) -> Iterator[Row]:
+def run(size: str, *precisions: str) -> Iterator[Row]:
     model = smol(size)
     spec = open_checkpoint(model, CACHE).spec
     layers = (0, spec.layer_count)
@@ -65,7 +65,7 @@ def run(size: str) -> Iterator[Row]:
     peak = _Limit("the peak", machine.multiply_add_peak, 0.8)
 
     long_state = None  # llama.cpp's cache has one layout at every precision, so it reads the long prompt once
-    for precision in reversed(FORMATS):
+    for precision in precisions or reversed(FORMATS):
         with ExitStack() as stack:
             start = partial(running, model, [layers], precision=precision)
             swarms = {threads: stack.enter_context(start(threads=threads)) for threads in THREADS}

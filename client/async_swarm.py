@@ -117,7 +117,7 @@ class AsyncSwarm:
             await connection.close()
             raise
         directory = Directory(connection, checkpoint.source.name, checkpoint.config_key, weights)
-        board, grammars = Switchboard(connection, directory, self._timing), Grammars(checkpoint, tokenizer.end_ids)
+        board, grammars = Switchboard(connection, directory, self._timing), Grammars(checkpoint, tokenizer)
         self._started = _Started(checkpoint.spec, tokenizer, board, grammars, host.compute, draft_model)
         return self
 

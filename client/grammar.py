@@ -1,7 +1,7 @@
 """Answers that fit a JSON schema or a grammar. llguidance works out, here in the client, which tokens may come next."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ import msgspec
 
 from layerswarm.model.checkpoint import Checkpoint
 from layerswarm.model.source import read_json
+from layerswarm.model.tokenizer import Tokenizer
 from layerswarm.protocol.errors import LocalError, printable
 
 if TYPE_CHECKING:
@@ -51,18 +52,19 @@ class Matcher:
 
 
 class Grammars:
-    def __init__(self, checkpoint: Checkpoint, end_ids: Collection[int]) -> None:
-        self._checkpoint, self._end_ids = checkpoint, end_ids
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        self._checkpoint, self._tokenizer = checkpoint, tokenizer
 
     @cached_property
     def tokens(self) -> "LLTokenizer":
         """It takes a few tenths of a second to build, so a server asks for it on another thread first."""
         from llguidance import LLTokenizer
 
-        source, size = self._checkpoint.source, self._checkpoint.spec.vocab_size
+        source, end_ids = self._checkpoint.source, sorted(self._tokenizer.end_ids)
+        size = max(self._checkpoint.spec.vocab_size, max(self._tokenizer.vocabulary().values()) + 1)
         description = (read_json(source, "tokenizer.json") or {}) | {"truncation": None, "padding": None}
         try:
-            return LLTokenizer(msgspec.json.encode(description).decode(), size, sorted(self._end_ids) or None)
+            return LLTokenizer(msgspec.json.encode(description).decode(), size, end_ids or None)
         except ValueError as error:
             raise GrammarError(f"Grammars cannot use the tokenizer of {source.name}: {printable(str(error))}") from None
 

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 MAX_PAGES = 32
 SUSPECT_S = 30.0  # for this long, lookups do not wait for a peer that failed or dawdled
 
+_Collect = Callable[[Contact, Sequence[Record]], None]
+
 
 class JoinError(SwarmError):
     """None of the first addresses led to a swarm."""
@@ -138,16 +140,32 @@ class Dht:
         """Return each signer's newest value under a key."""
         entries = {entry.record: entry for entry in self._store.get(key, self._now())}
 
-        def collect(record: Record) -> None:
-            if record not in entries:
-                entries[record] = verify(record)
+        last_signers: dict[Contact, str] = {}  # of the holders that have further pages
 
+        def collect(holder: Contact, records: Sequence[Record]) -> None:
+            entries.update({record: verify(record) for record in records if record not in entries})
+            last_signers.pop(holder, None)
+            if len(records) == RECORDS_PER_REPLY:
+                last_signers[holder] = peer_id_of(records[-1].public_key)
+
+        async def read_on(holder: Contact) -> bool:
+            for _ in range(MAX_PAGES - 1):
+                if holder in last_signers and await self._query(holder, key, collect, last_signers[holder]) is None:
+                    return False
+            return True
+
+        # Further pages come after the lookup, in which a holder with many would pass for a slow peer.
         await self._look_up(key, collect)
+        patience: Patience[Contact, bool] = Patience()
+        for holder in list(last_signers):
+            patience.add(holder, self._tasks.spawn(read_on(holder)))
+        while patience.is_waiting:
+            await patience.wait()
         oldest_first = sorted((e for e in entries.values() if e.key == key), key=lambda entry: entry.sequence)
         newest = {entry.signer: entry.value for entry in oldest_first}
         return {signer: value for signer, value in sorted(newest.items()) if value}
 
-    async def _look_up(self, target: str, collect: Callable[[Record], None] | None = None) -> list[Contact]:
+    async def _look_up(self, target: str, collect: _Collect | None = None) -> list[Contact]:
         lookup = Lookup(target, self._peers.peer_id, self.table.closest(target, len(self.table)))
         patience: Patience[Contact, Found | None] = Patience()
         while True:
@@ -166,18 +184,14 @@ class Dht:
                 else:
                     lookup.record_answer(contact, found.contacts)
 
-    async def _query(self, contact: Contact, target: str, collect: Callable[[Record], None] | None) -> Found | None:
+    async def _query(
+        self, contact: Contact, target: str, collect: _Collect | None, after: str | None = None
+    ) -> Found | None:
         try:
             link = await self._peers.connect(contact)
-            after = None
-            for _ in range(MAX_PAGES):
-                found = await link.request(self._find(target, collect is not None, after), Found)
-                if collect is not None:
-                    for record in found.records:
-                        collect(record)
-                if len(found.records) < RECORDS_PER_REPLY:
-                    break
-                after = peer_id_of(found.records[-1].public_key)
+            found = await link.request(self._find(target, collect is not None, after), Found)
+            if collect is not None:
+                collect(contact, found.records)
         except PeerError as error:
             level = logging.INFO if isinstance(error, VersionError) else logging.DEBUG
             log.log(level, "Peer %s %s.", short(contact.peer_id), error)

@@ -74,7 +74,7 @@ class Engine:
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Run up to `MAX_PASS_TOKENS` tokens of different streams."""
-        hidden = [self._embed(job) if job.hidden is None else job.hidden for job in jobs]
+        hidden = self._inputs(jobs)
         for job in jobs:
             job.cache.open_for_writing(job.position, len(job.ids))
         for start, stop in itertools.pairwise(sorted({cut for job in jobs for cut in job.cache.layers})):
@@ -92,9 +92,14 @@ class Engine:
         starts = range(0, len(hidden), HEAD_TOKENS)
         return np.concatenate([self._backend.run_head(hidden[at : at + HEAD_TOKENS]).copy() for at in starts])
 
-    def _embed(self, job: Job) -> Floats:
-        positions = np.arange(job.position, job.position + len(job.ids))
-        return transformer.embed(self._weights, np.array(job.ids, np.intp), positions)
+    def _inputs(self, jobs: Sequence[Job]) -> list[Floats]:
+        """Embed all streams' tokens in one call, which takes little longer than for one."""
+        firsts = [job for job in jobs if job.hidden is None]
+        places = [(token, job.position + offset) for job in firsts for offset, token in enumerate(job.ids)]
+        rows = transformer.embed(self._weights, *np.array(places, np.intp).T) if places else np.zeros(0, np.float32)
+        ends = itertools.accumulate(len(job.ids) for job in firsts)
+        embedded = (rows[end - len(job.ids) : end] for job, end in zip(firsts, ends, strict=True))
+        return [next(embedded) if job.hidden is None else job.hidden for job in jobs]
 
     def _predict(self, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> None:
         wanted = [

@@ -1,21 +1,15 @@
-"""A node's side of the session protocol: it checks each message, applies it to a hop, and forwards outputs."""
+"""A node's side of the session protocol: it checks each message, and applies it to a hop."""
 
 import asyncio
 from collections import Counter
 
-from msgspec.structs import replace
-
 from layerswarm.engine.runner import Engine
-from layerswarm.model.formats import dtype_for
 from layerswarm.node.early import EarlyMessages
-from layerswarm.node.hop import ContradictionError
-from layerswarm.node.ring import Ring
 from layerswarm.node.seats import Seat, Seats
+from layerswarm.node.traffic import Traffic
 from layerswarm.node.worker import Worker
-from layerswarm.protocol.errors import PeerError
 from layerswarm.protocol.link import Link
 from layerswarm.protocol.messages import (
-    MAX_CONTEXT,
     Budget,
     Close,
     Failed,
@@ -23,6 +17,7 @@ from layerswarm.protocol.messages import (
     Holding,
     HopMessage,
     Mask,
+    NarrowStep,
     Offer,
     Open,
     Progress,
@@ -32,14 +27,7 @@ from layerswarm.protocol.messages import (
 from layerswarm.protocol.peers import Peers
 from layerswarm.protocol.tasks import Tasks
 from layerswarm.protocol.tensors import (
-    VALUE_BYTES,
-    join_rows,
-    pack,
-    pack_int8,
-    read_activations,
-    split_rows,
-    tokens_per_step,
-    unpack,
+    widen,
 )
 from layerswarm.protocol.units import format_ranges
 
@@ -71,15 +59,15 @@ def find_objection(plan: Open, sender: str, offer: Offer, vocab_size: int) -> st
 class Sessions:
     def __init__(self, peers: Peers, engine: Engine, offer: Offer, seats: Seats, worker: Worker) -> None:
         self._peers, self._spec, self._offer, self._seats, self._worker = peers, engine.spec, offer, seats, worker
-        self._dtype = dtype_for(engine.precision)
         self._early = EarlyMessages()
         self._arrivals = Counter[str]()  # steps, by sender
         self._is_draining = False
-        self._ring = Ring(peers, self._take_own_step)
+        self._traffic = Traffic(peers, engine, offer.context, seats, worker)
         self._tasks = Tasks()
         self._now = asyncio.get_running_loop().time
         peers.handle(Open, self._open)
         peers.handle(Step, self._from_predecessor)
+        peers.handle(NarrowStep, self._take_narrow_step)
         peers.handle(Resume, self._from_predecessor)
         peers.handle(Holding, self._resume_sending)
         peers.handle(Heartbeat, self._answer_heartbeat)
@@ -99,9 +87,10 @@ class Sessions:
         elif plan.epoch <= seat.hop.plan.epoch or not self._reopen(seat, link, plan):
             return None
         if not seat.hop.predicts:
-            seat.sender = self._tasks.spawn(self._send_outputs(seat))
+            seat.sender = self._tasks.spawn(self._traffic.send_outputs(seat))
         elif plan.ring is not None:
-            seat.sender, seat.on_sampled = self._tasks.spawn(self._ring.keep_link(seat, plan.ring)), self._ring.hand_on
+            seat.sender = self._tasks.spawn(self._traffic.ring.keep_link(seat, plan.ring))
+            seat.on_sampled = self._traffic.ring.hand_on
         for sender, message in self._early.take(plan.key):
             if (reply := self._from_predecessor(sender, message)) is not None:
                 sender.send(reply)
@@ -120,87 +109,21 @@ class Sessions:
         seat.skip_cached()
         return self._seats.grow(seat, len(plan.ids))
 
+    def _take_narrow_step(self, link: Link, step: NarrowStep) -> Holding | Progress | None:
+        return self._from_predecessor(link, widen(step, self._spec.hidden_size))
+
     def _from_predecessor(self, link: Link, message: Step | Resume) -> Holding | Progress | None:
         self._arrivals[link.peer_id] += 1
         if (seat := self._seats.get(message.key)) is None or message.epoch > seat.hop.plan.epoch:
             self._early.hold(link, message, self._now())
             return None
         if isinstance(message, Step):
-            self._take_step(seat, message, link.peer_id)
+            self._traffic.take_step(seat, message, link.peer_id)
         elif (message.epoch, link.peer_id) == (seat.hop.plan.epoch, seat.hop.plan.predecessor):
             return Holding(message.asker, message.epoch, seat.hop.received)
         # A client's heartbeats can be stuck behind the activations that it uploads.
-        return (
-            self._progress(seat) if link is seat.client and isinstance(message, Step) and message.activations else None
-        )
-
-    def _take_own_step(self, step: Step) -> None:
-        if (seat := self._seats.get(step.key)) is not None:
-            self._take_step(seat, step, self._peers.peer_id)
-
-    def _take_step(self, seat: Seat, step: Step, sender: str) -> None:
-        hop, facts = seat.hop, max(0, len(step.ids) - step.guesses)
-        if step.epoch != hop.plan.epoch or sender not in (hop.plan.predecessor, hop.plan.ring_from):
-            return
-        if sender != hop.plan.predecessor:
-            seat.ringed = min(step.position + facts, MAX_CONTEXT)
-        try:
-            if facts == len(step.ids) or step.key.start:
-                self._apply(seat, step)
-                return
-            if facts:
-                self._apply(seat, replace(step, ids=step.ids[:facts]))
-            hint = replace(step, position=step.position + facts, ids=step.ids[facts:])
-            fits = seat in self._seats and self._seats.has_room(seat, step.position + len(step.ids))
-            if fits and hop.extends(hint.position, hint.ids):
-                self._apply(seat, hint)
-        except PeerError as error:
-            if sender == hop.plan.predecessor:  # the client carries what a bad ring does not
-                self._seats.evict(seat, "input", str(error))
-
-    def _apply(self, seat: Seat, step: Step) -> None:
-        end = step.position + len(step.ids)
-        if end > self._offer.context or max(step.ids) >= self._spec.vocab_size:
-            raise PeerError("sent a token outside the vocabulary or past the context")
-        rows = [b""] * len(step.ids)
-        if step.key.start:
-            values, given = read_activations(step, self._spec.hidden_size), step.activations
-            rows = split_rows(given if given and given.dtype == self._dtype else pack(values, self._dtype))
-        if step.position <= seat.hop.received and self._seats.grow(seat, end):
-            if seat.hop.received == seat.hop.computed:
-                seat.due_since = self._now()
-            try:
-                seat.hop.receive(step.position, step.ids, rows)
-            except ContradictionError:
-                raise PeerError("sent other tokens than the client gave") from None
-            seat.skip_cached()
-            if seat.hop.sent != seat.hop.computed:
-                seat.has_output.set()
-            self._worker.wake()
-
-    async def _send_outputs(self, seat: Seat) -> None:
-        hop, plan = seat.hop, seat.hop.plan
-        limit = tokens_per_step(self._spec.hidden_size * VALUE_BYTES[self._dtype])
-        try:
-            link, key = seat.client, plan.key
-            if plan.successor is not None:
-                link = seat.onward = await self._peers.connect(plan.successor.contact)
-                key = replace(key, start=key.stop, stop=plan.successor.stop)
-                if hop.sent is None:
-                    link.send(Resume(key, plan.epoch, asker=plan.key))
-            while True:
-                await link.wait_for_room()
-                if (output := hop.take_output(limit)) is None:
-                    seat.has_output.clear()
-                    await seat.has_output.wait()
-                else:
-                    position, ids, rows = output
-                    tensor = join_rows(rows, self._dtype)
-                    if plan.wire == "int8" and plan.successor is not None:
-                        tensor = pack_int8(unpack(tensor))
-                    link.send(Step(key, plan.epoch, position, tuple(ids), tensor))
-        except PeerError as error:
-            seat.report("link", str(error))
+        is_upload = link is seat.client and isinstance(message, Step) and message.activations
+        return self._progress(seat) if is_upload else None
 
     def _current_seat(self, message: HopMessage) -> Seat | None:
         seat = self._seats.get(message.key)
@@ -219,7 +142,7 @@ class Sessions:
             self._worker.wake()
         else:
             seat.hop.budget = message.length
-            self._ring.hand_on(seat)
+            self._traffic.ring.hand_on(seat)
 
     def _answer_heartbeat(self, link: Link, heartbeat: Heartbeat) -> Progress | Failed:
         if (seat := self._current_seat(heartbeat)) is None or link is not seat.client:

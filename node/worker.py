@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _GATHER_SHARE = 0.04  # of the last pass: how long a gap between steps may be before a batch leaves without the rest
 _MIN_GATHER_S = 0.001
+_GUESSES_PER_PASS = 3  # so many take about as long as one token does
 
 
 class Worker:
@@ -127,8 +128,9 @@ class Worker:
             self._seats.evict(seat, "compute", "computed NaN or infinity")
             return
         seat.served_at = self._now()
-        if seat.hop.is_decoding and seat.due_since:
-            spent_s, seat.due_since = seat.served_at - seat.due_since, seat.served_at
+        waited_s, seat.due_since = seat.served_at - seat.due_since, seat.served_at
+        if work.position >= len(seat.hop.plan.ids):
+            spent_s = waited_s / max(1.0, len(work.ids) / _GUESSES_PER_PASS)
             seat.token_s = 0.8 * seat.token_s + 0.2 * spent_s if seat.token_s else spent_s
         rows = split_rows(pack(outcome.hidden, dtype_for(self._engine.precision)))
         if (results := seat.hop.finish_work(work, rows, outcome.ids, outcome.logprobs, outcome.tops)) is not None:

@@ -12,7 +12,7 @@ from layerswarm.protocol import codec
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import PeerError, SecretError, printable
 from layerswarm.protocol.identity import short
-from layerswarm.protocol.messages import DialledBack, KeepAlive, Message, Piece, Refusal, Step
+from layerswarm.protocol.messages import DialledBack, KeepAlive, Message, NarrowStep, Piece, Refusal, Step
 from layerswarm.protocol.network import Pipe
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Link:
         if self.failure is not None:
             return
         payload = codec.encode(message, request, reply_to)
-        (self._steps if isinstance(message, Step | Piece) else self._urgent).append(payload)
+        (self._steps if isinstance(message, Step | NarrowStep | Piece) else self._urgent).append(payload)
         self._queued_bytes += len(payload)
         if len(payload) > _BULK_BYTES:
             self._bulk_at = self._loop.time()

@@ -16,7 +16,6 @@ RECORDS_PER_REPLY = 128
 MAX_PIECE_BYTES = 16 << 10
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024
-WIRE_GROUP = 32  # on the int8 wire, so many values share a scale
 
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]  # a SHA-256: peer ids, DHT keys and fingerprints
 Text = Annotated[str, Meta(max_length=512)]
@@ -285,14 +284,12 @@ class Open(HopMessage, frozen=True):
 
 
 class Tensor(Message, frozen=True):
-    dtype: Literal["bf16", "float32", "int8"]
+    dtype: Dtype
     shape: tuple[Position, Count]  # tokens, hidden size
-    values: bytes  # little-endian, row by row; at int8 all values, and then all groups' scales as bf16
+    values: bytes  # little-endian, row by row
 
     def __post_init__(self) -> None:
-        rows, width = self.shape
-        row_bytes = {"bf16": 2 * width, "float32": 4 * width, "int8": width + 2 * -(-width // WIRE_GROUP)}
-        if len(self.values) != rows * row_bytes[self.dtype]:
+        if len(self.values) != self.shape[0] * self.shape[1] * (2 if self.dtype == "bf16" else 4):
             raise ValueError("the tensor's shape disagrees with its bytes")
 
 
@@ -301,6 +298,20 @@ class Step(HopMessage, frozen=True):
     ids: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_STEP_TOKENS)]
     activations: Tensor | None = None  # absent on the way into layer 0
     guesses: Count = 0  # from the client: so many final ids are taken only if they extend what the hop holds
+
+
+class NarrowStep(Message, frozen=True, array_like=True):
+    """A step on the int8 wire. It is an array, since the names of fields would be a fifth of one token's step."""
+
+    client: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    session: Annotated[bytes, Meta(min_length=16, max_length=16)]
+    start: Layer
+    stop: Layer
+    epoch: Count
+    position: Position
+    ids: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_STEP_TOKENS)]
+    levels: bytes  # an int8 for each value, row by row
+    scales: bytes  # a bf16 for each group of a row
 
 
 class Budget(HopMessage, frozen=True):

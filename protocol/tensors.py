@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerswarm.protocol.errors import PeerError
-from layerswarm.protocol.messages import MAX_STEP_TOKENS, WIRE_GROUP, Dtype, Step, Tensor
+from layerswarm.protocol.messages import MAX_STEP_TOKENS, Dtype, HopKey, NarrowStep, Step, Tensor
 
 Floats = NDArray[np.float32]
 VALUE_BYTES: dict[Dtype, int] = {"bf16": 2, "float32": 4}
 STEP_BYTES = 128 << 10  # small, so that a heartbeat never waits long behind a step
+WIRE_GROUP = 32  # on the int8 wire, so many values share a scale
 
 
 def to_bf16(values: Floats) -> NDArray[np.uint16]:
@@ -28,30 +29,13 @@ def pack(values: Floats, dtype: Dtype) -> Tensor:
     return Tensor(dtype, (values.shape[0], values.shape[1]), stored.tobytes())
 
 
-def pack_int8(values: Floats) -> Tensor:
-    """Each group has its own scale, so that an outlier channel costs only its neighbours their precision."""
-    rows, width = values.shape
-    groups = np.pad(values, ((0, 0), (0, -width % WIRE_GROUP))).reshape(rows, -1, WIRE_GROUP)
-    exact = np.maximum(np.abs(groups).max(axis=2), np.float32(1e-30)) / np.float32(127)
-    scales = ((exact.view(np.uint32) + 0xFFFF) >> 16).astype(np.uint16)  # rounded up, so that no value overflows
-    levels = np.rint(groups / from_bf16(scales)[:, :, None]).astype(np.int8).reshape(rows, -1)[:, :width]
-    return Tensor("int8", (rows, width), levels.tobytes() + scales.tobytes())
-
-
 def unpack(tensor: Tensor) -> Floats:
-    if tensor.dtype == "int8":
-        rows, width = tensor.shape
-        levels = np.frombuffer(tensor.values, np.int8, rows * width).reshape(rows, width)
-        scales = from_bf16(np.frombuffer(tensor.values[rows * width :], "<u2")).reshape(rows, -1)
-        with np.errstate(all="ignore"):  # whoever reads a peer's tensor checks for infinity
-            return levels * scales.repeat(WIRE_GROUP, axis=1)[:, :width]
     if tensor.dtype == "bf16":
         return from_bf16(np.frombuffer(tensor.values, "<u2")).reshape(tensor.shape)
     return np.frombuffer(tensor.values, "<f4").reshape(tensor.shape)
 
 
 def split_rows(tensor: Tensor) -> list[bytes]:
-    assert tensor.dtype != "int8"
     size = tensor.shape[1] * VALUE_BYTES[tensor.dtype]
     return [tensor.values[row * size : (row + 1) * size] for row in range(tensor.shape[0])]
 
@@ -71,3 +55,27 @@ def read_activations(step: Step, hidden_size: int) -> Floats:
 
 def tokens_per_step(row_bytes: int) -> int:
     return max(1, min(MAX_STEP_TOKENS, STEP_BYTES // row_bytes))
+
+
+def narrow(step: Step) -> NarrowStep:
+    """Each group has its own scale, so that an outlier channel costs only its neighbours their precision."""
+    assert step.activations is not None
+    key, (rows, width) = step.key, step.activations.shape
+    groups = np.pad(unpack(step.activations), ((0, 0), (0, -width % WIRE_GROUP))).reshape(rows, -1, WIRE_GROUP)
+    exact = np.maximum(np.abs(groups).max(axis=2), np.float32(1e-30)) / np.float32(127)
+    scales = ((exact.view(np.uint32) + 0xFFFF) >> 16).astype(np.uint16)  # rounded up, so that no level overflows
+    levels = np.rint(groups / from_bf16(scales)[:, :, None]).astype(np.int8).reshape(rows, -1)[:, :width]
+    place = bytes.fromhex(key.client), key.session, key.start, key.stop, step.epoch, step.position
+    return NarrowStep(*place, step.ids, levels.tobytes(), scales.tobytes())
+
+
+def widen(step: NarrowStep, width: int) -> Step:
+    """A step of the wrong size loses its activations, which `read_activations` then refuses."""
+    rows, tensor = len(step.ids), None
+    if (len(step.levels), len(step.scales)) == (rows * width, 2 * rows * -(-width // WIRE_GROUP)):
+        scales = from_bf16(np.frombuffer(step.scales, "<u2")).reshape(rows, -1).repeat(WIRE_GROUP, axis=1)
+        with np.errstate(all="ignore"):
+            tensor = pack(np.frombuffer(step.levels, np.int8).reshape(rows, width) * scales[:, :width], "float32")
+    return Step(
+        HopKey(step.client.hex(), step.session, step.start, step.stop), step.epoch, step.position, step.ids, tensor
+    )

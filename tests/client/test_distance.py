@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from layerswarm.client import AsyncSwarm, LocalError, NoRouteError, Timing
 from layerswarm.client.drafters import Guess, NgramDrafter
-from layerswarm.protocol import codec
+from layerswarm.protocol import codec, tensors
 from layerswarm.protocol import messages as m
+from layerswarm.protocol.errors import PeerError
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints
 from support.swarms import SAMPLED, THIRDS, alone, collect, now, some_ids, take, until, virtual
@@ -215,7 +216,7 @@ async def test_the_int8_wire_sends_about_half_and_changes_scores_a_little(tiny, 
     sent, scores = Counter(), {}
 
     def count(_sender, _receiver, payload):
-        sent[wire] += len(payload) * isinstance(codec.decode(payload).message, m.Step)
+        sent[wire] += len(payload) * isinstance(codec.decode(payload).message, m.Step | m.NarrowStep)
         return payload
 
     async with VirtualSwarm(tiny, home) as swarm:
@@ -226,6 +227,30 @@ async def test_the_int8_wire_sends_about_half_and_changes_scores_a_little(tiny, 
             scores[wire] = np.array(await (await swarm.add_client(wire=wire)).score(some_ids(500)))
         assert sent["int8"] < 0.56 * sent["bf16"]
         assert 0 < np.abs(scores["int8"] - scores["bf16"]).mean() < 0.03
+
+
+def test_on_the_int8_wire_an_outlier_costs_only_its_own_group_and_a_wrong_size_is_refused():
+    values = np.random.default_rng(0).normal(size=(3, 70)).astype(np.float32)
+    values[0, 5], values[2] = 30_000, 0
+    sent = tensors.narrow(m.Step(m.HopKey("a" * 64, b"s" * 16, 1, 2), 3, 4, (5, 6, 7), tensors.pack(values, "float32")))
+    errors = np.abs(tensors.read_activations(tensors.widen(codec.decode(codec.encode(sent)).message, 70), 70) - values)
+    assert (errors[0, :32].max() < 120, errors[0, 32:].max() < 0.02, errors[1:].max() < 0.02) == (True, True, True)
+    for bad in (replace(sent, levels=b"x"), replace(sent, scales=b"\x80\x7f" * 9)):
+        with pytest.raises(PeerError):
+            tensors.read_activations(tensors.widen(bad, 70), 70)
+
+
+@virtual
+async def test_a_long_prompt_does_not_make_a_hop_look_slow(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        for compute_s in (0.1, 0.15):
+            for layers in THIRDS:
+                await swarm.add_node(layers, compute_s=compute_s * (1 + layers[0]))
+        stream = (await swarm.add_client()).generate(some_ids(450), max_tokens=40, **SAMPLED)
+        await take(stream, 3)
+        assert [each.compute_s for each in stream.hop_times] == pytest.approx([0.1, 0.3, 0.5], rel=0.1)
+        await collect(stream)
+        assert stream.failovers == 0
 
 
 @virtual

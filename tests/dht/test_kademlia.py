@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
 from layerswarm.dht import records
@@ -98,6 +99,16 @@ async def test_a_key_with_more_records_than_one_reply_holds():
             await (await add(listens=False)).dht.put(KEY, b"%d" % number)
         assert len(await (await add(listens=False)).dht.get(KEY)) == m.RECORDS_PER_REPLY + 20
         assert len(peers[0].dht.table) == 2  # clients are in nobody's table
+
+
+@virtual
+async def test_a_far_holder_with_many_pages_is_read_to_its_end():
+    async with dht_swarm(3) as (peers, _):
+        for number in range(5 * m.RECORDS_PER_REPLY):
+            signer = Identity(Ed25519PrivateKey.from_private_bytes(number.to_bytes(32)))
+            peers[1].dht._store.put(records.sign(signer, KEY, 1, b"here"), now())
+        peers[1].machine.delay_s = 0.1
+        assert len(await peers[0].dht.get(KEY)) == 5 * m.RECORDS_PER_REPLY
 
 
 @virtual

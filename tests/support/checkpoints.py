@@ -32,9 +32,9 @@ def byte_tokenizer():
     return tokenizer
 
 
-def save(model, folder, **options):
+def save(model, folder, tokenizer=None, **options):
     model.save_pretrained(folder, **options)
-    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    (tokenizer or byte_tokenizer()).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>", "chat_template": TEMPLATE}))
     return folder
 
@@ -55,9 +55,10 @@ def random_model(model_type="llama", seed=0, **settings):
     return model.eval()
 
 
-def parrot(folder, *lines):
+def parrot(folder, *lines, tokenizer=None):
     """Save a model that follows each token of a line with the next. No token may occur twice."""
-    model, tokenizer = random_model(tie_word_embeddings=False, eos_token_id=[1, 3]), byte_tokenizer()
+    tokenizer = tokenizer or byte_tokenizer()
+    model = random_model(tie_word_embeddings=False, eos_token_id=[1, 3], vocab_size=tokenizer.get_vocab_size())
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "embed" not in name:
@@ -65,7 +66,7 @@ def parrot(folder, *lines):
         for line in lines:
             ids = tokenizer.encode(line).ids
             model.lm_head.weight[ids[1:]] += 5 * model.model.embed_tokens.weight[ids[:-1]]
-    return save(model, folder)
+    return save(model, folder, tokenizer)
 
 
 def reference_scores(model, ids):

@@ -1,0 +1,230 @@
+"""The stock `openai` package, against a gateway process and real nodes."""
+
+import asyncio
+import json
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from layerswarm.client import Swarm
+from layerswarm.sim_net.processes import LocalSwarm
+from support import checkpoints
+from support.gateways import gateway_for
+from support.swarms import some_ids
+
+HELLO = [{"role": "user", "content": "Hello"}]
+SAMPLED = {"model": "tiny", "temperature": 0.9, "seed": 7, "extra_body": {"ignore_eos": True}}
+PARROT = {"model": "parrot", "messages": HELLO, "temperature": 0}
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
+CITY["additionalProperties"] = False
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
+CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+SHOW_TOOLS = (
+    "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"
+    "{% for m in messages %}<turn>{{ m.role }}{{ m.content }}\n"
+    "{% for c in m.tool_calls or [] %}OPENER{{ c.id }}{{ c.function.arguments.city }}{% endfor %}"
+    "{% endfor %}<turn>assistant:"
+)
+FORMATS = {  # what the template mentions, and the answer, in whole tokens
+    "hermes": ("<tool_call>", ["<think>", "Hm.", "</think>", "<tool_call>", CALL[:40], CALL[40:], "</tool_call>"]),
+    "llama": ("<|python_tag|>", ["<|python_tag|>", CALL.replace("arguments", "parameters")]),
+    "mistral": ("[TOOL_CALLS]", ["[TOOL_CALLS]", f"[{CALL}]"]),
+}
+
+
+def tool_model(folder, opener, pieces):
+    """Each piece is one token, and markers are special, so that decoding drops them."""
+    tokenizer = checkpoints.byte_tokenizer()
+    tokenizer.add_special_tokens([piece for piece in pieces if piece.strip("<>[]|/").replace("_", "").isalpha()])
+    tokenizer.add_tokens(pieces)
+    checkpoints.parrot(folder, f":{''.join(pieces)}<end>", tokenizer=tokenizer)
+    (folder / "chat_template.jinja").write_text(SHOW_TOOLS.replace("OPENER", opener))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(tiny, home, tmp_path_factory):
+    root = tmp_path_factory.mktemp("served")
+    models = [checkpoints.parrot(root / "parrot", ":Hi中🐝!<end>"), tiny]
+    models += [tool_model(root / name, *FORMATS[name]) for name in FORMATS]
+    with LocalSwarm(tiny, home / "cache") as local:
+        local.start((0, 3))
+        for node in [local.launch((0, 6) if model != tiny else (3, 6), model=model) for model in models]:
+            node.wait_until_ready()
+        with gateway_for(local, *models) as gateway, Swarm(tiny, local.addresses) as library:
+            yield gateway, library
+
+
+@pytest.fixture
+def client(served):
+    return served[0].client
+
+
+def test_s17_models_chat_and_completions_agree_with_the_library_streamed_or_not(served, client):
+    gateway, library = served
+    assert sorted(model.id for model in client.models.list()) == ["hermes", "llama", "mistral", "parrot", "tiny"]
+    options = {"temperature": 0.9, "seed": 7, "ignore_eos": True, "max_tokens": 20}
+    expected = library.chat([{"role": "system", "content": "Be\nkind"}, *HELLO], **options)
+    list(expected)
+    parts = [{"type": "text", "text": word} for word in ("Be", "kind")]
+    request = SAMPLED | {"messages": [{"role": "developer", "content": parts}, *HELLO], "max_completion_tokens": 20}
+    whole = client.chat.completions.create(**request, top_p=None, stop=None, n=None, user="u")
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected.text, "length")
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (expected.prompt_tokens, 20)
+    with client.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
+        chunks = [event.chunk for event in stream if event.type == "chunk"]
+        message = stream.current_completion_snapshot.choices[0].message
+    assert (message.role, message.content) == ("assistant", expected.text)
+    assert (chunks[-1].choices, chunks[-1].usage) == ([], whole.usage)
+
+    list(expected := library.generate("Once", **options))
+    assert client.completions.create(**SAMPLED, prompt="Once", max_tokens=20).choices[0].text == expected.text
+    pieces = client.completions.create(**SAMPLED, prompt="Once", max_tokens=20, stream=True)
+    assert "".join(piece.choices[0].text for piece in pieces) == expected.text
+    with gateway.open("/v1/completions", {"model": "tiny", "prompt": "a", "stream": True}) as raw:
+        assert (raw.headers["Content-Type"], raw.read().endswith(b"\n\ndata: [DONE]\n\n")) == (
+            "text/event-stream",
+            True,
+        )
+
+
+async def test_the_async_client_gets_n_choices_that_differ_and_repeat(served):
+    async with openai.AsyncOpenAI(**served[0].settings) as client:
+        request = SAMPLED | {
+            "messages": HELLO,
+            "max_tokens": 15,
+            "n": 3,
+            "presence_penalty": 1,
+            "logit_bias": {"70": 3},
+        }
+        whole, stream = await asyncio.gather(
+            *(client.chat.completions.create(**request, stream=s) for s in (False, True))
+        )
+        texts = ["", "", ""]
+        async for chunk in stream:
+            texts[chunk.choices[0].index] += chunk.choices[0].delta.content or ""
+    assert ([choice.message.content for choice in whole.choices], len(set(texts))) == (texts, 3)
+    assert whole.usage.completion_tokens == 45
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "reason"),
+    [
+        ({}, "Hi中🐝!", "stop"),
+        ({"stop": "中🐝"}, "Hi", "stop"),
+        ({"stop": ["", "i中x"], "max_tokens": 6}, "Hi中", "length"),
+    ],
+)
+def test_s18_s19_characters_stay_whole_and_nothing_of_an_ending_gets_out(client, options, text, reason):
+    (whole,) = client.chat.completions.create(**PARROT, **options, logprobs=True, top_logprobs=2).choices
+    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**PARROT, **options, stream=True)]
+    assert (whole.message.content, whole.finish_reason) == (text, reason)
+    assert ("".join(chunk.delta.content or "" for chunk in chunks), chunks[-1].finish_reason) == (text, reason)
+    entries = whole.logprobs.content
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode(errors="ignore") == text
+    assert {(len(e.top_logprobs), e.top_logprobs[0].logprob == e.logprob) for e in entries} == {(2, True)}
+
+
+def test_echo_scores_lists_of_ids_as_an_evaluation_harness_expects(served, client):
+    prompts = [some_ids(12), some_ids(5, seed=1)]
+    reply = client.completions.create(model="tiny", prompt=prompts, echo=True, logprobs=1, max_tokens=1, temperature=0)
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        logprobs = choice.logprobs
+        assert logprobs.token_logprobs[:-1] == [None, *served[1].score(prompt)]
+        assert logprobs.token_logprobs[-1] == max(logprobs.top_logprobs[-1].values())
+    ended = client.completions.create(model="parrot", prompt="a!", echo=True, logprobs=0, temperature=0).choices[0]
+    assert (ended.text, ended.logprobs.tokens, ended.logprobs.text_offset) == ("a!", ["a", "!", "<end>"], [0, 1, 2])
+    assert client.completions.create(model="tiny", prompt="ab", echo=True, max_tokens=0).choices[0].text == "ab"
+
+
+def test_parse_gives_a_pydantic_model(client):
+    class Pet(pydantic.BaseModel):
+        kind: Literal["bee", "cat"]
+        is_tame: bool
+
+    class Home(pydantic.BaseModel):
+        pets: list[Pet] = pydantic.Field(min_length=1, max_length=2)
+
+    reply = client.chat.completions.parse(model="tiny", messages=HELLO, response_format=Home, n=4, seed=1)
+    assert [type(choice.message.parsed) for choice in reply.choices] == [Home] * 4
+    free = {
+        "response_format": {"type": "json_object"},
+        "logit_bias": {str(checkpoints.byte_tokenizer().token_to_id("}")): 100},
+    }
+    assert json.loads(client.chat.completions.create(**PARROT, **free).choices[0].message.content) == {}
+
+
+@pytest.mark.parametrize("model", FORMATS)
+def test_a_tool_call_makes_the_round_trip_in_each_format(client, model):
+    request = {"model": model, "messages": HELLO, "tools": TOOLS, "temperature": 0}
+    first = client.chat.completions.create(**request)
+    with client.chat.completions.stream(**request) as stream:
+        streamed = stream.get_final_completion()
+    for (choice,) in (first.choices, streamed.choices):
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, bool(choice.message.content)) == ("tool_calls", False)
+        assert (call.function.name, call.function.arguments) == ("weather", '{"city": "Oslo"}')
+        assert getattr(choice.message, "reasoning_content", None) == ("Hm." if model == "hermes" else None)
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Snow"}
+    second = client.chat.completions.create(**request | {"messages": [*HELLO, first.choices[0].message, result]})
+    id_tokens = 9 if model == "mistral" else len(call.id)
+    assert second.usage.prompt_tokens - first.usage.prompt_tokens == len("Tassistant\nOOsloTtoolSnow\n") + id_tokens
+
+
+@pytest.mark.parametrize("model", [*FORMATS, "tiny"])
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "time"}}])
+def test_a_required_call_always_parses_even_with_a_template_that_knows_no_tools(client, model, choice):
+    tools = TOOLS if choice == "required" and model != "tiny" else TOOLS[1:]
+    reply = client.chat.completions.create(model=model, messages=HELLO, tools=tools, tool_choice=choice, n=3, seed=0)
+    for each in reply.choices:
+        (call,) = each.message.tool_calls
+        assert call.function.name in [tool["function"]["name"] for tool in tools]
+        assert (json.loads(call.function.arguments)["city"] in ("Oslo", "Lima"), each.finish_reason) == (
+            True,
+            "tool_calls",
+        )
+
+
+@pytest.mark.parametrize(
+    ("changes", "status", "named"),
+    [
+        ({"model": "gpt-4"}, 404, "model"),
+        ({"repetition_penalty": 1.2}, 400, "repetition_penalty"),
+        ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
+        ({"functions": [{"name": "f"}]}, 400, "functions"),
+        ({"n": 17}, 400, "n"),
+        ({"temperature": "hot"}, 400, "temperature"),
+        ({"messages": []}, 400, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages"),
+        ({"logit_bias": {"x": 1}}, 400, "logit_bias"),
+        ({"tool_choice": "required"}, 400, "tool_choice"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
+            400,
+            "response_format",
+        ),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_s17_a_refusal_has_the_openai_shape_and_names_the_option(client, changes, status, named, stream):
+    with pytest.raises(openai.APIStatusError) as raised:
+        client.chat.completions.create(**PARROT, stream=stream, extra_body=changes)
+    assert (raised.value.status_code, raised.value.param, raised.value.type) == (status, named, "invalid_request_error")
+
+
+def test_s20_too_long_a_prompt_or_body_reaches_no_node_and_disturbs_nobody(served, client):
+    gateway, library = served
+    list(expected := library.generate("a", temperature=0.9, seed=7, ignore_eos=True, max_tokens=300))
+    running = client.completions.create(**SAMPLED, prompt="a", max_tokens=300, stream=True)
+    with pytest.raises(openai.BadRequestError, match=r"513 tokens.* 512") as raised:
+        client.completions.create(model="tiny", prompt=[5] * 513, stream=True)
+    assert raised.value.code == "context_length_exceeded"
+    with pytest.raises(openai.APIStatusError) as raised:
+        client.completions.create(model="tiny", prompt="a" * (8 << 20))
+    assert raised.value.status_code == 413
+    for body in (b"{", b"[]", b"\xff", b'{"model": "tiny", "prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}'):
+        assert gateway.get("/v1/completions", body)[0] == 400
+    assert "".join(chunk.choices[0].text for chunk in running) == expected.text
+    assert "Hello" not in gateway.log
