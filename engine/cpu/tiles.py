@@ -180,24 +180,29 @@ def accumulate_tile(
     ahead: Value,
 ) -> None:
     """Add up to six rows times a row-major bf16 matrix [depth, width] to the outputs, and prefetch at `ahead`."""
+    for count, panels, column in column_tiles(rows, width):
+        tile = _Tile(
+            inputs=[inputs + input_stride * row for row in range(count)],
+            panels=[matrix + column * 2 + 32 * panel for panel in range(panels)],
+            outputs=[outputs + output_stride * row + column * 4 for row in range(count)],
+            slices=depth,
+            ahead=[],
+            pace=depth,
+        )
+        sums = {cell: Variable(tile.output(*cell).load(_FLOATS)) for cell in tile.cells()}
+        with loop(depth) as k:
+            for line in range(0, 32 * panels, 64):
+                (ahead + column * depth * 2 + k * (32 * panels) + line).prefetch()
+            weights = [emit_widen((panel + k * width * 2).load(vector(I16))) for panel in tile.panels]
+            tile.add_products(sums, weights, k * 4)
+        tile.store(sums)
+
+
+def column_tiles(rows: Value, width: Value) -> Iterator[tuple[int, int, Value]]:
+    """Emit the body of a `for` over this for each tile of up to six rows: its rows, its panels and its first column."""
     for count in cases(rows, range(1, 7)):
         done = Variable(width.constant(I64, 0))
         for panels in sorted({TILE_PANELS[BF16][min(count, 3) - 1], 1}, reverse=True):
             with loop((width - done.value) // (16 * panels)):
-                column = done.value
-                tile = _Tile(
-                    inputs=[inputs + input_stride * row for row in range(count)],
-                    panels=[matrix + column * 2 + 32 * panel for panel in range(panels)],
-                    outputs=[outputs + output_stride * row + column * 4 for row in range(count)],
-                    slices=depth,
-                    ahead=[],
-                    pace=depth,
-                )
-                sums = {cell: Variable(tile.output(*cell).load(_FLOATS)) for cell in tile.cells()}
-                with loop(depth) as k:
-                    for line in range(0, 32 * panels, 64):
-                        (ahead + column * depth * 2 + k * (32 * panels) + line).prefetch()
-                    weights = [emit_widen((panel + k * width * 2).load(vector(I16))) for panel in tile.panels]
-                    tile.add_products(sums, weights, k * 4)
-                tile.store(sums)
+                yield count, panels, done.value
                 done.value += 16 * panels

@@ -4,11 +4,14 @@ Widening once for all rows leaves the innermost loop nothing but multiply-adds. 
 in the order of the inputs, so the result has the same bits as that of `tiles`.
 """
 
+import itertools
+from functools import partial
+
 from numba.core import types
 
-from layerswarm.engine.cpu.emit import F32, I16, I32, I64, Value, Variable, cases, instruction, loop, vector
+from layerswarm.engine.cpu.emit import F32, I16, I32, Value, Variable, instruction, loop, vector
 from layerswarm.engine.cpu.maths import emit_widen
-from layerswarm.engine.cpu.shapes import TILE_PANELS
+from layerswarm.engine.cpu.tiles import column_tiles
 
 WIDENING_ROWS = 24  # with fewer, widening costs more than it saves
 WIDENED_BYTES = 16 << 10  # half of a first-level cache
@@ -49,29 +52,26 @@ def accumulate_widened(
     is_first: Value,
 ) -> None:
     """Add up to six rows times a row-major float32 matrix [depth, width] to the outputs or, if first, to zero."""
-    for count in cases(rows, range(1, 7)):
-        done = Variable(width.constant(I64, 0))
-        for panels in sorted({TILE_PANELS[0][min(count, 3) - 1], 1}, reverse=True):
-            with loop((width - done.value) // (16 * panels)):
-                column = done.value * 4
-                cells = {
-                    (r, p): outputs + output_stride * r + column + 64 * p for r in range(count) for p in range(panels)
-                }
-                sums = {cell: Variable(width.constant(_FLOATS, 0)) for cell in cells}
-                with width.builder.if_then((is_first < 1).raw):
-                    for cell, address in cells.items():
-                        sums[cell].value = address.load(_FLOATS)
+    for count, panels, column in column_tiles(rows, width):
+        cells = itertools.product(range(count), range(panels))
+        addresses = {(row, panel): outputs + output_stride * row + column * 4 + 64 * panel for row, panel in cells}
+        sums = {cell: Variable(width.constant(_FLOATS, 0)) for cell in addresses}
+        with width.builder.if_then((is_first < 1).raw):
+            for cell, address in addresses.items():
+                sums[cell].value = address.load(_FLOATS)
+        add = partial(_add_products, sums, inputs, input_stride, matrix + column * 4, width)
+        with loop(depth // 2) as pair:
+            add(pair * 2)
+            add(pair * 2 + 1)
+        with loop(depth & 1):
+            add(depth - 1)
+        for cell, address in addresses.items():
+            address.store(sums[cell].value)
 
-                def add(k: Value, column: Value = column, sums: dict[tuple[int, int], Variable] = sums) -> None:
-                    for (row, panel), total in sums.items():
-                        weights = (matrix + k * width * 4 + column + 64 * panel).load(_FLOATS)
-                        total.value = (inputs + input_stride * row + k * 4).load(F32).splat().fma(weights, total.value)
 
-                with loop(depth // 2) as pair:
-                    add(pair * 2)
-                    add(pair * 2 + 1)
-                with loop(depth & 1):
-                    add(depth - 1)
-                for cell, address in cells.items():
-                    address.store(sums[cell].value)
-                done.value += 16 * panels
+def _add_products(
+    sums: dict[tuple[int, int], Variable], inputs: Value, input_stride: Value, columns: Value, width: Value, k: Value
+) -> None:
+    for (row, panel), total in sums.items():
+        weights = (columns + k * width * 4 + 64 * panel).load(_FLOATS)
+        total.value = (inputs + input_stride * row + k * 4).load(F32).splat().fma(weights, total.value)

@@ -3,7 +3,7 @@
 export const byId = (id) => document.getElementById(id);
 export const short = (peerId) => peerId.slice(0, 8);
 export const range = ([start, stop]) => `${start}:${stop}`;
-export const milliseconds = (value) => `${value.toFixed(value < 10 ? 1 : 0)} ms`;
+export const milliseconds = (value) => `${value.toFixed(value < 10 ? 1 : 0)}\u00a0ms`;
 
 export function element(tag, className, ...children) {
   const made = document.createElement(tag);

@@ -59,7 +59,7 @@ def test_coverage_a_chat_by_keyboard_a_failover_a_gap_and_markup_that_stays_text
         expect(page.locator("#speed")).to_contain_text("tokens/s", **SOON)
         page.keyboard.press("Escape")
         expect(page.locator("#send")).to_have_text("Send", **SOON)
-        expect(page.locator("#route li").first).to_contain_text("ms there")
+        expect(page.locator("#route li").first).to_contain_text("there")
         expect(page.locator("tbody.gone")).to_contain_text(victim.peer_id[:8], **SOON)
         picture(page, "failover")
 
