@@ -80,6 +80,8 @@ def node(
         raise LocalError(f"This version computes only on the CPU, not on '{printable(device)}'. Use --device cpu.")
     if model is None and layers is not None:
         raise LocalError("--layers needs a model: layerswarm node MODEL --layers A:B")
+    if (uplink_bytes_per_s := None if uplink is None else min(parse_rate(uplink), 1e12)) == 0:
+        raise LocalError("--uplink must be above 0, such as 20Mbit.")
     announced = Address.parse(announce) if announce else None
     if announced is not None and is_wildcard(announced.host):
         raise LocalError(f"Nobody can dial {announced.host}. Give --announce the address that others reach you at.")
@@ -96,7 +98,7 @@ def node(
             context=context,
             threads=threads or options.default_threads(),
             idle_timeout_s=idle_timeout,
-            uplink_bytes_per_s=None if uplink is None else min(parse_rate(uplink), 1e12),
+            uplink_bytes_per_s=uplink_bytes_per_s,
         )
     if (listening := Address.parse(listen)).scheme:
         raise LocalError("--listen takes HOST:PORT. Give the reverse proxy's URL to --announce.")

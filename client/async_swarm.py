@@ -91,7 +91,7 @@ class AsyncSwarm:
             raise LocalError(f"wire must be bf16 or int8, not {wire!r}.")
         if not isinstance(draft, str | os.PathLike | None):
             raise LocalError(f'draft must be "ngram", a model or None, not {type(draft).__name__}.')
-        self._draft, self._wire = draft, wire
+        self._draft, self._wire = None if draft == "none" else draft, wire
         self._odds = defaultdict[bool, Odds](Odds)  # for greedy streams, and for the others
         self._model, self._join, self._home, self._cache, self._host = model, join, home, cache, host
         self._wait_s: float = check_number("wait", wait, 0, math.inf)
@@ -132,7 +132,10 @@ class AsyncSwarm:
             raise LocalError(
                 'A draft model needs the [node] extra. In layerswarm\'s folder: pip install ".[node]"'
             ) from None
-        return DraftModel(self._draft or "", tokenizer, resolve_cache(self._cache, self._home), self._track, stop)
+        try:
+            return DraftModel(self._draft or "", tokenizer, resolve_cache(self._cache, self._home), self._track, stop)
+        except LocalError as error:
+            raise LocalError(f"The draft is neither ngram nor none, and cannot be used as a model. {error}") from None
 
     def _new_drafter(self, sampling: Sampling) -> Drafter:
         if (model := self._ready.draft_model) is None:
@@ -195,13 +198,17 @@ class AsyncSwarm:
         """Continue text or token ids."""
         ids, board = self.encode(prompt), self._ready.switchboard
         sampling, ending = read_options(options, board.connection.rng)
-        if sampling.logit_bias:
-            read_ids([sampling.logit_bias[-1][0]], self.spec)
+        if sampling.logit_bias and (token := sampling.logit_bias[-1][0]) >= self.spec.vocab_size:
+            raise LocalError(
+                f"logit_bias names token {token}, which is outside the vocabulary of {self.spec.vocab_size}."
+            )
         if sampling.has_penalties:
             sampling = replace(sampling, prompt_tokens=len(ids))
         matcher = self.grammars.matcher(options.get("json_schema"), options.get("grammar"))
-        if matcher is not None and ending.ignore_eos:
-            raise LocalError("ignore_eos cannot go with a grammar, whose answer ends with an end token.")
+        if matcher is not None and (ending.ignore_eos or ending.stops):
+            raise LocalError(
+                "stop and ignore_eos cannot go with a schema or grammar, which decides where the answer ends."
+            )
         now = asyncio.get_running_loop().time
         expected = min(self.spec.context, len(ids) + (ending.max_tokens or self.spec.context))
         request = Request("generate", self.spec, ids, sampling, delivered=len(ids) - 1)
@@ -285,6 +292,7 @@ class AsyncSwarm:
             ring=self._timing.ring and request.goal == "generate" and not is_masked,
             row_bytes=self.spec.hidden_size * (1 if is_narrow else 2),
             revision=max(request.sampling.revision, is_narrow, is_masked),
+            is_narrow=is_narrow,
         )
         return Session(self._ready.switchboard, request, wish)
 

@@ -50,6 +50,7 @@ class ModelDrafter:
 
     async def guess(self, ids: Sequence[int], known: int) -> Guess | None:
         spec = self._engine.spec
+        self._known = min(self._known, len(ids) - 1)  # a new epoch starts again from the last token
         position = self._known + agreement(self._held[self._known :], ids[self._known : -1])
         if len(ids) > spec.context or max(ids[position:]) >= spec.vocab_size:
             return None

@@ -39,6 +39,7 @@ class Epoch:
         self._has_ring &= all(hop.server.offer.revision for hop in (route[0], route[-1]))
         self._compute_s, self._delay_s = offered_compute_s(route), token_delay_s(route, ring=self._has_ring)
         self._lead = self._lead_for(route[-1].server.round_trip_s)
+        self._depth = 0  # further room ahead of the reader, once guessing has been worth while
         self._context = min(hop.server.offer.context for hop in route)
         self._feed: Feed | None = None  # once the hops are open
         self._masked = 0  # the last position for which the last hop has a mask
@@ -128,12 +129,11 @@ class Epoch:
 
     def _lead_for(self, round_trip_s: float) -> int:
         """Return how far nodes may run ahead of the reader: the ring's budget takes a trip to the client and back."""
-        lead = min(MAX_LEAD, int(2 * round_trip_s / (self._compute_s + self._delay_s))) * self._has_ring
-        return lead + MAX_DEPTH * (self._request.speculation is not None and self._conditions().can_pay)
+        return min(MAX_LEAD, int(2 * round_trip_s / (self._compute_s + self._delay_s))) * self._has_ring
 
     def _limit(self) -> int:
         """Return how many ids the nodes may work on."""
-        return min(self._request.wanted + self._lead, self._request.longest, self._context)
+        return min(self._request.wanted + self._lead + self._depth, self._request.longest, self._context)
 
     def _conditions(self) -> Conditions:
         reports = zip(self.route, self.reports, strict=True)
@@ -151,8 +151,10 @@ class Epoch:
             return
         self._wanted_at = self._now()
         self._send_mask()
+        if request.speculation is not None and not self._depth and self._conditions().can_pay:
+            self._depth = MAX_DEPTH
         is_final = (limit := self._limit()) == min(request.longest, self._context)
-        if (budget := self._feed.top_up(limit, 0 if is_final else self._lead // 4)) is not None:
+        if (budget := self._feed.top_up(limit, 0 if is_final else (self._lead + self._depth) // 4)) is not None:
             self.links[-1].send(m.Budget(self.keys[-1], self._number, budget))
         self._carry()
         if request.speculation is not None:

@@ -1,8 +1,9 @@
 """Answers that fit a JSON schema or a grammar. llguidance works out, here in the client, which tokens may come next."""
 
+import copy
 import json
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 # Left free, a small model can fill its whole answer with white space.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Forced text would be tokenized as a prompt is, so a constant that spells a special token would become that token.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 class GrammarError(LocalError):
@@ -41,6 +44,11 @@ class Matcher:
         self._matcher = matcher
         self._mask = matcher.compute_bitmask()
 
+    def copy(self) -> "Matcher":
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
     def mask(self) -> bytes:
         return self._mask
 
@@ -54,6 +62,7 @@ class Matcher:
 class Grammars:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self._checkpoint, self._tokenizer = checkpoint, tokenizer
+        self._compiled = lru_cache(16)(self._compile)
 
     @cached_property
     def tokens(self) -> "LLTokenizer":
@@ -69,22 +78,26 @@ class Grammars:
             raise GrammarError(f"Grammars cannot use the tokenizer of {source.name}: {printable(str(error))}") from None
 
     def matcher(self, json_schema: Mapping[str, Any] | None, grammar: str | None) -> Matcher | None:
+        """The last few are remembered, so a server can have a large one compiled on another thread first."""
         if json_schema is None and grammar is None:
             return None
-        from llguidance import LLMatcher
-
         if json_schema is not None and grammar is not None:
             raise GrammarError("Give json_schema or grammar, not both.")
         text = grammar if json_schema is None else f"start: {json_rule(json_schema)}"
         if not isinstance(text, str) or len(text) > MAX_GRAMMAR_CHARACTERS:
             raise GrammarError(f"A grammar or schema is text of at most {MAX_GRAMMAR_CHARACTERS} characters.")
+        return self._compiled(text).copy()
+
+    def _compile(self, text: str) -> Matcher:
+        from llguidance import LLMatcher
+
         try:
-            compiled = LLMatcher(self.tokens, LLMatcher.grammar_from_lark(text), log_level=0)
+            compiled = LLMatcher(self.tokens, LLMatcher.grammar_from_lark(f"{text}\n{_NO_FORCING}"), log_level=0)
         except (ValueError, UnicodeError) as error:
-            raise GrammarError(f"The grammar or schema cannot be read: {printable(str(error))}") from None
+            raise GrammarError(f"The schema or grammar cannot be read: {printable(str(error))}") from None
         matcher = Matcher(compiled)
         if compiled.is_error():
-            raise GrammarError(f"The {'grammar' if grammar else 'schema'} cannot be enforced: {_first_line(compiled)}")
+            raise GrammarError(f"The schema or grammar cannot be enforced: {_first_line(compiled)}")
         return matcher
 
 

@@ -35,6 +35,16 @@ class Wish:
     ring: bool = False
     row_bytes: int = 0
     revision: int = 0  # that the nodes need
+    is_narrow: bool = False  # the wire is int8, so results depend on the cuts
+
+
+def _numerics(route: Route, is_narrow: bool) -> list[tuple[Precision, str, bool]]:
+    """Return, for each layer, what its result depends on."""
+    return [
+        (hop.precision, hop.server.offer.backend, is_narrow and layer == hop.layers[0])
+        for hop in route
+        for layer in range(*hop.layers)
+    ]
 
 
 class Planner:
@@ -121,6 +131,8 @@ class Planner:
         hop, wish = route[index], self._wish
         if (other := self.find_without(route, hop.peer_id, tokens)) is None:
             return False
+        if _numerics(other, wish.is_narrow) != _numerics(route, wish.is_narrow):
+            return False  # speed alone is no reason to change the answer
         slowness = token_s / offered_compute_s((hop,))
         as_it_is = (
             *route[:index],

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from layerswarm.client import AsyncStream, Token
+from layerswarm.client.grammar import GrammarError
+from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.served import Served
 
 Choice = dict[str, Any]  # as in a chunk of a streamed reply
@@ -40,6 +42,17 @@ class Answers:
     def usage(self) -> dict[str, int]:
         counts = {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens}
         return counts | {"total_tokens": sum(counts.values())}
+
+    async def compile(self, json_schema: dict[str, Any] | None, grammar: str | None, stop: object, param: str) -> None:
+        """Do it away from the event loop, where a large schema would hold up every stream."""
+        if json_schema is None and grammar is None:
+            return
+        if stop:
+            raise ApiError(400, f"stop cannot go with {param}, since it could cut the JSON short.", "stop")
+        try:
+            await asyncio.to_thread(self.served.swarm.grammars.matcher, json_schema, grammar)
+        except GrammarError as error:
+            raise ApiError(400, str(error), param) from None
 
     async def pieces(
         self, stream: AsyncStream, *, with_markers: bool = False, keep_all: bool = False

@@ -25,10 +25,14 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("min_tokens", "use_beam_search", "continue_final_message", "include_stop_str_in_output"), (0,)),
     **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), (True,)),
     **dict.fromkeys(("functions", "stop_token_ids", "allowed_token_ids", "bad_words", "documents"), ([],)),
-    **dict.fromkeys(("audio", "function_call", "web_search_options", "truncate_prompt_tokens", "chat_template"), ()),
+    **dict.fromkeys(("audio", "reasoning", "web_search_options", "truncate_prompt_tokens", "chat_template"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
     **dict.fromkeys(("grammar", "json_schema", "suffix", "moderation"), ("",)),
     **dict.fromkeys(("echo", "top_logprobs", "tools"), (False, [])),  # each belongs to only one of the two routes
+    **dict.fromkeys(("regex", "ebnf", "prompt_logprobs"), ("",)),
+    **dict.fromkeys(("no_repeat_ngram_size", "top_n_sigma"), (0, -1)),
+    "add_special_tokens": (),
+    "function_call": ("none",),
     "modalities": (["text"],),
     "verbosity": ("medium",),
 }
@@ -48,6 +52,7 @@ class JsonSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema: dict[str, Any] | None = None  # where llama.cpp's clients put it
 
 
 class Body(Struct, kw_only=True):
@@ -75,6 +80,8 @@ class Body(Struct, kw_only=True):
 
     def schema(self) -> dict[str, Any] | None:
         match self.response_format:
+            case ResponseFormat("json_object" | "json_schema", None, dict() as schema):
+                return schema
             case ResponseFormat("json_object"):
                 return {"type": "object"}
             case ResponseFormat("json_schema", JsonSchema(dict() as schema)):
@@ -104,6 +111,7 @@ class Body(Struct, kw_only=True):
 class Part(Struct):
     type: str
     text: str = ""
+    refusal: str = ""
 
 
 class Invocation(Struct):
@@ -113,7 +121,7 @@ class Invocation(Struct):
 
 class Call(Struct):
     function: Invocation
-    id: str = ""
+    id: str | None = None
 
 
 class Message(Struct):

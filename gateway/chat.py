@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any
 
 from layerswarm.client import AsyncStream, Token
-from layerswarm.client.grammar import GrammarError
 from layerswarm.gateway.answers import Answers, Choice
 from layerswarm.gateway.bodies import ChatBody
 from layerswarm.gateway.conversation import Conversation, prepare
@@ -23,14 +22,16 @@ def new_answers(served: Served) -> Answers:
 async def start(body: ChatBody, answers: Answers) -> None:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs: true.", "top_logprobs")
+    if body.longest == 0:
+        raise ApiError(400, "max_tokens must be at least 1.", "max_tokens")
     conversation = await asyncio.to_thread(prepare, body, answers.served)
+    await answers.compile(
+        None, conversation.grammar, body.stop, "tools" if body.schema() is None else "response_format"
+    )
     answers.prompt_tokens = len(conversation.ids)
     for index in range(body.n):
         options = body.options(index) | {"top_logprobs": body.top_logprobs, "grammar": conversation.grammar}
-        try:
-            answers.streams.append(stream := answers.served.swarm.generate(conversation.ids, **options))
-        except GrammarError as error:
-            raise ApiError(400, str(error), "response_format" if body.schema() is not None else "tools") from None
+        answers.streams.append(stream := answers.served.swarm.generate(conversation.ids, **options))
         answers.choices.append(_choice(index, stream, body, conversation, answers))
 
 
@@ -53,7 +54,9 @@ async def _choice(
             yield chunk(delta, tokens)
         if parser and parser.complete_calls and not body.parallel_tool_calls:
             await stream.close()
-    reason = "length" if stream.finish_reason == "length" else "tool_calls" if deltas.calls else "stop"
+    reason = (
+        "length" if stream.finish_reason == "length" else "tool_calls" if parser and parser.complete_calls else "stop"
+    )
     yield chunk({}, finish_reason=reason)
 
 

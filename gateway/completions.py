@@ -5,10 +5,8 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from layerswarm.client import AsyncStream, Token
-from layerswarm.client.grammar import GrammarError
 from layerswarm.gateway.answers import Answers, Choice
 from layerswarm.gateway.bodies import CompletionBody
-from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.served import Served
 
 DEFAULT_MAX_TOKENS = 16
@@ -22,6 +20,7 @@ def new_answers(served: Served) -> Answers:
 async def start(body: CompletionBody, answers: Answers) -> None:
     swarm, prompts, longest = answers.served.swarm, body.prompts(), body.longest
     all_ids = await asyncio.to_thread(lambda: [swarm.encode(prompt) for prompt in prompts])
+    await answers.compile(body.schema(), None, body.stop, "response_format")
     answers.prompt_tokens = sum(map(len, all_ids))
     wants_scores = body.echo and body.logprobs is not None
     # Scoring comes first, so that generating finds the prompt in the nodes' caches.
@@ -37,10 +36,7 @@ async def start(body: CompletionBody, answers: Answers) -> None:
         for choice in range(body.n):
             options = body.options(choice) | {"top_logprobs": body.logprobs, "json_schema": body.schema()}
             options["max_tokens"] = DEFAULT_MAX_TOKENS if longest is None else longest
-            try:
-                answers.streams += (streams := [] if longest == 0 else [swarm.generate(ids, **options)])
-            except GrammarError as error:
-                raise ApiError(400, str(error), "response_format") from None
+            answers.streams += (streams := [] if longest == 0 else [swarm.generate(ids, **options)])
             answers.choices.append(_choice(len(answers.choices), text, scored, streams, body, answers))
 
 
@@ -55,29 +51,29 @@ async def _choice(
     def chunk(text: str, logprobs: dict[str, list[Any]] | None = None, finish_reason: str | None = None) -> Choice:
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
 
-    def lists(tokens: Sequence[Token], offset: int) -> dict[str, list[Any]] | None:
-        return None if body.logprobs is None else _lists(tokens, offset, answers.served)
+    def lists(tokens: Sequence[Token], offset: int, text: str) -> dict[str, list[Any]] | None:
+        return None if body.logprobs is None else _lists(tokens, offset, offset + len(text), answers.served)
 
     if body.echo:
-        if (logprobs := lists(scored, 0)) is not None:
+        if (logprobs := lists(scored, 0, prompt)) is not None:
             logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
         yield chunk(prompt, logprobs)
     offset = len(prompt)
     for stream in streams:
         # A scorer counts on one entry for each generated token, even for an end token.
         async for text, tokens in answers.pieces(stream, keep_all=body.echo):
-            yield chunk(text, lists(tokens, offset))
+            yield chunk(text, lists(tokens, offset, text))
             offset += len(text)
     yield chunk("", finish_reason=streams[0].finish_reason if streams else "length")
 
 
-def _lists(tokens: Sequence[Token], offset: int, served: Served) -> dict[str, list[Any]]:
+def _lists(tokens: Sequence[Token], offset: int, end: int, served: Served) -> dict[str, list[Any]]:
     lists: dict[str, list[Any]] = {name: [] for name in _LISTS}
     for token in tokens:
         top: dict[str, float] = {}
         for each, logprob in (*token.top, (token.id, token.logprob)):  # of two with one text, the likelier stays
             top.setdefault(served.text_of(each), logprob)
-        for name, value in zip(_LISTS, (served.text_of(token.id), token.logprob, top, offset), strict=True):
+        for name, value in zip(_LISTS, (served.text_of(token.id), token.logprob, top, min(offset, end)), strict=True):
             lists[name].append(value)
         offset += sum(byte & 0xC0 != 0x80 for byte in served.bytes_of([token.id]))  # characters that begin in it
     return lists

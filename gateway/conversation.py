@@ -83,9 +83,9 @@ def _functions(body: ChatBody) -> tuple[list[Function], bool]:
 def _turn(message: Message) -> Turn:
     content = message.content or ""
     if not isinstance(content, str):
-        if other := next((part.type for part in content if part.type != "text"), None):
+        if other := next((part.type for part in content if part.type not in ("text", "refusal")), None):
             raise ApiError(400, f"Only text is supported in messages, not {printable(other, 40)}.", "messages")
-        content = "\n".join(part.text for part in content)
+        content = "\n".join(part.text or part.refusal for part in content)
     return {
         "role": "system" if message.role == "developer" else message.role,
         "content": content,
@@ -102,7 +102,7 @@ def _call(call: Call) -> dict[str, Any]:
         parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         parsed = arguments  # a model's broken call comes back with the error that it caused
-    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": parsed}}
+    return {"id": call.id or "", "type": "function", "function": {"name": call.function.name, "arguments": parsed}}
 
 
 def _shorten_ids(turns: Sequence[Turn]) -> None:

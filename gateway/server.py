@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 8 << 20
 DEFAULT_MAX_STREAMS = 128
+_ROUTES = "The API has /v1/models, /v1/chat/completions and /v1/completions."
 _WITHOUT_KEY = {"/health", *dashboard.FILES}
 
 
@@ -70,7 +71,7 @@ class Gateway:
             response = ApiError.of(error).response()
         except web.HTTPException as error:
             where = f"{request.method} {printable(request.path, 100)}"
-            response = ApiError(error.status, f"{error.reason}: {where}. The API is under /v1.").response()
+            response = ApiError(error.status, f"{error.reason}: {where}. {_ROUTES}").response()
         except Exception:
             log.exception("A request failed.")
             response = ApiError(500, "The gateway failed. Its log says why.").response()

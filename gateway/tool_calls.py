@@ -122,12 +122,12 @@ class ToolCallParser:
             call = json.loads(self._text[:end])
         except (ValueError, RecursionError):
             call = {}
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
-        if not isinstance(name, str) or (self._is_bare and name not in self._names):
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
+        if not isinstance(name, str) or (self._is_bare and (name not in self._names or arguments is None)):
             self._give_up()
             return
         self._take(end)
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
         self._events += [CallBegins(name), Arguments(text)]
         self.complete_calls += 1
         self._skipped, self._state = "", self._between_calls
@@ -147,12 +147,12 @@ class ToolCallParser:
         return True
 
     def _after_arguments(self) -> bool:
-        if found := self._text.find("}") + 1:
-            self._take(found)
+        if (found := re.search("[}<]", self._text)) is not None:  # a tag, if the model left out the last brace
+            self._take(found.start() + (found[0] == "}"))
             self._state = self._between_calls
-        return bool(found)
+        return found is not None
 
     def _give_up(self) -> None:
         is_tail = self.complete_calls and not self._skipped.rstrip(_FILLER).endswith(self._format.opener)
-        self._events.append("" if is_tail else self._skipped)
+        self._events.append(self._skipped[len(self._skipped.rstrip("[")) :] if is_tail else self._skipped)
         self._skipped, self._state = "", self._in_text

@@ -116,6 +116,26 @@ async def test_a_draft_model_with_the_same_noise_is_always_right_about_its_twin(
 
 
 @virtual
+async def test_a_draft_model_goes_on_guessing_after_a_failover_and_after_a_crowd_has_left(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        for layers in [*THIRDS, (2, 4)]:
+            await swarm.add_node(layers, precision="int8", **FAR)
+        others = await swarm.add_client(draft=None)
+        crowd = [asyncio.create_task(collect(ask(others, max_tokens=12, seed=seed))) for seed in range(60)]
+        await asyncio.sleep(1.5)
+        stream = ask(await swarm.add_client(swarm.net.add_machine(0.025, 0.002), draft=tiny), max_tokens=200)
+        await asyncio.gather(take(stream, 10), *crowd)
+        for _ in range(2):
+            began = now()
+            await take(stream, 70)
+            assert now() - began < 70 * 0.045
+            if not stream.failovers:
+                swarm.by_id(stream.route[1].peer_id).kill()
+                await take(stream, 30)
+        assert stream.failovers == 1
+
+
+@virtual
 async def test_ngram_speeds_up_a_repeated_text_far_away_and_rests_next_door_or_under_load(tmp_path, home):
     model, text = checkpoints.parrot(tmp_path, "abcdefghij", "ja"), "abcdefghij" * 2
 
@@ -286,13 +306,15 @@ async def test_streams_that_start_together_spread_over_equal_nodes(tiny, home, c
         assert counts == [4, 4, 4] or (clients > 1 and len(counts) == 3)
 
 
-@pytest.mark.parametrize(("spare_s", "moves"), [(0.02, True), (0.5, False)])
+@pytest.mark.parametrize(
+    ("spare_s", "precision", "moves"), [(0.02, "bf16", True), (0.5, "bf16", False), (0.02, "int4", False)]
+)
 @virtual
-async def test_a_hop_that_stays_slow_is_replaced_only_by_a_better_one(tiny, home, spare_s, moves):
+async def test_a_hop_that_stays_slow_is_replaced_only_by_a_better_one(tiny, home, spare_s, precision, moves):
     expected = await reference(tiny, home)
     async with VirtualSwarm(tiny, home) as swarm:
         route = [await swarm.add_node(layers) for layers in THIRDS]
-        spare = await swarm.add_node((2, 4), compute_s=spare_s)
+        spare = await swarm.add_node((2, 4), compute_s=spare_s, precision=precision)
         stream = ask(await swarm.add_client())
         begun = await take(stream, 5)
         route[1].machine.compute_s = 0.3

@@ -92,6 +92,8 @@ async def test_a_random_model_writes_valid_json_and_obeys_a_grammar(tiny, home):
             assert stream.finish_reason == "stop"
         await collect(stream := client.generate(PROMPT, grammar='start: "yes" | "no"'))
         assert stream.text in ("yes", "no")
+        await collect(stream := client.generate(PROMPT, json_schema={"const": "a<end>b<turn>"}))
+        assert stream.text == '"a<end>b<turn>"'
 
 
 @pytest.mark.parametrize(
@@ -102,6 +104,7 @@ async def test_a_random_model_writes_valid_json_and_obeys_a_grammar(tiny, home):
         ({"json_schema": "{}"}, "must be a dict"),
         ({"grammar": "start: ("}, "cannot be enforced"),
         ({"json_schema": {}, "ignore_eos": True}, "ignore_eos"),
+        ({"json_schema": {}, "stop": "}"}, "stop and"),
         ({"logit_bias": {260: 1}}, "outside the vocabulary"),
         ({"logit_bias": {"5": 1}}, "whole number"),
         ({"presence_penalty": 3}, "from -2 to 2"),

@@ -194,6 +194,8 @@ def test_a_required_call_always_parses_even_with_a_template_that_knows_no_tools(
         ({"repetition_penalty": 1.2}, 400, "repetition_penalty"),
         ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
         ({"functions": [{"name": "f"}]}, 400, "functions"),
+        ({"response_format": {"type": "json_object"}, "stop": "}"}, 400, "stop"),
+        ({"max_tokens": 0}, 400, "max_tokens"),
         ({"n": 17}, 400, "n"),
         ({"temperature": "hot"}, 400, "temperature"),
         ({"messages": []}, 400, "messages"),
