@@ -25,6 +25,7 @@ SUITES += [
     "wire",
     "gateway",
     "harness",
+    "planner",
 ]
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from layerswarm.cli import cache, chat, doctor, fingerprint, gateway, node, secret, sim, status
+from layerswarm.cli import cache, chat, doctor, fingerprint, gateway, node, plan, secret, sim, status
 from layerswarm.cli.console import show_logs
 from layerswarm.protocol.errors import SwarmError
 
@@ -22,6 +22,7 @@ for command in (
     gateway.gateway,
     status.status,
     doctor.doctor,
+    plan.plan,
     secret.secret,
     fingerprint.fingerprint,
 ):
@@ -55,7 +56,9 @@ def run() -> None:
     except SwarmError as error:
         sys.exit(f"Error: {error}")
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in _NODE_PACKAGES:
+        if (package := (error.name or "").partition(".")[0]) == "matplotlib":
+            sys.exit('Error: Drawing needs the [plot] extra. In layerswarm\'s folder: pip install ".[plot]"')
+        if package not in _NODE_PACKAGES:
             raise
         sys.exit('Error: Running layers needs the [node] extra. In layerswarm\'s folder: pip install ".[node]"')
     except OSError as error:

@@ -1,4 +1,4 @@
-"""`layerswarm sim`: a swarm on this machine answers, loses a node halfway, and finishes all the same."""
+"""`layerswarm sim`: without a scenario, a swarm answers, loses a node halfway, and finishes all the same."""
 
 import asyncio
 import itertools
@@ -9,7 +9,10 @@ import signal
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from layerswarm.cli import options
 from layerswarm.cli.console import track
@@ -26,10 +29,11 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PROMPT = "Explain in one paragraph why bees live in swarms."
+_SCENARIO = "A TOML file, or one of: lan, internet, churn, mixed-hardware."
 
 
 def sim(
-    model: Annotated[str, option("--model", "A hub name or a folder.", "MODEL")] = DEFAULT_MODEL,
+    model: Annotated[str | None, option("--model", "A hub name or a folder (default: SmolLM2-135M).", "MODEL")] = None,
     nodes: Annotated[int, option("--nodes", "Processes to start; two hold each layer.", "N", min=2, max=64)] = 5,
     prompt: Annotated[str, option("--prompt", "What to ask.", "TEXT")] = DEFAULT_PROMPT,
     max_tokens: Annotated[int, option("--max-tokens", "The longest answer.", "N", min=1)] = 100,
@@ -40,8 +44,28 @@ def sim(
     as_json: options.Json = False,
     home: options.Home = None,
     cache: options.Cache = None,
+    scenario: Annotated[str | None, typer.Argument(metavar="[SCENARIO]", help=_SCENARIO)] = None,
+    report: Annotated[Path | None, option("--report", "Write a scenario's report as an HTML page.", "FILE")] = None,
+    keep: Annotated[bool, option("--keep", "Leave the swarm up afterwards, for chat or gateway.")] = False,
 ) -> None:
-    """Start a swarm on this machine, ask it something, and kill a node in mid-answer."""
+    """Run a swarm on this machine. Without a scenario, ask it something and kill a node in mid-answer."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    if scenario is not None:
+        from layerswarm.sim_net.scenario import read_scenario
+
+        given = (nodes, prompt, max_tokens, temperature, precision, threads)
+        if given != (5, DEFAULT_PROMPT, 100, 0.0, options.PrecisionName.bf16, None):
+            raise LocalError("A scenario sets its own nodes and load. Beside it, give only --model and --seed.")
+        script = read_scenario(scenario)
+        script.seed = seed or script.seed
+        from layerswarm.cli.scenario import run_scenario
+
+        chosen_model = model or _beside(scenario, script.model) or DEFAULT_MODEL
+        run_scenario(scenario, script, chosen_model, resolve_cache(cache, home), report, as_json, keep)
+        return
+    if report is not None:
+        raise LocalError("--report needs a scenario, such as: layerswarm sim lan --report lan.html")
+    model = model or DEFAULT_MODEL
     from layerswarm.client import Swarm
     from layerswarm.client.options import read_options
     from layerswarm.engine.loading import Loader
@@ -52,7 +76,6 @@ def sim(
         raise LocalError("The prompt is empty.")
     chosen: Options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     read_options(chosen, random.Random())  # refuse them before any process starts
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     cache = resolve_cache(cache, home)
     checkpoint = open_checkpoint(model, cache)
     count = checkpoint.spec.layer_count
@@ -74,10 +97,22 @@ def sim(
         with Swarm(model, local.addresses[:1], home=local.folder / "client", cache=cache) as swarm:
             show.line(f"\n> {prompt}\n")
             run = _run_disturbed(_ask(swarm, prompt, chosen), local, len(reference) // 2, show)
+        _report(run, reference, show, as_json)
+        if keep:
+            from layerswarm.cli.scenario import keep_up
 
+            keep_up(model, local.addresses[0])
+
+
+def _beside(scenario: str, model: str | None) -> str | None:
+    """A folder that a scenario names is looked for beside its file."""
+    return str(folder) if model and (folder := Path(scenario).parent / model).is_dir() else model
+
+
+def _report(run: "_Run", reference: "list[Token]", show: "_Narrator", as_json: bool) -> None:
     matches = [token.id for token in run.tokens] == [token.id for token in reference]
     if as_json:
-        print(json.dumps(run.as_json() | {"matches_reference": matches}, indent=2))
+        print(json.dumps(run.as_json() | {"matches_reference": matches}, indent=2), flush=True)
     pause = f", including a pause of {run.longest_pause_s:.2f} s for the failover" if run.stream.failovers else ""
     show.line(f"\n\n{len(run.tokens)} tokens at {run.tokens_per_second:.1f} tokens per second{pause}.")
     if not matches:

@@ -55,6 +55,11 @@ def open_checkpoint(model: str | os.PathLike[str], cache: Path) -> Checkpoint:
     return Checkpoint(source, spec, hashlib.sha256(normalised).hexdigest(), frozenset(end_ids))
 
 
+def open_spec(model: str | os.PathLike[str], cache: Path) -> ModelSpec:
+    """Read only the config."""
+    return read_spec(_required_json(_source(os.fspath(model), cache), "config.json"))[0]
+
+
 def _required_json(source: Source, name: str) -> dict[str, Any]:
     if (content := read_json(source, name)) is None:
         raise LocalError(explain_missing(source, name))

@@ -1,12 +1,15 @@
-"""Sizes and layer ranges as people type and read them."""
+"""Sizes, rates, times and layer ranges as people type and read them."""
 
+import difflib
 import re
+from collections.abc import Sequence
 
 from layerswarm.protocol.errors import LocalError, printable
 
 Range = tuple[int, int]  # half-open
 
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
+_SECONDS = {"us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def parse_size(text: str) -> int:
@@ -27,6 +30,18 @@ def parse_rate(text: str) -> float:
         )
     size = float(match[1]) * (1024 if match[3] else 1000) ** _POWERS[match[2].lower()]
     return float(size if match[4] in ("B", "B/s", "Bps") else size / 8)
+
+
+def parse_duration(text: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)\s*([a-zµμ]*)", text.strip().lower())
+    if match is None or (match[2] not in _SECONDS and (match[2] or float(match[1]))):
+        raise LocalError(f"'{printable(text)}' is not a time. Write a number with a unit, such as 20ms, 30s or 5min.")
+    return float(match[1]) * _SECONDS.get(match[2], 0)
+
+
+def suggest(typed: str, known: Sequence[str]) -> str:
+    likeliest = difflib.get_close_matches(typed.lower(), known, 1)
+    return f"Did you mean {likeliest[0]}?" if likeliest else f"Choose among: {', '.join(known)}."
 
 
 def format_size(size_bytes: float) -> str:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Self, cast
 
 import psutil
 
@@ -17,6 +17,7 @@ from layerswarm.protocol.errors import SwarmError
 from layerswarm.protocol.units import Range, format_ranges
 
 READY_TIMEOUT_S = 600.0
+_CLI = ("layerswarm.cli",)
 _READY = re.compile(r"ready (?P<peer_id>[0-9a-f]{64})@(?P<endpoint>\S+)")
 # A process group of its own keeps the terminal's Ctrl-C from a node, which is then stopped by its owner alone.
 _OWN_GROUP = {"creationflags": 0x200} if sys.platform == "win32" else {"process_group": 0}
@@ -26,13 +27,18 @@ class NodeProcess:
     """A `layerswarm node`. It ends when its owner does, however that happens."""
 
     def __init__(
-        self, arguments: Sequence[str], layers: Range | None, log: Path, environment: Mapping[str, str]
+        self,
+        arguments: Sequence[str],
+        layers: Range | None,
+        log: Path,
+        environment: Mapping[str, str],
+        module: Sequence[str] = _CLI,
     ) -> None:
         self.layers, self.peer_id, self.address = layers, "", ""
         self._log = log
         with log.open("wb") as errors:
             self.process: subprocess.Popen[bytes] = subprocess.Popen(  # type: ignore[call-overload]
-                [sys.executable, "-P", "-m", "layerswarm.cli", "node", "--exit-with-stdin", *arguments],
+                [sys.executable, "-P", "-m", *module, "node", "--exit-with-stdin", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -118,7 +124,7 @@ class LocalSwarm:
         flags: dict[str, object] = {"listen": "127.0.0.1:0", "home": self.folder / f"node-{number}"}
         flags |= {"join": self.addresses[:3], "cache": self._cache}
         flags |= ({"layers": format_ranges(layers)} if layers else {}) | ({"threads": 1} if serves else {})
-        model = options.pop("model", self._model)
+        model, module = options.pop("model", self._model), cast(Sequence[str], options.pop("module", _CLI))
         arguments = [
             f"--{flag.replace('_', '-')}={each}"
             for flag, value in (flags | options).items()
@@ -126,7 +132,9 @@ class LocalSwarm:
         ]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("LAYERSWARM_")}
         arguments += ["--", str(model)] if serves else []
-        node = NodeProcess(arguments, layers, self.folder / f"node-{number}.log", inherited | dict(environment or {}))
+        node = NodeProcess(
+            arguments, layers, self.folder / f"node-{number}.log", inherited | dict(environment or {}), module
+        )
         self.nodes.append(node)
         return node
 

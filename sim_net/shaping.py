@@ -30,6 +30,7 @@ class Shape:
     bytes_per_s: float = math.inf
     stall_s: float = 0.0  # nothing moves for this long,
     stall_every_s: float = math.inf  # at the end of each such period
+    is_cut: bool = False  # nothing arrives for as long as the link has such a shape
 
 
 class Wire:
@@ -67,6 +68,12 @@ class ShapedSwarm(LocalSwarm):
         if both_ways:
             self._shapes[receiver, sender] = shape
 
+    def shape_of(self, sender: End, receiver: End) -> Shape:
+        return self._shapes.get((sender, receiver), self.usual)
+
+    def accepts_calls(self, node: NodeProcess) -> bool:
+        return True
+
     def stall(self, one: End, other: End, seconds: float) -> None:
         for ends in ((one, other), (other, one)):
             self._wires[ends].stalled_until = self._loop.time() + seconds
@@ -98,9 +105,11 @@ class ShapedSwarm(LocalSwarm):
     async def _connect(self, node: NodeProcess, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError):
             caller, port = await asyncio.to_thread(self._find_ends, node, writer.get_extra_info("peername")[1])
-            await asyncio.sleep(
-                sum(self._shapes.get(ends, self.usual).delay_s for ends in ((caller, node), (node, caller)))
-            )
+            await asyncio.sleep(sum(self.shape_of(*ends).delay_s for ends in ((caller, node), (node, caller))))
+            if not self.accepts_calls(node):
+                while await reader.read(_CHUNK_BYTES):  # as behind a home router, a call gets no answer at all
+                    pass
+                return
             node_reader, node_writer = await asyncio.open_connection("127.0.0.1", port)
             with closing(node_writer):
                 await asyncio.gather(
@@ -132,7 +141,7 @@ class ShapedSwarm(LocalSwarm):
                 except OSError:
                     chunk = b""
                 self.sent_bytes[ends] += len(chunk)
-                await under_way.put((wire.arrival(self._shapes.get(ends, self.usual), len(chunk), now()), chunk))
+                await under_way.put((wire.arrival(self.shape_of(*ends), len(chunk), now()), chunk))
                 await asyncio.sleep(wire.free_at - _BUFFER_S - now())
 
         taking = self._tasks.spawn(take())
@@ -141,6 +150,8 @@ class ShapedSwarm(LocalSwarm):
                 while True:
                     due, chunk = await under_way.get()
                     await asyncio.sleep(due - now())
+                    while self.shape_of(*ends).is_cut:
+                        await asyncio.sleep(_BUFFER_S)
                     if not chunk:
                         return
                     writer.write(chunk)

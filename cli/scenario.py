@@ -1,0 +1,121 @@
+"""`layerswarm sim SCENARIO`."""
+
+import asyncio
+import json
+import logging
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from layerswarm.cli import options
+from layerswarm.cli.console import rich_console, track
+from layerswarm.cli.status import format_model
+from layerswarm.engine.loading import Loader
+from layerswarm.model.checkpoint import open_checkpoint
+from layerswarm.protocol.errors import LocalError, SwarmError, printable
+from layerswarm.protocol.identity import short
+from layerswarm.sim_net.play import Play, check_against
+from layerswarm.sim_net.record import describe, summarise
+from layerswarm.sim_net.scenario import Scenario
+
+log = logging.getLogger(__name__)
+
+_LOGGED_S = 10.0
+
+
+def run_scenario(
+    name: str, scenario: Scenario, model: str, cache: Path, page: Path | None, as_json: bool, keep: bool
+) -> None:
+    if page is not None and (page.is_dir() or not os.access(page.parent, os.W_OK)):
+        raise LocalError(f"Cannot write the report to {page}. Give --report a file in a folder that exists.")
+    if page is not None:
+        from layerswarm.sim_net.page import render_page  # now, so that a missing extra costs no run
+    checkpoint = open_checkpoint(model, cache)
+    try:
+        check_against(scenario, checkpoint.spec, psutil.virtual_memory().available)
+    except LocalError as error:
+        raise LocalError(f"{printable(name)}: {error}") from None
+    for precision in sorted({node.precision or scenario.precision or "bf16" for node in scenario.nodes}):
+        Loader(checkpoint, precision, cache, track).prepare((0, checkpoint.spec.layer_count))
+    logging.getLogger("layerswarm.client").setLevel(logging.ERROR)  # the report counts the failovers
+
+    play = Play(scenario, model, checkpoint.spec, cache)
+    with play.cast.local:
+        log.info("Starting the nodes, for a run of %g s...", scenario.duration)
+        play.cast.start()
+        with _view(play, scenario) as show:
+            asyncio.run(play.run(show))
+        if not keep:
+            play.cast.local.close()
+        log.info("Comparing each answer with that of one undisturbed node...")
+        asyncio.run(play.compare_with_reference(options.default_threads()))
+        report = summarise(play.record, scenario.expect)
+        print(json.dumps(report, indent=2) if as_json else "\n".join(describe(report)), flush=True)
+        if page is not None:
+            page.write_text(render_page(f"layerswarm sim: {name}", report), encoding="utf-8")
+            log.info("The report is in %s.", page)
+        if keep:
+            keep_up(model, play.cast.address)
+    if not report["held"]:
+        raise SwarmError(f"Not held: {', '.join(each['name'] for each in report['expectations'] if not each['held'])}.")
+
+
+def keep_up(model: str, address: str) -> None:
+    flags = shlex.join(["--model", model, "--join", address.partition("@")[2]])
+    log.info(
+        "The swarm stays up until Ctrl-C. In another terminal:\n  layerswarm chat %s\n  layerswarm gateway %s",
+        flags,
+        flags,
+    )
+    with suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(1)
+
+
+def _progress(play: Play, scenario: Scenario) -> str:
+    streams, now_s = play.record.streams, play.elapsed_s()
+    finished, failed = sum(each.is_finished for each in streams), sum(each.error is not None for each in streams)
+    rate = sum(at > now_s - 5 for each in streams[-200:] for at in each.times_s) / min(5, max(now_s, 1))
+    return (
+        f"{now_s:.0f} of {scenario.duration:g} s: {play.record.coverage[-1][1]:.0%} of the layers served; "
+        f"{len(streams) - finished - failed} streams running, {finished} finished, {failed} failed; "
+        f"{sum(each.failovers for each in streams)} failovers; {rate:.0f} tokens/s"
+    )
+
+
+@contextmanager
+def _view(play: Play, scenario: Scenario) -> Iterator[Callable[[], None]]:
+    """Yield what shows the present state: live at a terminal, and otherwise as a line now and then."""
+    told, due_s = 0, 0.0
+
+    def tell() -> None:
+        nonlocal told, due_s
+        for at_s, text in play.record.events[told:]:
+            log.info("%.1f s: %s", at_s, text)
+        told = len(play.record.events)
+        if not sys.stderr.isatty() and play.elapsed_s() >= due_s:
+            log.info("%s", _progress(play, scenario))
+            due_s += _LOGGED_S
+
+    if not sys.stderr.isatty():
+        yield tell
+        return
+    from rich.live import Live
+    from rich.text import Text
+
+    def draw() -> None:
+        tell()
+        lines = [*map(format_model, play.status), _progress(play, scenario)]
+        text = "\n".join(lines)
+        for node in (node for model in play.status for node in model.nodes):
+            text = text.replace(short(node.peer_id), f"{play.cast.name_of(node.peer_id) or short(node.peer_id):8}")
+        display.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
+
+    with Live(console=rich_console(), auto_refresh=False, redirect_stdout=False) as display:
+        yield draw

@@ -1,0 +1,163 @@
+"""How fast some machines would run a model, from its spec alone. docs/speed.md explains the formula."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from msgspec import structs
+
+from layerswarm.model.formats import dtype_for, kv_token_bytes, part_bytes
+from layerswarm.model.layout import layer_unit, parts_of
+from layerswarm.model.spec import ModelSpec
+from layerswarm.protocol.messages import Fingerprint, Footprint, Offer, Precision
+from layerswarm.protocol.tensors import VALUE_BYTES
+from layerswarm.protocol.units import Range
+from layerswarm.routing.cost import TYPICAL_ANSWER_TOKENS, Need, Server, hop_s
+from layerswarm.routing.covering import close_gaps, gaps
+from layerswarm.routing.holding import Holder
+from layerswarm.routing.placement import place_newcomers
+from layerswarm.routing.route import Route, choose_route, token_delay_s
+
+# Of a machine's peak figures, what our CPU kernels reach. The same is assumed of GPUs.
+BANDWIDTH_SHARE, ARITHMETIC_SHARE = 0.65, 0.65
+BATCH_SHARE = 0.7  # many decoding streams together, to the reading of a prompt
+CHUNK_TOKENS = 96
+_NO_FINGERPRINT = Fingerprint("0" * 64, "0" * 64)
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    memory_bytes: int
+    bandwidth_bytes_per_s: float
+    multiply_adds_per_s: float
+    is_gpu: bool = False
+
+
+class Links(NamedTuple):
+    round_trip_s: float = 0.0  # between any two machines, the client's too
+    bytes_per_s: float = math.inf
+
+
+class Rate(NamedTuple):
+    value: float
+    limited_by: str
+
+
+class Estimate(NamedTuple):
+    route: Route  # a hop's `peer_id` is its machine's index
+    first_token_s: Rate
+    tokens_per_s: Rate  # of one stream, near its start
+    tokens_per_s_at_context: float
+    pipeline_tokens_per_s: Rate  # of enough streams to keep every hop busy
+
+
+def cut_bytes(spec: ModelSpec, precision: Precision) -> int:
+    return spec.hidden_size * VALUE_BYTES[dtype_for(precision)]
+
+
+def kept_share(penalty_s: float, tokens_per_s: float) -> float:
+    """Return the share of one machine's speed that is left when the network adds so much to each token."""
+    return 1 / (1 + penalty_s * tokens_per_s)
+
+
+def place(
+    machines: Sequence[Machine], layer_count: int, precision: Precision, footprint: Footprint
+) -> tuple[list[Range | None], list[Range]]:
+    """Return the layers that each machine would take in a live swarm, and those that would stay missing."""
+    new = [
+        Holder(
+            f"{index:06}",
+            layer_count,
+            None,
+            machine.bandwidth_bytes_per_s,
+            machine.memory_bytes,
+            {precision: footprint},
+            True,
+        )
+        for index, machine in enumerate(machines)
+    ]
+    placed = place_newcomers(new)
+    moves = (close_gaps(placed) if gaps(placed) else None) or {}
+    placed = [replace(holder, share=moves.get(holder.peer_id, holder.share)) for holder in placed]
+    return [holder.layers if holder.share else None for holder in placed], gaps(placed)
+
+
+def token_work(spec: ModelSpec, precision: Precision) -> tuple[tuple[float, float], tuple[float, float]]:
+    """Return the bytes read and the multiply-adds for one token: in an average layer, and in the head."""
+
+    def work(unit: str, experts_used: float) -> tuple[float, float]:
+        shares = [(part, experts_used if len(part.copies) > 1 else 1.0) for part in parts_of(spec, unit)]
+        return (
+            sum(share * part_bytes(part, precision) for part, share in shares),
+            sum(share * len(part.copies) * part.rows * part.columns for part, share in shares),
+        )
+
+    kinds = {layer: index for index, layer in enumerate(spec.layers)}
+    by_kind = {k: work(layer_unit(i), k.experts.chosen / k.experts.count if k.experts else 1) for k, i in kinds.items()}
+    read, products = (sum(by_kind[layer][which] for layer in spec.layers) / spec.layer_count for which in (0, 1))
+    return (read, products), work("embedding" if spec.tied_head else "head", 1)
+
+
+def estimate(
+    spec: ModelSpec,
+    precision: Precision,
+    held: Sequence[tuple[Machine, Range | None]],
+    links: Links,
+    context: int,
+    prompt_tokens: int,
+) -> Estimate | None:
+    """Choose a route as a client would, and time it. Return None if layers are missing."""
+    (layer_bytes, layer_products), (head_bytes, head_products) = token_work(spec, precision)
+    row_bytes, servers = cut_bytes(spec, precision), []
+    for index, (machine, layers) in enumerate(held):
+        if layers is not None:
+            speed = BANDWIDTH_SHARE * machine.bandwidth_bytes_per_s
+            offer = Offer("", _NO_FINGERPRINT, spec.layer_count, *layers, precision, "", "serving", (), context)
+            times = {"layer_s": layer_bytes / speed, "head_s": head_bytes / speed}
+            offer = structs.replace(offer, uplink_bytes_per_s=int(min(links.bytes_per_s, 1e15)), **times)
+            servers.append(Server(str(index), offer, links.round_trip_s))
+    need = Need(prompt_tokens, TYPICAL_ANSWER_TOKENS, row_bytes, ring=True)
+    if (route := choose_route(servers, (0, spec.layer_count), need=need)) is None:
+        return None
+
+    hops = [
+        (held[int(hop.peer_id)][0], hop.layers[1] - hop.layers[0], hop.layers[1] == spec.layer_count) for hop in route
+    ]
+    cut_s, cuts = row_bytes / links.bytes_per_s, len(route) - 1
+    token = {
+        "memory bandwidth": sum(hop_s(hop.server, hop.layers) for hop in route),
+        "network delay": token_delay_s(route, ring=True),
+        "link bandwidth": cuts * cut_s,
+    }
+    seen = sum(min(context, layer.window or context) for layer in spec.layers) / spec.layer_count
+    cache_s = sum(
+        count * seen * kv_token_bytes(spec, precision) / (BANDWIDTH_SHARE * machine.bandwidth_bytes_per_s)
+        for machine, count, _ in hops
+    )
+    stages = [
+        (ARITHMETIC_SHARE * machine.multiply_adds_per_s, count * layer_products, is_last)
+        for machine, count, is_last in hops
+    ]
+    reading_s = [products / speed for speed, products, _ in stages]
+    decoding_s = [(products + head_products * is_last) / speed / BATCH_SHARE for speed, products, is_last in stages]
+    chunk = min(CHUNK_TOKENS, prompt_tokens)
+    slowest, rest = max(*reading_s, cut_s * bool(cuts)), prompt_tokens - chunk
+    first = {
+        "arithmetic": max(chunk * sum(reading_s), token["memory bandwidth"]) + rest * slowest * (slowest in reading_s),
+        "network delay": token_delay_s(route, ring=False),
+        "link bandwidth": chunk * cuts * cut_s + rest * slowest * (slowest not in reading_s),
+    }
+    busiest = {"arithmetic": max(decoding_s), "link bandwidth": cut_s * bool(cuts)}
+    return Estimate(
+        route,
+        Rate(sum(first.values()), _largest(first)),
+        Rate(1 / sum(token.values()), _largest(token)),
+        1 / (sum(token.values()) + cache_s),
+        Rate(max(1 / max(busiest.values()), 1 / sum(token.values())), _largest(busiest)),
+    )
+
+
+def _largest(parts: Mapping[str, float]) -> str:
+    return max(parts, key=parts.__getitem__)

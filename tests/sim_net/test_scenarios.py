@@ -1,0 +1,168 @@
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from layerswarm.client import Token
+from layerswarm.model.families import read_spec
+from layerswarm.protocol.errors import LocalError
+from layerswarm.sim_net.play import check_against
+from layerswarm.sim_net.record import Record, StreamRecord, summarise
+from layerswarm.sim_net.scenario import SHIPPED, Expectations, read_scenario
+from support.swarms import COMMAND, error_of, run_command, wait_until
+
+FORMAT_1 = """format = 1
+duration = "8s"
+seed = 3
+
+[[nodes]]
+name = "first"
+layers = "0:3"
+slowdown = 3
+
+[[nodes]]
+name = "second"
+layers = "3:6"
+
+[[nodes]]
+name = "hidden"
+layers = "3:6"
+nat = true
+
+[[links]]
+delay = "2ms"
+bandwidth = "100Mbit"
+
+[[links]]
+between = ["hidden"]
+delay = "20ms"
+
+[load]
+clients = 2
+prompt_tokens = [5, 40]
+answer_tokens = 200
+
+[[events]]
+at = "2s"
+action = "kill"
+node = "second"
+
+[[events]]
+at = "4s"
+action = "partition"
+nodes = ["first"]
+lasting = "1s"
+"""
+
+
+def written(tmp_path, text, encoding="utf-8"):
+    (path := tmp_path / "a<b>.toml" if sys.platform != "win32" else tmp_path / "a.toml").write_bytes(
+        text.encode(encoding)
+    )
+    return str(path)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_the_shipped_scenarios_fit_their_model(name):
+    config = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
+    config |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+    check_against(scenario := read_scenario(name), read_spec(config)[0], 8 * 10**9)
+    assert scenario.model.endswith("135M-Instruct")
+
+
+def test_crlf_and_a_byte_order_mark_change_nothing(tmp_path):
+    clean = read_scenario(written(tmp_path, FORMAT_1))
+    assert read_scenario(written(tmp_path, FORMAT_1.replace("\n", "\r\n"), "utf-8-sig")) == clean
+    with pytest.raises(LocalError, match="Save it as UTF-8"):
+        read_scenario(written(tmp_path, FORMAT_1, "utf-16"))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("slowdown = 3", "slowdwon = 3", "nodes 1: there is no key 'slowdwon'. Did you mean slowdown?"),
+        ("seed = 3", "sead = 3", "there is no key 'sead'. Did you mean seed?"),
+        ('delay = "20ms"', "delay = 20", "links 2, delay: '20' is not a time. Write a number with a unit"),
+        ('"100Mbit"', '"100mb"', "links 1, bandwidth: '100mb' is not a rate"),
+        ('node = "second"', 'node = "secnod"', "events 1: there is no node 'secnod'. Did you mean second?"),
+        ('"kill"', '"kil"', "events 1, action: there is no action 'kil'. Did you mean kill?"),
+        ('at = "4s"', 'at = "4min"', "events 2, at: that is after the end"),
+        ('name = "hidden"', 'name = "first"', "nodes 3, name: 'first' is taken"),
+        ('"0:3"', '"0-3"', "nodes 1, layers: '0-3' is not a range"),
+        ('"2ms"', "2ms", "line 20"),
+        ("format = 1", "format = 2", "reads format 1"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_place_and_the_likely_fix(tmp_path, right, wrong, message):
+    with pytest.raises(LocalError, match=re.escape(message)):
+        read_scenario(written(tmp_path, FORMAT_1.replace(right, wrong)))
+
+
+def test_each_expectation_can_fail():
+    stream = StreamRecord([1], 3, 0, 0.0, [Token(1, "a", 0)] * 2, [2.0, 5.0], matches_reference=False)
+    record = Record([stream], [(0, 1.0), (1, 0.5)], duration_s=10)
+    strict = Expectations(covered=0.6, tokens_per_second=0.3, first_token_p95=1.9, longest_pause=2.9)
+    lax = Expectations(
+        finished=0, matches_reference=False, covered=0.5, tokens_per_second=0.2, first_token_p95=2, longest_pause=3
+    )
+    assert [check["held"] for check in summarise(record, strict)["expectations"]] == [False] * 6
+    assert (summarise(record, lax)["held"], summarise(Record(), Expectations())["held"]) == (True, False)
+
+
+def test_a_run_survives_its_events_equals_the_reference_and_its_status_tells_of_a_failed_expectation(tiny, tmp_path):
+    path = written(tmp_path, f"{FORMAT_1}\n[expect]\ntokens_per_second = 1e9\n")
+    result = run_command("sim", path, "--model", tiny, "--json", "--report", tmp_path / "report.html")
+    assert error_of(result) == "Error: Not held: tokens_per_second."
+    report, page = json.loads(result.stdout), (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert (report["finished"], report["compared"], report["matches_reference"]) == (report["streams"],) * 2 + (True,)
+    assert [event["text"] for event in report["events"]] == ["kill second", "partition first", "heal first"]
+    assert (report["failovers"] > 0, report["token_s"]["max"] > 0.9) == (True, True)
+    assert ("<svg" in page, "kill second" in page, "<b>" in page, re.findall(r'(?:src|href)="[^#]', page)) == (
+        True,
+        True,
+        False,
+        [],
+    )
+    assert "which has layers 0:6" in error_of(run_command("sim", "lan", "--model", tiny))
+
+
+def test_a_kept_swarm_can_be_asked_and_not_even_a_frozen_node_outlives_a_killed_simulator(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    text = """duration = "1s"
+nodes = [{name = "whole", memory = "300MB"}, {name = "late", layers = "0:1"}, {name = "ice", layers = "0:1"}]
+events = [{at = "0s", action = "freeze", node = "ice"}, {at = "0s", action = "join", node = "late"}]"""
+    command = [*COMMAND, "sim", written(tmp_path, text), "--model", str(tiny), "--keep"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as sim:
+        try:
+            chat = next(line for line in sim.stderr if "layerswarm chat" in line)
+            assert run_command(*shlex.split(chat)[1:], "Hi", "--max-tokens", 2).returncode == 0
+            nodes = psutil.Process(sim.pid).children()
+        finally:
+            sim.kill()
+    assert len(nodes) == 4
+
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(is_gone, nodes)))
+
+
+def test_a_plans_commands_make_the_swarm_that_it_describes(tiny, local, tmp_path):
+    small = "memory=232.7MB,bandwidth=10GB/s x3"
+    plan = json.loads(run_command("plan", tiny, "--machine", small, "--json", "--plot", tmp_path / "a.png").stdout)
+    assert (plan["fits"], len(plan["route"]) > 1, (tmp_path / "a.png").read_bytes()[1:4]) == (True, True, b"PNG")
+    for machine in plan["machines"]:
+        flags = shlex.split(machine["command"])[3:]
+        options = {flag[2:]: value for flag, value in zip(flags[::2], flags[1::2], strict=True) if flag != "--join"}
+        local.start(tuple(machine["layers"]), **{name: value for name, value in options.items() if name != "layers"})
+    (model,) = json.loads(run_command("status", "--json", "--join", local.addresses[0]).stdout)["models"]
+    assert (model["missing"], model["context"]) == ([], plan["context"])
+    text = run_command("plan", "llama-3.1-405b", "--machine", "this", "--machine", "rtx4090x2").stdout
+    assert ("does not fit at int4" in text, "One more machine would need" in text) == (True, True)
