@@ -26,6 +26,7 @@ SUITES += [
     "gateway",
     "harness",
     "planner",
+    "estimates",
 ]
 
 

@@ -1,6 +1,7 @@
-"""How fast some machines would run a model, from its spec alone. docs/speed.md explains the formula."""
+"""How fast some machines would run a model, from its spec alone. docs/planning.md explains the formula."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -40,17 +41,17 @@ class Links(NamedTuple):
     bytes_per_s: float = math.inf
 
 
-class Rate(NamedTuple):
+class Limited(NamedTuple):
     value: float
     limited_by: str
 
 
 class Estimate(NamedTuple):
     route: Route  # a hop's `peer_id` is its machine's index
-    first_token_s: Rate
-    tokens_per_s: Rate  # of one stream, near its start
+    first_token_s: Limited
+    tokens_per_s: Limited  # of one stream, near its start
     tokens_per_s_at_context: float
-    pipeline_tokens_per_s: Rate  # of enough streams to keep every hop busy
+    pipeline_tokens_per_s: Limited  # of enough streams to keep every hop busy
 
 
 def cut_bytes(spec: ModelSpec, precision: Precision) -> int:
@@ -136,26 +137,26 @@ def estimate(
         count * seen * kv_token_bytes(spec, precision) / (BANDWIDTH_SHARE * machine.bandwidth_bytes_per_s)
         for machine, count, _ in hops
     )
-    stages = [
-        (ARITHMETIC_SHARE * machine.multiply_adds_per_s, count * layer_products, is_last)
-        for machine, count, is_last in hops
-    ]
-    reading_s = [products / speed for speed, products, _ in stages]
-    decoding_s = [(products + head_products * is_last) / speed / BATCH_SHARE for speed, products, is_last in stages]
-    chunk = min(CHUNK_TOKENS, prompt_tokens)
-    slowest, rest = max(*reading_s, cut_s * bool(cuts)), prompt_tokens - chunk
-    first = {
-        "arithmetic": max(chunk * sum(reading_s), token["memory bandwidth"]) + rest * slowest * (slowest in reading_s),
-        "network delay": token_delay_s(route, ring=False),
-        "link bandwidth": chunk * cuts * cut_s + rest * slowest * (slowest not in reading_s),
-    }
-    busiest = {"arithmetic": max(decoding_s), "link bandwidth": cut_s * bool(cuts)}
+    chunk, reading, decoding = min(CHUNK_TOKENS, prompt_tokens), [], []
+    for hop, (machine, count, is_last) in zip(route, hops, strict=True):  # each token's share of a full pass
+        speed, pass_s = ARITHMETIC_SHARE * machine.multiply_adds_per_s, hop_s(hop.server, hop.layers)
+        batch_s = (count * layer_products + is_last * head_products) / speed / BATCH_SHARE
+        reading.append(
+            max(Limited(count * layer_products / speed, "arithmetic"), Limited(pass_s / chunk, "memory bandwidth"))
+        )
+        decoding.append(max(Limited(batch_s, "arithmetic"), Limited(pass_s / CHUNK_TOKENS, "memory bandwidth")))
+    sending = [Limited(cut_s, "link bandwidth")] * cuts
+    first = defaultdict[str, float](float, {"network delay": token_delay_s(route, ring=False)})
+    for stage in (*reading, *sending):  # one chunk passes every stage, and the others follow at the slowest one's pace
+        first[stage.limited_by] += chunk * stage.value
+    slowest, busiest = max(reading + sending), max(decoding + sending)
+    first[slowest.limited_by] += (prompt_tokens - chunk) * slowest.value
     return Estimate(
         route,
-        Rate(sum(first.values()), _largest(first)),
-        Rate(1 / sum(token.values()), _largest(token)),
+        Limited(sum(first.values()), _largest(first)),
+        Limited(1 / sum(token.values()), _largest(token)),
         1 / (sum(token.values()) + cache_s),
-        Rate(max(1 / max(busiest.values()), 1 / sum(token.values())), _largest(busiest)),
+        Limited(max(1 / busiest.value, 1 / sum(token.values())), busiest.limited_by),
     )
 
 

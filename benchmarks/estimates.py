@@ -1,0 +1,38 @@
+"""The table and the plot of docs/planning.md. Nothing here is measured."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.report import Row
+from layerswarm.model.shapes import built_in
+from layerswarm.protocol.units import parse_duration, parse_rate
+from layerswarm.routing.estimate import Links
+from layerswarm.sim_net.machines import read_machines
+from layerswarm.sim_net.planning import make_plan
+from layerswarm.sim_net.plots import plot_speed
+
+NETWORKS = {
+    "10 GbE": ("0.1ms", "10Gbit"),
+    "home LAN": ("2ms", "500Mbit"),
+    "one country": ("20ms", "50Mbit"),
+    "across continents": ("150ms", "50Mbit"),
+}
+
+
+def run() -> Iterator[Row]:
+    plans = {}
+    for size, precision in (("8B", "bf16"), ("70B", "int4"), ("405B", "int4")):
+        tries = (
+            make_plan(*built_in(f"llama-3.1-{size}"), read_machines([f"rtx4090x{n}"]), precision, 8192)
+            for n in itertools.count(1)
+        )
+        plan = next(each for each in tries if not each.missing)
+        plans[label := f"{size} at {precision}, {len(plan.held)} x RTX 4090"] = plan
+        for network, (round_trip, bandwidth) in NETWORKS.items():
+            speed = plan.speed(Links(parse_duration(round_trip), parse_rate(bandwidth)))
+            detail = (
+                f"first token {speed.first_token_s.value:.1f} s; full pipeline {speed.pipeline_tokens_per_s.value:.0f}"
+            )
+            yield Row(f"{label}, {network} (estimate)", speed.tokens_per_s.value, "tokens/s", detail=detail)
+    plot_speed(plans, Links(0, parse_rate("1Gbit")), Path(__file__).parent / "results" / "planning.png")
