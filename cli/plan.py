@@ -1,6 +1,7 @@
 """`layerswarm plan`."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,8 @@ from layerswarm.cli.options import option
 from layerswarm.model.cache import resolve_cache
 from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.units import format_ranges, format_size, parse_duration, parse_rate
+
+log = logging.getLogger(__name__)
 
 _MACHINE = 'A preset such as rtx4090 or rtx3090x2, "this", or "memory=64GB,bandwidth=50GB/s". May be repeated.'
 
@@ -41,7 +44,9 @@ def plan(
     name, spec = built_in(model) or (model, open_spec(model, resolve_cache(None, home)))
     made = make_plan(name, spec, machines, precision.value if precision else None, context)
     facts = made.as_json(links)
-    if plot is not None and not made.missing:
+    if plot is not None and made.missing:
+        log.warning("There is no plot, since the model does not fit.")
+    elif plot is not None:
         from layerswarm.sim_net.plots import plot_speed
 
         plot_speed({f"{printable(name, 60)} at {made.precision}": made}, links, plot)
@@ -58,6 +63,8 @@ def _format(facts: dict[str, Any]) -> str:
         )
         lines = [f"{model} does not fit {room}: layers {format_ranges(*facts['missing'])} are left over."]
         lines += [f"It fits at {', '.join(facts['fits_at'])}."] * bool(facts["fits_at"])
+        each_gap = ", ".join(map(format_size, facts["gap_memory_bytes"]))
+        lines += [f"A further machine for each of those ranges would need {each_gap}."] * (len(facts["missing"]) > 1)
         return "\n".join(
             [*lines, *[f"One more machine would need {more}. A shorter --context needs less."] * bool(more)]
         )
@@ -79,7 +86,7 @@ def _format(facts: dict[str, Any]) -> str:
             f"  one stream: {speed['tokens_per_second']:.1f} tokens/s, "
             f"limited by {speed['tokens_per_second_limited_by']}; "
             f"{speed['tokens_per_second_at_context']:.1f} at the full context",
-            f"  full pipeline: {speed['pipeline_tokens_per_second']:.0f} tokens/s if the cache holds enough streams, "
+            f"  this route's full pipeline: {speed['pipeline_tokens_per_second']:.0f} tokens/s with enough streams, "
             f"limited by {speed['pipeline_limited_by']}",
             "\nCommands:",
             *(f"  {number}: {each['command']}" for number, each in enumerate(machines, 1) if each["layers"]),

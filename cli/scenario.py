@@ -61,6 +61,7 @@ def run_scenario(
             page.write_text(render_page(f"layerswarm sim: {name}", report), encoding="utf-8")
             log.info("The report is in %s.", page)
         if keep:
+            play.cast.end_lasting_events()
             keep_up(model, play.cast.address)
     if not report["held"]:
         raise SwarmError(f"Not held: {', '.join(each['name'] for each in report['expectations'] if not each['held'])}.")
@@ -83,7 +84,8 @@ def _progress(play: Play, scenario: Scenario) -> str:
     finished, failed = sum(each.is_finished for each in streams), sum(each.error is not None for each in streams)
     rate = sum(at > now_s - 5 for each in streams[-200:] for at in each.times_s) / min(5, max(now_s, 1))
     return (
-        f"{now_s:.0f} of {scenario.duration:g} s: {play.record.coverage[-1][1]:.0%} of the layers served; "
+        f"{min(now_s, scenario.duration):.0f} of {scenario.duration:g} s: "
+        f"{play.record.coverage[-1][1]:.0%} of the layers served; "
         f"{len(streams) - finished - failed} streams running, {finished} finished, {failed} failed; "
         f"{sum(each.failovers for each in streams)} failovers; {rate:.0f} tokens/s"
     )
@@ -111,7 +113,7 @@ def _view(play: Play, scenario: Scenario) -> Iterator[Callable[[], None]]:
 
     def draw() -> None:
         tell()
-        lines = [*map(format_model, play.status), _progress(play, scenario)]
+        lines = [*map(format_model, play.status), _progress(play, scenario).replace("; ", "\n", 1)]
         text = "\n".join(lines)
         for node in (node for model in play.status for node in model.nodes):
             text = text.replace(short(node.peer_id), f"{play.cast.name_of(node.peer_id) or short(node.peer_id):8}")

@@ -38,7 +38,7 @@ def sim(
     prompt: Annotated[str, option("--prompt", "What to ask.", "TEXT")] = DEFAULT_PROMPT,
     max_tokens: Annotated[int, option("--max-tokens", "The longest answer.", "N", min=1)] = 100,
     temperature: options.Temperature = 0.0,
-    seed: options.Seed = 0,
+    seed: options.Seed = None,
     precision: options.Precision = options.PrecisionName.bf16,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -57,7 +57,7 @@ def sim(
         if given != (5, DEFAULT_PROMPT, 100, 0.0, options.PrecisionName.bf16, None):
             raise LocalError("A scenario sets its own nodes and load. Beside it, give only --model and --seed.")
         script = read_scenario(scenario)
-        script.seed = seed or script.seed
+        script.seed = script.seed if seed is None else seed
         from layerswarm.cli.scenario import run_scenario
 
         chosen_model = model or _beside(scenario, script.model) or DEFAULT_MODEL
@@ -74,7 +74,7 @@ def sim(
 
     if not prompt.strip():
         raise LocalError("The prompt is empty.")
-    chosen: Options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    chosen: Options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed or 0}
     read_options(chosen, random.Random())  # refuse them before any process starts
     cache = resolve_cache(cache, home)
     checkpoint = open_checkpoint(model, cache)

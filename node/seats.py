@@ -27,17 +27,17 @@ class Seat:
     born_at: float  # when its stream began; the youngest gives way when room runs out
     heard_at: float
     served_at: float = 0.0
-    due_since: float = 0.0  # when the work that waits now arrived
-    token_s: float = 0.0  # from a decoding step's arrival to its result, smoothed
     size_bytes: int = 0
     is_paused: bool = False  # its client says that nobody is reading
     cached: tuple[Sequence[bytes], Sequence[bytes]] | None = None  # digests and outputs from the prefix cache
     onward: Link | None = None
+    sender: asyncio.Task[None] | None = None
+    has_output: asyncio.Event = field(default_factory=asyncio.Event)
+    due_since: float = 0.0  # when the work that waits now arrived
+    token_s: float = 0.0  # from a decoding step's arrival to its result, smoothed
     ring_link: Link | None = None  # of a last hop
     ringed: int = 0  # of a first hop: how far the ring has brought the stream
     on_sampled: Callable[["Seat"], None] = lambda _: None
-    sender: asyncio.Task[None] | None = None
-    has_output: asyncio.Event = field(default_factory=asyncio.Event)
 
     def skip_cached(self) -> None:
         """Take stored outputs for as long as the inputs are the ones that they came from."""

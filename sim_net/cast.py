@@ -44,6 +44,7 @@ class Cast:
         self.serving: dict[str, Range] = {}  # by peer id, as the last survey found them
         self._scenario, self._note = scenario, note
         self._specs = {spec.name: spec for spec in scenario.nodes}
+        self._undoings: list[tuple[str, list[str]]] = []
         self._rng = random.Random(f"events {scenario.seed}")
 
     @property
@@ -74,11 +75,23 @@ class Cast:
             return
         self._apply(event.action, event.names)
         if event.lasting is not None:
+            self._undoings.append(undoing := ("join" if event.action in ("kill", "leave") else "heal", event.names))
             await asyncio.sleep(event.lasting)
-            self._apply("join" if event.action in ("kill", "leave") else "heal", event.names)
+            self._undoings.remove(undoing)
+            self._apply(*undoing)
+
+    def end_lasting_events(self) -> None:
+        while self._undoings:
+            self._apply(*self._undoings.pop())
+
+    def notice_exits(self) -> None:
+        for name in [name for name, node in self.running.items() if not node.is_alive]:
+            last_words = (self.running.pop(name).log.strip().splitlines() or ["it said nothing"])[-1]
+            self._note(f"{name} ended by itself: {last_words}")
 
     def _apply(self, action: str, names: Sequence[str]) -> None:
-        self._note(f"{action} {', '.join(names)}".strip())
+        idle = [name for name in names if (name in self.running) == (action == "join") and action != "heal"]
+        self._note(f"{action} {', '.join(names)}".strip() + f" (no effect on {', '.join(idle)})" * bool(idle))
         if action == "partition":
             self.local.islands = [*self.local.islands, set(names)]
         elif action == "heal":
@@ -113,3 +126,5 @@ class Cast:
                     if spare:
                         self._apply("kill", [victim := self._rng.choice(spare)])
                         self._launch(self._specs[victim])
+                    else:
+                        self._note("churn (no effect: no node has a spare)")

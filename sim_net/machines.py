@@ -30,6 +30,7 @@ _GPUS = {
 }
 _CARD_RESERVE_BYTES = 1 << 30  # for the driver and a desktop
 _PRODUCTS_PER_BYTE = 4  # multiply-adds a second for each byte a second, where a spec gives none; usual for a CPU
+_COUNTED = re.compile(r"(.*?[^\s*])(?<!rt)\s*[x*]\s*([0-9]{1,9})", re.IGNORECASE)
 _KEYS = ("memory", "bandwidth", "tflops", "name")
 _EXAMPLE = 'such as rtx4090, rtx3090x2, this, or "memory=64GB,bandwidth=50GB/s"'
 
@@ -38,17 +39,19 @@ def read_machines(specs: list[str]) -> list[Machine]:
     machines: list[Machine] = []
     for spec in specs:
         try:
-            match = re.fullmatch(r"(.*?[^\s*])(?:(?<!rt)(?<!rt )\s*[x*]\s*([0-9]{1,9}))?", spec.strip(), re.IGNORECASE)
-            if match is None or not 1 <= (count := int(match[2] or 1)) <= MAX_MACHINES - len(machines):
+            parts, count = [part.strip() for part in spec.split(",") if part.strip()], 1
+            for index, part in enumerate(parts):
+                if (counted := _COUNTED.fullmatch(part)) and not part.lower().startswith("name"):
+                    parts[index], count = counted[1], count * int(counted[2])
+            if not parts or not 1 <= count <= MAX_MACHINES - len(machines):
                 raise LocalError(f"Give 1 to {MAX_MACHINES} machines in all, {_EXAMPLE}.")
-            machines += [_read_one(match[1])] * count
+            machines += [_read_one(parts)] * count
         except LocalError as error:
             raise LocalError(f"--machine '{printable(spec, 80)}': {error}") from None
     return machines
 
 
-def _read_one(spec: str) -> Machine:
-    parts = [part.strip() for part in spec.split(",") if part.strip()]
+def _read_one(parts: list[str]) -> Machine:
     base = _preset(parts.pop(0)) if parts and "=" not in parts[0] else None
     given = {key.strip().lower(): value for key, _, value in (part.partition("=") for part in parts)}
     if unknown := next((key for key in given if key not in _KEYS), None):

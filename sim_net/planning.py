@@ -44,6 +44,7 @@ class Plan:
             "context": self.context,
             "missing": self.missing,
             "missing_memory_bytes": self._missing_memory() if self.missing else {},
+            "gap_memory_bytes": list(map(self._memory_needed, self.missing)),
             "bytes_per_cut": cut_bytes(self.spec, self.precision),
             "machines": [self._describe(index) for index in range(len(self.held))],
             "route": route,
@@ -59,6 +60,10 @@ class Plan:
                 "pipeline_limited_by": speed.pipeline_tokens_per_s.limited_by,
             },
         }
+
+    def _memory_needed(self, layers: Range) -> int:
+        sizes = footprint(self.spec, self.precision, self.precision == "float32", self.context)
+        return memory_needed(sizes, layers, self.spec.layer_count)
 
     def _missing_memory(self) -> dict[Precision, int]:
         sizes = {each: footprint(self.spec, each, False, self.context) for each in LADDER}
@@ -77,12 +82,11 @@ class Plan:
         command += ["--context", str(self.context), "--memory", f"{-(-machine.memory_bytes // 10**6)}MB"]
         if any(earlier for _, earlier in self.held[:index]):
             command += ["--join", f"FIRST_MACHINE:{DEFAULT_PORT}"]
-        sizes = footprint(spec, self.precision, self.precision == "float32", self.context)
         return described | {
             "download_bytes": weight_bytes(spec, layers, "bf16"),  # as most checkpoints are stored
             "disk_bytes": weight_bytes(spec, layers, self.precision),
             "kv_bytes": (layers[1] - layers[0]) * self.context * kv_token_bytes(spec, self.precision),
-            "least_memory_bytes": memory_needed(sizes, layers, spec.layer_count),
+            "least_memory_bytes": self._memory_needed(layers),
             "command": shlex.join(command),
         }
 

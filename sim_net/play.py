@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -58,7 +59,7 @@ class Play:
         self._began = 0.0
 
     def elapsed_s(self) -> float:
-        return asyncio.get_running_loop().time() - self._began
+        return time.monotonic() - self._began
 
     async def run(self, on_look: Callable[[], None]) -> None:
         """Call once the cast has started."""
@@ -70,7 +71,7 @@ class Play:
             )
             clients = [await stack.enter_async_context(swarm) for swarm in swarms]
             stack.push_async_callback((tasks := Tasks()).close)
-            self._began = asyncio.get_running_loop().time()
+            self._began = time.monotonic()
             tasks.spawn(self._watch_forever(on_look))
             for event in scenario.events:
                 tasks.spawn(self._play_at_its_time(event))
@@ -79,7 +80,7 @@ class Play:
             self.record.duration_s = self.elapsed_s()
         for stream in self.record.streams:
             if not stream.is_finished and stream.error is None:
-                stream.error = "It had not ended when the run did."
+                stream.error, stream.ended_s = "It had not ended when the run did.", self.record.duration_s
 
     async def _play_at_its_time(self, event: Event) -> None:
         await asyncio.sleep(event.at - self.elapsed_s())
@@ -94,6 +95,7 @@ class Play:
                 self.cast.serving = {node.peer_id: (node.offer.start, node.offer.stop) for node in nodes}
                 missing = sum(stop - start for start, stop in self.status[0].missing()) if self.status else count
                 self.record.coverage.append((self.elapsed_s(), 1 - missing / count))
+                self.cast.notice_exits()
                 on_look()
                 await asyncio.sleep(WATCH_S)
 
@@ -130,6 +132,7 @@ class Play:
                     record.precisions |= {hop.precision for hop in stream.route}
             except SwarmError as error:
                 record.error = str(error)
+            record.ended_s = self.elapsed_s()
             if not record.is_finished and record.error is None:
                 record.error = "No route had the context for the whole answer."
 

@@ -30,6 +30,7 @@ class StreamRecord:
     precisions: set[Precision] = field(default_factory=set)
     hop_times: list[HopTime] = field(default_factory=list)
     error: str | None = None
+    ended_s: float = 0.0
     matches_reference: bool | None = None  # None if it mixed precisions, which no single node can repeat
 
     @property
@@ -50,11 +51,20 @@ def _percentiles(values: Sequence[float]) -> dict[str, float]:
     return {name: float(np.percentile(values, share)) for name, share in shares.items()}
 
 
+def _token_way_s(stream: StreamRecord) -> tuple[float, float]:
+    """Split the usual time between two tokens into what the hops report, and the rest."""
+    gap_s = statistics.median(later - earlier for earlier, later in itertools.pairwise(stream.times_s))
+    in_nodes_s = min(gap_s, sum(hop.compute_s for hop in stream.hop_times))
+    return in_nodes_s, gap_s - in_nodes_s
+
+
 def summarise(record: Record, expect: Expectations) -> dict[str, Any]:
     streams, duration_s = record.streams, max(record.duration_s, 1e-9)
     times = [at for stream in streams for at in stream.times_s]
     counts, edges = np.histogram(times, max(1, min(_BINS, int(duration_s / 2))), (0, duration_s))
-    timed = [stream.hop_times for stream in streams if stream.tokens]
+    ways = [_token_way_s(stream) for stream in streams if len(stream.tokens) > 1]
+    stalls = [each.ended_s - each.times_s[-1] for each in streams if each.tokens and not each.is_finished]
+    matches = [stream.matches_reference for stream in streams if stream.matches_reference is not None]
     report: dict[str, Any] = {
         "format": REPORT_FORMAT,
         "text": next(("".join(token.text for token in each.tokens) for each in streams if each.tokens), ""),
@@ -62,17 +72,17 @@ def summarise(record: Record, expect: Expectations) -> dict[str, Any]:
         "streams": len(streams),
         "finished": sum(stream.is_finished for stream in streams),
         "errors": dict(Counter(stream.error for stream in streams if stream.error)),
-        "compared": sum(stream.matches_reference is not None for stream in streams),
-        "matches_reference": all(stream.matches_reference is not False for stream in streams),
+        "compared": len(matches),
+        "matches_reference": bool(matches) and all(matches),
         "tokens": len(times),
         "tokens_per_second": len(times) / duration_s,
         "first_token_s": _percentiles([each.times_s[0] - each.began_s for each in streams if each.tokens]),
-        "token_s": _percentiles([b - a for each in streams for a, b in itertools.pairwise(each.times_s)]),
+        "token_s": _percentiles([b - a for each in streams for a, b in itertools.pairwise(each.times_s)] + stalls),
         "failovers": sum(stream.failovers for stream in streams),
         "failover_pauses_s": sorted(pause for stream in streams for pause in stream.pauses_s),
         "token_time_s": {
-            "network": statistics.fmean([sum(h.delay_s for h in hops) * (len(hops) > 1) for hops in timed] or [0]),
-            "nodes": statistics.fmean([sum(hop.compute_s for hop in hops) for hops in timed] or [0]),
+            "network": statistics.fmean([between for _, between in ways] or [0]),
+            "nodes": statistics.fmean([in_nodes for in_nodes, _ in ways] or [0]),
         },
         "covered": statistics.fmean([share == 1 for _, share in record.coverage] or [0]),
         "coverage": record.coverage,
@@ -90,7 +100,7 @@ def _judge(report: dict[str, Any], expect: Expectations) -> list[dict[str, Any]]
         "covered": report["covered"],
         "tokens_per_second": report["tokens_per_second"],
     }
-    most = {"first_token_p95": report["first_token_s"].get("p95"), "longest_pause": report["token_s"].get("max", 0.0)}
+    most = {"first_token_p95": report["first_token_s"].get("p95"), "longest_pause": report["token_s"].get("max")}
     checks = []
     for name, got in (least | most).items():
         if (wanted := getattr(expect, name)) is not None and wanted is not False:
@@ -108,12 +118,14 @@ def describe(report: dict[str, Any]) -> list[str]:
     def spread(name: str) -> str:
         return ", ".join(f"{each} {1000 * seconds:.0f} ms" for each, seconds in report[name].items()) or "none"
 
+    verdict = "all equal" if report["matches_reference"] else "NOT all equal"
+    verdict = verdict if report["compared"] else "since no stream gave tokens at one precision throughout"
     pauses, shares = report["failover_pauses_s"], report["token_time_s"]
     paused = f"; pauses: median {statistics.median(pauses):.2f} s, longest {pauses[-1]:.2f} s" if pauses else ""
     return [
         f"Streams: {report['finished']} of {report['streams']} finished; {report['tokens_per_second']:.1f} tokens/s",
         *(f"{count} failed: {error}" for error, count in list(report["errors"].items())[:5]),
-        f"Reference: {report['compared']} compared, {'all equal' if report['matches_reference'] else 'NOT all equal'}",
+        f"Reference: {report['compared']} compared, {verdict}",
         f"Every layer was served {report['covered']:.0%} of the time",
         f"First token: {spread('first_token_s')}",
         f"Between tokens: {spread('token_s')}",

@@ -119,6 +119,22 @@ class Scenario(_Table, kw_only=True):
 
 _TABLES: dict[str, type[Struct]] = {"": Scenario, "nodes": NodeSpec, "links": LinkSpec, "load": Load}
 _TABLES |= {"events": Event, "expect": Expectations}
+_EXAMPLES = {
+    "nodes": '[[nodes]] for a table, or nodes = ["a", "b"] in an event',
+    "links": "[[links]]",
+    "events": "[[events]]",
+    "load": "[load]",
+    "expect": "[expect]",
+    "name": 'name = "my-laptop", with no spaces',
+    "between": 'between = ["a", "b"]',
+    "at": 'at = "10s"',
+    "action": 'action = "kill"',
+    "node": 'node = "a"',
+    **{key: f"{key} = 0.95" for key in ("covered", "finished", "arrivals_per_second")},
+    **{key: f"{key} = 2" for key in ("slowdown", "clients", "seed", "tokens_per_second")},
+    **{key: f"{key} = 64" for key in ("context", "prompt_tokens", "answer_tokens")},
+    **{key: f"{key} = true" for key in ("nat", "matches_reference")},
+}
 _CHOICES = {"action": get_args(Action), "precision": get_args(Precision)}
 
 
@@ -137,7 +153,7 @@ def read_scenario(name: str) -> Scenario:
         raise LocalError(f"{shown} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise LocalError(
-            f'{shown} is not valid TOML: {error}. Text needs straight quotes, as in delay = "20ms".'
+            f'{shown} is not valid TOML: {error}. Text needs straight quotes, as in "20ms", and paths need /.'
         ) from None
     except msgspec.ValidationError as error:
         raise LocalError(f"{shown}: {_explain(str(error))}") from None
@@ -155,19 +171,23 @@ def _read_unit(kind: type, value: Any) -> Any:
 
 def _explain(message: str) -> str:
     """Put the place first, counting tables from 1, and add the likely fix."""
-    problem, _, path = message.removesuffix("`").partition(" - at `$.")
+    problem, _, path = message.partition(" - at `$.")
+    path = path.removesuffix("`")
     place = re.sub(r"\[(\d+)\]", lambda match: f" {int(match[1]) + 1}", path).replace(".", ", ")
-    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`?", problem):
-        key, known = unknown[1].removesuffix("`"), _TABLES[path.partition("[")[0]].__struct_fields__
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
+        key, known = unknown[1], _TABLES[path.partition("[")[0]].__struct_fields__
         problem = f"there is no key '{printable(key, 40)}'. {suggest(key, known)}"
     elif (value := re.fullmatch(r"Invalid enum value '(.*)'", problem)) and (
         key := path.rpartition(".")[2]
     ) in _CHOICES:
         problem = f"there is no {key} '{printable(value[1], 40)}'. {suggest(value[1], _CHOICES[key])}"
+    elif missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+        problem = f"{missing[1]} is missing. Add it, as in {_EXAMPLES[missing[1]]}."
     elif path == "format":
         problem = "this release reads format 1."
-    elif problem == "Expected `array`, got `object`":
-        problem = f"write [[{path}]], with double brackets."
+    elif problem.startswith("Expected") and (key := re.sub(r"\[\d+\]", "", path).rpartition(".")[2]) in _EXAMPLES:
+        bound = f"{problem}. " if re.search("[<>]=? ", problem) else ""
+        problem = f"{bound}Write it as in {_EXAMPLES[key]}."
     return f"{place}: {printable(problem)}" if place else printable(problem)
 
 

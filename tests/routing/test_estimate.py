@@ -72,6 +72,8 @@ def test_a_token_reads_only_its_own_experts():
     [
         ("rtx4090x2", 2, 24.7),
         ("RTX 3090", 1, 24.7),
+        ("rtx4090,name=box2", 1, 24.7),
+        ("rtx4090x2,memory=20GB", 2, 20),
         ("4090 * 3", 3, 24.7),
         ("rtx4090, memory=20GB", 1, 20),
         ("Memory=64 GB, bandwidth=50GB/s x2", 2, 64),

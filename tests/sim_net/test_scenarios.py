@@ -94,6 +94,10 @@ def test_crlf_and_a_byte_order_mark_change_nothing(tmp_path):
         ('name = "hidden"', 'name = "first"', "nodes 3, name: 'first' is taken"),
         ('"0:3"', '"0-3"', "nodes 1, layers: '0-3' is not a range"),
         ('"2ms"', "2ms", "line 20"),
+        ('name = "hidden"', 'name = "my laptop"', 'nodes 3, name: Write it as in name = "my-laptop"'),
+        ('between = ["hidden"]', 'between = "hidden"', 'links 2, between: Write it as in between = ["a", "b"]'),
+        ("[load]", "[[load]]", "load: Write it as in [load]"),
+        ('at = "2s"', "", 'events 1: at is missing. Add it, as in at = "10s"'),
         ("format = 1", "format = 2", "reads format 1"),
     ],
 )
@@ -103,7 +107,7 @@ def test_a_mistake_is_refused_with_its_place_and_the_likely_fix(tmp_path, right,
 
 
 def test_each_expectation_can_fail():
-    stream = StreamRecord([1], 3, 0, 0.0, [Token(1, "a", 0)] * 2, [2.0, 5.0], matches_reference=False)
+    stream = StreamRecord([1], 3, 0, 0.0, [Token(1, "a", 0)] * 2, [2.0, 2.5], ended_s=5.5, matches_reference=False)
     record = Record([stream], [(0, 1.0), (1, 0.5)], duration_s=10)
     strict = Expectations(covered=0.6, tokens_per_second=0.3, first_token_p95=1.9, longest_pause=2.9)
     lax = Expectations(
@@ -111,6 +115,8 @@ def test_each_expectation_can_fail():
     )
     assert [check["held"] for check in summarise(record, strict)["expectations"]] == [False] * 6
     assert (summarise(record, lax)["held"], summarise(Record(), Expectations())["held"]) == (True, False)
+    stream.matches_reference = None
+    assert not summarise(record, Expectations(finished=0))["held"]  # nothing was compared
 
 
 def test_a_run_survives_its_events_equals_the_reference_and_its_status_tells_of_a_failed_expectation(tiny, tmp_path):
