@@ -14,6 +14,8 @@ from layerswarm.sim_net.processes import NodeProcess
 from layerswarm.sim_net.scenario import CLIENTS, Event, NodeSpec, Scenario
 from layerswarm.sim_net.shaping import End, Shape, ShapedSwarm
 
+_LOOK_S = 0.2
+
 
 class _Network(ShapedSwarm):
     """Shapes links by the names of their ends, which outlive the processes."""
@@ -113,18 +115,24 @@ class Cast:
 
     async def _churn(self, event: Event, layer_count: int) -> None:
         """Kill a random node whose layers others serve too, and start it afresh."""
+        now = asyncio.get_running_loop().time
+        due = now()
         with suppress(TimeoutError):
             async with asyncio.timeout(event.lasting):
                 while True:
-                    await asyncio.sleep((event.every or 0) * self._rng.uniform(0.5, 1.5))
-                    held = {n: self.serving[p.peer_id] for n, p in self.running.items() if p.peer_id in self.serving}
-                    spare = [
-                        name
-                        for name in sorted(set(event.names or held) & set(held))
-                        if not missing_ranges((r for other, r in held.items() if other != name), (0, layer_count))
-                    ]
-                    if spare:
-                        self._apply("kill", [victim := self._rng.choice(spare)])
-                        self._launch(self._specs[victim])
-                    else:
-                        self._note("churn (no effect: no node has a spare)")
+                    due += (event.every or 0) * self._rng.uniform(0.5, 1.5)
+                    await asyncio.sleep(due - now())
+                    if not self._spares(event.names, layer_count):
+                        self._note("churn waits for a node with a spare")
+                    while not (spares := self._spares(event.names, layer_count)):
+                        await asyncio.sleep(_LOOK_S)
+                    self._apply("kill", [victim := self._rng.choice(spares)])
+                    self._launch(self._specs[victim])
+
+    def _spares(self, names: Sequence[str], layer_count: int) -> list[str]:
+        held = {name: self.serving[node.peer_id] for name, node in self.running.items() if node.peer_id in self.serving}
+        return [
+            name
+            for name in sorted(set(names or held) & set(held))
+            if not missing_ranges((layers for other, layers in held.items() if other != name), (0, layer_count))
+        ]
