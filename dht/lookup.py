@@ -38,7 +38,10 @@ class Lookup:
         """Return whom to ask now: ALPHA at a time while closing in, then the whole neighbourhood at once."""
         front = self._front()
         arrived = bool(front) and front[0].peer_id in self._answered
-        room = min((K if arrived else ALPHA) - len(self._waiting), MAX_QUERIES - len(self._asked))
+        room = (K if arrived else ALPHA) - len(self._waiting)
+        if self._waiting.isdisjoint(front):  # an answer has outdone all that are under way, and they hold up nothing
+            room = max(room, 1)
+        room = min(room, MAX_QUERIES - len(self._asked))
         chosen = [contact for contact in front if contact not in self._asked][: max(room, 0)]
         self._asked.update(chosen)
         self._waiting.update(chosen)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from layerswarm.dht import records
 from layerswarm.dht.kademlia import Dht
+from layerswarm.dht.lookup import Lookup
 from layerswarm.dht.table import K, Table, distance
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.address import Address
@@ -139,6 +140,14 @@ async def test_a_lookup_does_not_wait_out_a_frozen_peer():
             began = now()
             assert await peers[2].dht.get(KEY)
             assert now() - began < limit_s
+
+
+def test_a_lookup_goes_on_when_a_late_answer_names_a_whole_nearer_neighbourhood():
+    far, near = ([m.Contact(f"{first}{number:063x}", ()) for number in range(K)] for first in "f0")
+    lookup = Lookup("0" * 64, "a" * 64, far)
+    lookup.record_answer(lookup.next_queries()[0], [])  # the nearest that we know knows nobody nearer
+    lookup.record_answer(lookup.next_queries()[-1], near)
+    assert (lookup.next_queries(), lookup.is_waiting) == (near[:1], True)
 
 
 def test_a_full_bucket_keeps_old_contacts_and_refills_from_its_reserve():
