@@ -17,10 +17,11 @@ ROUND_TRIPS_MS = {1: (0, 100), 2: (0, 40), 3: (10, 100), 4: (0, 100)}  # by the 
 
 
 def _measure(size: str, ranges: list[tuple[int, int]], round_trips_ms: tuple[int, ...]) -> Iterator[float]:
-    with shaped(smol(size), ranges, 0.0) as local, warm_client(local, smol(size), draft=None) as client:
+    with shaped(smol(size), ranges, 0.0) as local:
         for round_trip_ms in round_trips_ms:
             local.usual = Shape(round_trip_ms / 2000)
-            yield statistics.median(decode_rate(client, tokens=16 if round_trip_ms > 10 else 48) for _ in range(3))
+            with warm_client(local, smol(size), draft=None) as client:  # a new one, which measures these links
+                yield statistics.median(decode_rate(client, tokens=16 if round_trip_ms > 10 else 48) for _ in range(3))
 
 
 def run() -> Iterator[Row]:

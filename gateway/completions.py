@@ -10,6 +10,7 @@ from layerswarm.gateway.bodies import CompletionBody
 from layerswarm.gateway.served import Served
 
 DEFAULT_MAX_TOKENS = 16
+_SHORT_PROMPT = 1000
 _LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
@@ -19,7 +20,10 @@ def new_answers(served: Served) -> Answers:
 
 async def start(body: CompletionBody, answers: Answers) -> None:
     swarm, prompts, longest = answers.served.swarm, body.prompts(), body.longest
-    all_ids = await asyncio.to_thread(lambda: [swarm.encode(prompt) for prompt in prompts])
+    is_short = sum(map(len, prompts)) < _SHORT_PROMPT  # the way to a thread and back would take longer
+    all_ids = (
+        list(map(swarm.encode, prompts)) if is_short else await asyncio.to_thread(list, map(swarm.encode, prompts))
+    )
     await answers.compile(body.schema(), None, body.stop, "response_format")
     answers.prompt_tokens = sum(map(len, all_ids))
     wants_scores = body.echo and body.logprobs is not None
