@@ -18,7 +18,8 @@ class Odds:
     """How often guesses of each grade have been right lately. The last entry is for all grades together."""
 
     def __init__(self) -> None:
-        self._priors = [*((grade + 0.8) / (GRADES + 0.5) for grade in range(GRADES)), 0.5]
+        # The last is hopeful, since a drafter that is never asked can never show its worth.
+        self._priors = [*((grade + 0.8) / (GRADES + 0.5) for grade in range(GRADES)), 0.8]
         self._hits, self._tries = [0.0] * (GRADES + 1), [0.0] * (GRADES + 1)
 
     def note(self, grade: int, was_right: bool) -> None:
