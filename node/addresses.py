@@ -54,6 +54,7 @@ class OwnAddresses:
         with suppress(ValueError):
             self._is_on_network |= locality_of(settings.listen.host) < Locality.LOOPBACK
         self.uses_mdns = settings.mdns and self._is_on_network
+        self.uses_lan = (settings.mdns or settings.port_map) and self._is_on_network
 
     def on_lan(self) -> list[Address]:
         return offered_addresses(self._settings.listen, self.port, None)

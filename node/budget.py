@@ -19,6 +19,7 @@ from layerswarm.protocol.tensors import VALUE_BYTES
 from layerswarm.protocol.units import Range, format_ranges, format_size
 
 PROCESS_BYTES = 230_000_000  # Python, the libraries, the compiled kernels and the links' buffers
+LAN_BYTES = 15_000_000  # for mDNS and UPnP: their libraries, and what they hear
 TORCH_BYTES = 300_000_000
 DEFAULT_STREAMS = 16  # without --memory, room for at most this many streams of full length
 _BOOKKEEPING_BYTES = 256  # for each position: its id, its hash, and Python's share of its row
@@ -58,7 +59,9 @@ def _torch_token_bytes(spec: ModelSpec) -> int:
     return 16 * (TORCH_QUERY_TOKENS * spec.heads + 2 * spec.kv_heads * spec.head_dim)
 
 
-def footprint(spec: ModelSpec, precision: Precision, uses_torch: bool, context: int) -> Footprint:
+def footprint(
+    spec: ModelSpec, precision: Precision, uses_torch: bool, context: int, uses_lan: bool = False
+) -> Footprint:
     """Return the least that `plan_memory` needs, with every layer counted as the largest."""
     count, tokens = spec.layer_count, round_up(context, PAGE_TOKENS)
     kinds = {layer: index for index, layer in enumerate(spec.layers)}
@@ -66,7 +69,7 @@ def footprint(spec: ModelSpec, precision: Precision, uses_torch: bool, context: 
     first, last = set(units_for(spec, (0, 0))), set(units_for(spec, (count, count)))
     ends = [sum(unit_bytes(spec, unit, precision) for unit in units) for units in (first, last, first & last)]
     base = working_bytes(spec, uses_torch) + session_bytes(spec, (0, 0), precision, tokens)
-    base += tokens * _torch_token_bytes(spec) * uses_torch
+    base += tokens * _torch_token_bytes(spec) * uses_torch + LAN_BYTES * uses_lan
     return Footprint(base, layer + tokens * kv_token_bytes(spec, precision), *ends)
 
 
@@ -84,9 +87,10 @@ def plan_memory(
     limit_bytes: int | None,
     free_bytes: int,
     context: int | None,
+    uses_lan: bool = False,
 ) -> Budget:
     check_context(spec, context)
-    weights, working = weight_bytes(spec, layers, precision), working_bytes(spec, uses_torch)
+    weights, working = weight_bytes(spec, layers, precision), working_bytes(spec, uses_torch) + LAN_BYTES * uses_lan
     longest = context or spec.context
     token_bytes = _torch_token_bytes(spec) * uses_torch
     page_bytes = session_bytes(spec, layers, precision, PAGE_TOKENS) + PAGE_TOKENS * token_bytes

@@ -67,6 +67,7 @@ class Node:
 
             self._service = service.Service(settings.serving, peers, host.compute, track, host.background)
             self._service.on_change = self._presence.publish_soon
+            self._service.uses_lan = self._own.uses_lan
         peers.handle(Describe, lambda _link, _message: self.describe())
         answer_dial_backs(peers, self._tasks)
 

@@ -44,6 +44,7 @@ class Service:
         self.offer: Offer | None = None
         self.on_change: Callable[[], None] = lambda: None  # the offer should be stored again
         self.fetch_layer_s = 0.0
+        self.uses_lan = False
         self._serving, self._peers, self._compute, self._track = serving, peers, compute, track
         self._background = background or compute
         self._stop = threading.Event()  # of the present download
@@ -58,7 +59,7 @@ class Service:
         """Refuse what cannot work, before any weights are read."""
         serving = self._serving
         checkpoint = open_checkpoint(serving.model, serving.cache)
-        self._sizing = sizing = Sizing(checkpoint.spec, serving, psutil.virtual_memory().available)
+        self._sizing = sizing = Sizing(checkpoint.spec, serving, psutil.virtual_memory().available, self.uses_lan)
         self._name = serving.name or checkpoint.source.name
         self._target, placing = sizing.first_share()
         budget = sizing.budget(self._target)

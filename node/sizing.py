@@ -17,17 +17,18 @@ DEFAULT_SHARE = 0.7  # of the memory that is free, for a node that chooses its l
 
 
 class Sizing:
-    def __init__(self, spec: ModelSpec, serving: Serving, free_bytes: int) -> None:
+    def __init__(self, spec: ModelSpec, serving: Serving, free_bytes: int, uses_lan: bool = False) -> None:
         check_context(spec, serving.context)
         if (serving.backend, serving.precision) == ("kernels", "float32"):
             raise LocalError("The CPU kernels do not run float32. Leave out --backend, or choose another --precision.")
         self._spec, self._serving, self._free_bytes = spec, serving, free_bytes
+        self._uses_lan = uses_lan
         self._context = serving.context or min(DEFAULT_CONTEXT, spec.context)
         limit_bytes = int(DEFAULT_SHARE * free_bytes) if serving.memory_bytes is None else serving.memory_bytes
         self._memory_bytes = min(2**50, limit_bytes)
         self._precisions = (serving.precision,) if serving.precision else LADDER
         self.footprints = {
-            each: footprint(spec, each, self._uses_torch(each), self._context)
+            each: footprint(spec, each, self._uses_torch(each), self._context, uses_lan)
             for each in dict.fromkeys((*LADDER, *self._precisions))
         }
 
@@ -71,6 +72,7 @@ class Sizing:
             limit_bytes=serving.memory_bytes if serving.layers else self._memory_bytes,
             free_bytes=self._free_bytes,
             context=serving.context,
+            uses_lan=self._uses_lan,
         )
         if serving.memory_bytes is not None:
             return budget

@@ -10,13 +10,17 @@ from layerswarm.model.spec import ModelSpec
 from layerswarm.node.budget import check_context, footprint
 from layerswarm.node.sizing import DEFAULT_CONTEXT
 from layerswarm.protocol.address import DEFAULT_PORT
-from layerswarm.protocol.messages import Precision
+from layerswarm.protocol.messages import Footprint, Precision
 from layerswarm.protocol.units import Range, format_ranges
 from layerswarm.routing.covering import missing_memory
 from layerswarm.routing.estimate import Estimate, Links, Machine, cut_bytes, estimate, place
 from layerswarm.routing.holding import LADDER, Holder, memory_needed
 
 PROMPT_TOKENS = 512
+
+
+def _footprint(spec: ModelSpec, precision: Precision, context: int) -> Footprint:
+    return footprint(spec, precision, precision == "float32", context, uses_lan=True)
 
 
 @dataclass(frozen=True)
@@ -62,11 +66,11 @@ class Plan:
         }
 
     def _memory_needed(self, layers: Range) -> int:
-        sizes = footprint(self.spec, self.precision, self.precision == "float32", self.context)
+        sizes = _footprint(self.spec, self.precision, self.context)
         return memory_needed(sizes, layers, self.spec.layer_count)
 
     def _missing_memory(self) -> dict[Precision, int]:
-        sizes = {each: footprint(self.spec, each, False, self.context) for each in LADDER}
+        sizes = {each: _footprint(self.spec, each, self.context) for each in LADDER}
         count, machines = self.spec.layer_count, [machine for machine, _ in self.held]
         holders = [
             Holder(f"{n:06}", count, None, None, each.memory_bytes, sizes, True) for n, each in enumerate(machines)
@@ -102,7 +106,7 @@ def make_plan(
     check_context(spec, context)
     tokens = context or min(DEFAULT_CONTEXT, spec.context)
     placements = {
-        each: place(machines, spec.layer_count, each, footprint(spec, each, each == "float32", tokens))
+        each: place(machines, spec.layer_count, each, _footprint(spec, each, tokens))
         for each in dict.fromkeys((*LADDER, precision or LADDER[0]))
     }
     fits_at = [each for each, (_, missing) in placements.items() if not missing]

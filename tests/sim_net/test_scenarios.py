@@ -161,7 +161,7 @@ events = [{at = "0s", action = "freeze", node = "ice"}, {at = "0s", action = "jo
 
 
 def test_a_plans_commands_make_the_swarm_that_it_describes(tiny, local, tmp_path):
-    small = "memory=232.7MB,bandwidth=10GB/s x3"
+    small = "memory=247.7MB,bandwidth=10GB/s x3"
     plan = json.loads(run_command("plan", tiny, "--machine", small, "--json", "--plot", tmp_path / "a.png").stdout)
     assert (plan["fits"], len(plan["route"]) > 1, (tmp_path / "a.png").read_bytes()[1:4]) == (True, True, b"PNG")
     for machine in plan["machines"]:
