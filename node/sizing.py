@@ -9,7 +9,7 @@ from layerswarm.node.settings import Serving
 from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.messages import Placing, Precision, Share
 from layerswarm.protocol.units import check_range, format_size
-from layerswarm.routing.holding import LADDER, Holder
+from layerswarm.routing.holding import LADDER, Holder, memory_needed
 from layerswarm.routing.placement import place_newcomers
 
 DEFAULT_CONTEXT = 32_768
@@ -50,9 +50,8 @@ class Sizing:
     def _too_small(self) -> LocalError:
         precision = self._precisions[-1]
         sizes, count = self.footprints[precision], self._spec.layer_count
-        ends = sizes.first_bytes + sizes.last_bytes - sizes.shared_bytes if count == 1 else 0
-        ends = min(sizes.first_bytes, sizes.last_bytes) if count == 2 else ends
-        least_mb = round_up(sizes.base_bytes + sizes.layer_bytes + ends, 10**6) // 10**6
+        least_bytes = min(memory_needed(sizes, (layer, layer + 1), count) for layer in range(count))
+        least_mb = round_up(least_bytes, 10**6) // 10**6
         have = "--memory allows less"
         if self._serving.memory_bytes is None:
             have = f"this node takes only {DEFAULT_SHARE:.0%} of the {format_size(self._free_bytes)} that is free"

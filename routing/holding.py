@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from layerswarm.protocol.messages import Footprint, Offer, Precision, Share
 from layerswarm.protocol.units import Range
 
 LADDER: tuple[Precision, ...] = ("bf16", "int8", "int4")  # what a node chooses among, best first
-_RANKS: tuple[Precision, ...] = ("int4", "int8", "bf16", "float32")
+_RANKS: tuple[Precision, ...] = get_args(Precision)
 
 
 def rank(precision: Precision) -> int:
