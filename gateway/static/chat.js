@@ -19,11 +19,23 @@ async function* events(response) {
   throw new Error("The gateway stopped in the middle of the answer.");
 }
 
+// Laying the answer out takes longer the longer it is, so tokens wait here, and are drawn together.
+const unwritten = [];
+let restsUntil = 0;
+
 function write(parent, ...children) {
-  const turns = byId("turns");
+  if (!unwritten.length) setTimeout(draw, restsUntil - performance.now());
+  unwritten.push(...children.map((child) => [parent, child]));
+}
+
+function draw() {
+  const [turns, began] = [byId("turns"), performance.now()];
   const follows = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-  parent.append(...children);
-  if (follows) turns.scrollTop = turns.scrollHeight;
+  for (const [parent, child] of unwritten.splice(0)) parent.append(child);
+  turns.normalize();
+  const height = turns.scrollHeight;
+  if (follows) turns.scrollTop = height;
+  restsUntil = performance.now() + Math.max(30, 4 * (performance.now() - began));
 }
 
 // Returns a function that shows each report of one answer's route.
@@ -110,6 +122,7 @@ byId("prompt").addEventListener("keydown", (event) => {
 byId("clear").addEventListener("click", () => {
   running?.abort();
   messages = [];
+  unwritten.length = 0;
   for (const id of ["turns", "route", "speed"]) byId(id).replaceChildren();
   byId("prompt").focus();
 });

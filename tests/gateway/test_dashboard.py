@@ -29,11 +29,25 @@ def picture(page, name):
         page.screenshot(path=f"{folder}/{name}.png", full_page=True)
 
 
+def test_a_flood_of_tokens_is_laid_out_together_and_not_token_by_token(page, local, tiny):
+    local.start((0, 6))
+    event = 'data: {"choices": [{"delta": {"content": "word "}}]}\n\n'
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=event * 5000 + "data: [DONE]\n\n"))
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Performance.enable")
+    with gateway_for(local, tiny) as gateway:
+        page.goto(gateway.url)
+        expect(page.locator(".model")).to_contain_text("All 6 layers are served", **SOON)
+        page.locator("#prompt").fill("Go")
+        page.keyboard.press("Enter")
+        page.wait_for_function("() => document.querySelector('.assistant')?.textContent.length === 25000", **SOON)
+    metrics = {each["name"]: each["value"] for each in devtools.send("Performance.getMetrics")["metrics"]}
+    assert metrics["LayoutCount"] < 500
+
+
 def test_coverage_a_chat_by_keyboard_a_failover_a_gap_and_markup_that_stays_text(page, local, tmp_path):
     model = checkpoints.parrot(tmp_path / "parrot", ":<b>ok ", " <")
-    model = checkpoints.copy_of(
-        model, tmp_path / "long", max_position_embeddings=100_000
-    )  # it repeats that for minutes
+    model = checkpoints.copy_of(model, tmp_path / "long", max_position_embeddings=100_000)  # minutes of that
     first, *_ = local.start_all([(0, 3), (3, 6), (3, 6)], model=model, name=MARKUP)
     problems, addresses = [], set()
     page.on("pageerror", problems.append)
@@ -44,8 +58,8 @@ def test_coverage_a_chat_by_keyboard_a_failover_a_gap_and_markup_that_stays_text
         page.get_by_label("API key").fill("sesame")
         page.keyboard.press("Enter")
         expect(page.locator(".model h2")).to_have_text(MARKUP, **SOON)
-        expect(page.locator(".model")).to_contain_text("All 6 layers are served")
-        expect(page.locator("tbody.serving")).to_have_count(3)
+        expect(page.locator(".model")).to_contain_text("All 6 layers are served", **SOON)
+        expect(page.locator("tbody.serving")).to_have_count(3, **SOON)
 
         page.get_by_text("Go to the chat").focus()
         page.keyboard.press("Enter")
@@ -59,13 +73,13 @@ def test_coverage_a_chat_by_keyboard_a_failover_a_gap_and_markup_that_stays_text
         expect(page.locator("#speed")).to_contain_text("tokens/s", **SOON)
         page.keyboard.press("Escape")
         expect(page.locator("#send")).to_have_text("Send", **SOON)
-        expect(page.locator("#route li").first).to_contain_text("there")
+        expect(page.locator("#route li").first).to_contain_text("there", **SOON)
         expect(page.locator("tbody.gone")).to_contain_text(victim.peer_id[:8], **SOON)
         picture(page, "failover")
 
         first.kill()
         expect(page.locator(".model")).to_contain_text("Missing layers 0:3", **SOON)
-        expect(page.locator(".coverage > span")).to_have_count(1)
+        expect(page.locator(".coverage > span")).to_have_count(1, **SOON)
         light = page.evaluate("getComputedStyle(document.body).backgroundColor")
         page.emulate_media(color_scheme="dark")
         page.set_viewport_size({"width": 360, "height": 700})
