@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from layerswarm.cli import cache, chat, doctor, fingerprint, gateway, node, plan, secret, sim, status
+from layerswarm.cli import cache, chat, doctor, fingerprint, gateway, node, plan, reputation, secret, sim, status
 from layerswarm.cli.console import show_logs
 from layerswarm.protocol.errors import SwarmError
 
@@ -24,6 +24,7 @@ for command in (
     doctor.doctor,
     plan.plan,
     secret.secret,
+    reputation.reputation,
     fingerprint.fingerprint,
 ):
     app.command()(command)

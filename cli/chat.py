@@ -44,6 +44,8 @@ def chat(
     secret_file: options.SecretFile = None,
     draft: options.Draft = "ngram",
     wire: options.Wire = options.WireName.bf16,
+    trust: options.Trust = None,
+    audit: options.Audit = 0.05,
 ) -> None:
     """Ask the swarm. Every node on the route sees the prompt and the answer."""
     from layerswarm.client import Swarm
@@ -57,7 +59,7 @@ def chat(
         "top_k": top_k,
         "seed": seed,
     }
-    model = model or asyncio.run(_find_model(join or [], home, secret_file))
+    model = model or asyncio.run(_find_model(join or [], home, secret_file, trust))
     lowest: Precision | None = min_precision.value if min_precision else None
     with Swarm(
         model,
@@ -65,6 +67,8 @@ def chat(
         secret_file=secret_file,
         wait=wait,
         min_precision=lowest,
+        trust=trust,
+        audit=audit,
         draft=options.read_draft(draft),
         wire=wire.value,
         home=home,
@@ -110,11 +114,11 @@ class _Conversation:
         if self._show_route:
             rate = (len(times) - 2) / max(times[-1] - times[1], 1e-9)
             log.info(
-                "%s; first token after %.2f s, then %.1f a second; %d of %d guesses accepted.",
+                "%s; first token after %.2f s, then %.1f a second; %d of %d guesses accepted; audit: %s.",
                 format_hop_times(stream.hop_times),
                 times[1] - times[0],
                 rate,
-                *(stream.guesses_accepted, stream.guesses_sent),
+                *(stream.guesses_accepted, stream.guesses_sent, stream.audited),
             )
 
     def hold_at_terminal(self) -> None:
@@ -142,14 +146,18 @@ class _Conversation:
                     log.error("Error: %s", error)
 
 
-async def _find_model(join: list[str], home: Path | None, secret_file: Path | None) -> str:
+async def _find_model(join: list[str], home: Path | None, secret_file: Path | None, trust: list[str] | None) -> str:
     """Return the swarm's one model whose small files the hub or its cache has."""
     from layerswarm.client.connection import joined
     from layerswarm.client.survey import survey
+    from layerswarm.client.trust import read_trust
     from layerswarm.model.checkpoint import is_on_hub
 
+    trusted = read_trust(trust)
     async with joined(join, home, secret_file) as connection:
-        models = await survey(connection)
+        models = await survey(connection, trusted)
+    if not models and trusted is not None:
+        raise LocalError("No node that --trust names serves a model. `layerswarm status --json` lists the nodes' ids.")
     if not models:
         raise LocalError("The swarm serves no model. Start a node with: layerswarm node MODEL --join ADDRESS")
     cache, served = resolve_cache(None, home), [each for each in models if not each.missing()] or models

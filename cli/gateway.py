@@ -44,10 +44,13 @@ def gateway(
     wire: options.Wire = options.WireName.bf16,
     secret_file: options.SecretFile = None,
     home: options.Home = None,
+    trust: options.Trust = None,
+    audit: options.Audit = 0.05,
 ) -> None:
     """Serve the swarm to any OpenAI client, with a dashboard. Every node on a route sees the prompt and the answer."""
     from layerswarm.client import AsyncSwarm
     from layerswarm.client.connection import joined
+    from layerswarm.client.trust import read_trust
     from layerswarm.gateway.catalogue import Catalogue
     from layerswarm.gateway.guard import Guard
     from layerswarm.gateway.server import Gateway
@@ -59,6 +62,8 @@ def gateway(
         secret_file=secret_file,
         wait=wait,
         min_precision=min_precision.value if min_precision else None,
+        trust=trust,
+        audit=audit,
         draft=options.read_draft(draft),
         wire=wire.value,
         home=home,
@@ -68,7 +73,7 @@ def gateway(
 
     async def serve() -> None:
         async with joined(join, home, secret_file) as connection:
-            catalogue = Catalogue(connection, model or (), make_swarm, resolve_cache(None, home))
+            catalogue = Catalogue(connection, model or (), make_swarm, resolve_cache(None, home), read_trust(trust))
             async with aclosing(catalogue):
                 await catalogue.start()
                 async with Gateway(catalogue, guard, max_streams).serving() as address:

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -70,6 +71,9 @@ def node(
         str | None, option("--uplink", "How fast this machine can send (default: measured).", "RATE")
     ] = None,
     metrics: Annotated[str | None, option("--metrics", "Serve /metrics and /health there.", "HOST:PORT")] = None,
+    limit: Annotated[
+        list[str] | None, option("--limit", "Change a limit on peers, such as links=2000. May be repeated.", "NAME=N")
+    ] = None,
 ) -> None:
     """Serve layers of a model to the swarm. Without a model, only help peers to find and reach each other."""
     from layerswarm.node.addresses import is_wildcard
@@ -119,7 +123,19 @@ def node(
         relay_bytes_per_s=relay_bytes_per_s,
         metrics=Address.parse(metrics) if metrics else None,
     )
+    settings = replace(settings, limits=(limits := settings.usual_limits.changed(limit or ())))
+    _allow_open_files(2 * (limits.links + limits.handshakes) + 1024)
     asyncio.run(_serve(settings, resolve_home(home), exit_with_stdin))
+
+
+def _allow_open_files(count: int) -> None:
+    """Many systems start a process with room for 1,024, or 256."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard) if hard >= 0 else count, hard))
 
 
 async def _serve(settings: "Settings", home: Path, exit_with_stdin: bool) -> None:

@@ -36,6 +36,11 @@ Draft = Annotated[str, option("--draft", "What guesses tokens ahead: ngram, none
 Wire = Annotated[WireName, option("--wire", "int8 halves what hops send, and changes results a little.")]
 Wait = Annotated[float, option("--wait", "How long to wait for missing layers.", "SECONDS")]
 MinPrecision = Annotated[PrecisionName | None, option("--min-precision", "Use no node below this.")]
+Trust = Annotated[list[str] | None, option("--trust", "Use only this node. May be repeated.", "PEERID")]
+Audit = Annotated[
+    float,
+    option("--audit", "The share of answers that other nodes check, and so see too. 1 checks every token.", "0..1"),
+]
 Json = Annotated[bool, option("--json", "Print one JSON object.")]
 Precision = Annotated[PrecisionName, option("--precision", "How weights are held. Lower is smaller and faster.")]
 Threads = Annotated[

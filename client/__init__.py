@@ -1,7 +1,7 @@
 """Use a swarm from Python. Every node on a stream's route sees its prompt and its answer."""
 
 from layerswarm.client.async_swarm import AsyncSwarm
-from layerswarm.client.errors import BusyError, ContextLengthError, NoRouteError
+from layerswarm.client.errors import AuditError, BusyError, ContextLengthError, NoRouteError
 from layerswarm.client.stream import AsyncStream, Token
 from layerswarm.client.swarm import Stream, Swarm
 from layerswarm.client.watch import Timing
@@ -12,6 +12,7 @@ from layerswarm.routing.route import Hop, HopTime
 __all__ = [
     "AsyncStream",
     "AsyncSwarm",
+    "AuditError",
     "BusyError",
     "ContextLengthError",
     "Hop",

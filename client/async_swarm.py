@@ -5,7 +5,7 @@ import math
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -13,17 +13,19 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 from msgspec.structs import replace
 
+from layerswarm.client.audited import AuditedGeneration
 from layerswarm.client.connection import Connection, Join, client_host, read_join
 from layerswarm.client.directory import Directory
 from layerswarm.client.drafters import Drafter, NgramDrafter
 from layerswarm.client.errors import ContextLengthError
-from layerswarm.client.grammar import Grammars
+from layerswarm.client.grammar import Grammars, Matcher
 from layerswarm.client.options import Options, check_number, read_activations, read_ids, read_options
 from layerswarm.client.planner import PRECISIONS, Wish
 from layerswarm.client.request import Request
 from layerswarm.client.session import Session, Switchboard
 from layerswarm.client.speculation import Odds, Speculation
 from layerswarm.client.stream import AsyncStream, Generation, Token
+from layerswarm.client.trust import Trust, read_trust
 from layerswarm.client.warmth import Warm, Warmth
 from layerswarm.client.watch import Timing
 from layerswarm.model.cache import resolve_cache
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from layerswarm.client.draft_model import DraftModel
 
 Prompt = str | Sequence[int]
+DEFAULT_AUDIT = 0.05
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class AsyncSwarm:
     `model` is a Hugging Face name or a folder, which needs no weights. `join` holds addresses of the swarm's nodes;
     without any, it looks on the local network. `secret_file` is a private swarm's key.
     `wait` is how many seconds a stream waits for missing layers. Nodes below `min_precision` are never used.
+    `trust` lists the only nodes that may be used. `audit` is the share of streams that other nodes check, and so see
+    too; at 1, no token is given out unchecked.
     `draft` guesses tokens ahead, which changes only the speed: "ngram", a small model's name or folder, or None.
     `wire="int8"` halves what hops send each other, and changes results a little.
     """
@@ -75,6 +80,8 @@ class AsyncSwarm:
         secret_file: str | os.PathLike[str] | None = None,
         wait: float = 10,
         min_precision: Precision | None = None,
+        trust: Trust = None,
+        audit: float = DEFAULT_AUDIT,
         draft: str | os.PathLike[str] | None = "ngram",
         wire: Wire = "bf16",
         home: str | os.PathLike[str] | None = None,
@@ -96,6 +103,7 @@ class AsyncSwarm:
         self._model, self._join, self._home, self._cache, self._host = model, join, home, cache, host
         self._wait_s: float = check_number("wait", wait, 0, math.inf)
         self._min_precision, self._timing, self._track = min_precision, timing, track
+        self._trust, self._audit_share = read_trust(trust), check_number("audit", audit, 0, 1)
         self._secret = read_secret(secret_file)
         self._started: _Started | None = None
         self._tasks, self._warmth = Tasks(), Warmth()
@@ -108,6 +116,7 @@ class AsyncSwarm:
         connection, stop = Connection(host, addresses, self._secret), threading.Event()
         try:
             checkpoint, tokenizer, weights = await host.compute(self._read_model)
+            directory = Directory(connection, checkpoint.source.name, checkpoint.config_key, weights, self._trust)
             await connection.join()
             draft_model = (
                 await host.compute(partial(self._load_draft, tokenizer, stop)) if self._has_draft_model else None
@@ -116,7 +125,6 @@ class AsyncSwarm:
             stop.set()
             await connection.close()
             raise
-        directory = Directory(connection, checkpoint.source.name, checkpoint.config_key, weights)
         board, grammars = Switchboard(connection, directory, self._timing), Grammars(checkpoint, tokenizer)
         self._started = _Started(checkpoint.spec, tokenizer, board, grammars, host.compute, draft_model)
         return self
@@ -190,6 +198,11 @@ class AsyncSwarm:
         directory = self._ready.switchboard.directory
         return fingerprint.config == directory.config_key and directory.weights in (None, fingerprint.weights)
 
+    def is_barred(self, peer_id: str) -> bool:
+        """Say whether an audit has told against a node."""
+        standing = self._ready.switchboard.directory.reputation.of(peer_id)
+        return bool(standing.lie) or standing.is_doubted
+
     @property
     def grammars(self) -> Grammars:
         return self._ready.grammars
@@ -209,19 +222,41 @@ class AsyncSwarm:
             raise LocalError(
                 "stop and ignore_eos cannot go with a schema or grammar, which decides where the answer ends."
             )
-        now = asyncio.get_running_loop().time
         expected = min(self.spec.context, len(ids) + (ending.max_tokens or self.spec.context))
+        start = partial(self._start_answer, ids, sampling, matcher, expected)
+        if board.connection.rng.random() < self._audit_share:
+            generation: Generation = AuditedGeneration(start, self.tokenizer, ending, is_strict=self._audit_share == 1)
+        else:
+            session, matcher = start((), ())
+            generation = Generation(session, self.tokenizer, ending, matcher)
+        task = self._tasks.spawn(generation.run())
+        task.add_done_callback(lambda _: self._remember(generation.session))
+        return AsyncStream(generation, task)
+
+    def _start_answer(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        unused: Matcher | None,
+        expected_tokens: int,
+        answer: Sequence[int],
+        shunned: Collection[str],
+    ) -> tuple[Session, Matcher | None]:
+        """Make the session that goes on after the part of an answer that is already known."""
+        ids, matcher = [*prompt, *answer], unused and unused.copy()
         request = Request("generate", self.spec, ids, sampling, delivered=len(ids) - 1)
         if matcher is not None:
             request.mask = matcher.mask
+            for token in answer:
+                matcher.take(token)
         elif self._draft is not None:
             odds = self._odds[sampling.temperature == 0]
             request.speculation = Speculation(self._new_drafter(sampling), odds, ids, self.spec.vocab_size)
-        session = self._session(request, (0, self.spec.layer_count), expected, self._warmth.find(ids, now()))
-        generation = Generation(session, self.tokenizer, ending, matcher)
-        task = self._tasks.spawn(generation.run())
-        task.add_done_callback(lambda _: self._warmth.remember(ids, session.route, now()))
-        return AsyncStream(generation, task)
+        warm = self._warmth.find(ids, asyncio.get_running_loop().time())
+        return self._session(request, (0, self.spec.layer_count), expected_tokens, warm, shunned), matcher
+
+    def _remember(self, session: Session) -> None:
+        self._warmth.remember(session.request.ids, session.route, asyncio.get_running_loop().time())
 
     def chat(
         self,
@@ -281,7 +316,14 @@ class AsyncSwarm:
         """Return the ids that `generate` would send."""
         return read_ids(self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt, self.spec)
 
-    def _session(self, request: Request, layers: Range, expected_tokens: int, warm: Warm | None = None) -> Session:
+    def _session(
+        self,
+        request: Request,
+        layers: Range,
+        expected_tokens: int,
+        warm: Warm | None = None,
+        shunned: Collection[str] = (),
+    ) -> Session:
         request.wire, is_narrow, is_masked = self._wire, self._wire == "int8", request.mask is not None
         wish = Wish(
             layers,
@@ -293,6 +335,7 @@ class AsyncSwarm:
             row_bytes=self.spec.hidden_size * (1 if is_narrow else 2),
             revision=max(request.sampling.revision, is_narrow, is_masked),
             is_narrow=is_narrow,
+            shunned=frozenset(shunned),
         )
         return Session(self._ready.switchboard, request, wish)
 

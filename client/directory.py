@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from layerswarm.client.connection import Connection
+from layerswarm.client.reputation import Reputation
 from layerswarm.protocol.errors import LocalError, PeerError, printable
 from layerswarm.protocol.identity import short
 from layerswarm.protocol.link import Link
@@ -40,8 +41,16 @@ def choose_weights(offers: Mapping[str, Offer], name: str) -> str | None:
 
 
 class Directory:
-    def __init__(self, connection: Connection, name: str, config_key: str, weights: str | None) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        name: str,
+        config_key: str,
+        weights: str | None,
+        trust: frozenset[str] | None = None,
+    ) -> None:
         self.name, self.config_key, self.weights = name, config_key, weights
+        self.reputation, self._trust = Reputation(connection.peers.identity.path), trust
         self.problems: dict[str, tuple[Offer, str]] = {}  # why nodes that are on offer cannot be used
         self.own_streams = Counter[str]()  # by node
         self.rng = connection.rng
@@ -61,13 +70,24 @@ class Directory:
             self.weights = choose_weights({peer: each.offer for peer, each in self._live.items()}, self.name)
         self._slow = {peer: entry for peer, entry in self._slow.items() if entry[1] > self._now()}
         return [
-            replace(server, streams=server.streams + self.own_streams[peer], slowness=self._slow.get(peer, (1.0,))[0])
+            replace(server, streams=server.streams + self.own_streams[peer], slowness=self._slowness(peer))
             for peer, server in self._live.items()
-            if server.offer.fingerprint.weights == self.weights
+            if server.offer.fingerprint.weights == self.weights and not self.objection_to(peer)
         ]
+
+    def _slowness(self, peer_id: str) -> float:
+        return max(self._slow.get(peer_id, (1.0,))[0], self.reputation.of(peer_id).cost)
+
+    def objection_to(self, peer_id: str) -> str:
+        """Say why a node may never be used, if so."""
+        if self._trust is not None and peer_id not in self._trust:
+            return "is not on the list of trusted nodes"
+        lie = self.reputation.of(peer_id).lie
+        return lie and f"{printable(lie)} in an audit; `layerswarm reputation` can pardon it"
 
     def note_slowness(self, peer_id: str, slowness: float) -> None:
         self._slow[peer_id] = slowness, self._now() + SLOW_S
+        self.reputation.note_pace(peer_id, slowness)
 
     def avoid(self, peer_id: str) -> None:
         """Do not use a node until it answers again, and for a while only if there is no other."""
@@ -113,6 +133,9 @@ class Directory:
         known = {peer_id: server.offer for peer_id, server in self._live.items()}
         offers = known | await self._connection.find_offers(self.config_key)
         self.problems = {peer_id: problem for peer_id, problem in self.problems.items() if peer_id in offers}
+        for peer_id in [each for each in offers if self.objection_to(each)]:
+            self.problems[peer_id] = offers.pop(peer_id), self.objection_to(peer_id)
+            self._live.pop(peer_id, None)
         patience, (avoided, _) = Patience[str, bool](), self.avoided()
         for peer_id in self._connection.rng.sample(list(offers), min(len(offers), MAX_PROBES)):
             if peer_id not in self._probes:
@@ -150,4 +173,5 @@ class Directory:
         return True
 
     async def close(self) -> None:
+        self.reputation.save()
         await self._tasks.close()

@@ -14,14 +14,17 @@ from layerswarm.protocol.errors import PeerError
 from layerswarm.protocol.identity import short
 from layerswarm.protocol.link import Link
 from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.seals import numerics_of
 from layerswarm.protocol.tasks import Tasks
 from layerswarm.protocol.tensors import Floats, pack, tokens_per_step, unpack
 from layerswarm.protocol.waiting import wait_for_event
-from layerswarm.routing.route import Route, offered_compute_s, token_delay_s
+from layerswarm.routing.cost import CONTEXT_DOUBLES_TIME
+from layerswarm.routing.route import Route, is_sealed, offered_compute_s, signers_of, token_delay_s
 
 __all__ = ["Epoch", "Request"]
 
 MAX_LEAD = 512
+_TIMED_TOKENS, _CLIENT_S = 16, 0.01
 _PAUSE_S = 2.0  # a reader who takes no token for this long has paused
 _SECOND_OPINION_S = 0.05  # a dead node shows first as its predecessor's broken link, and only then as our own
 
@@ -35,13 +38,15 @@ class Epoch:
         self.links: list[Link] = []
         self._peers, self._request, self._number, self._timing = peers, request, number, timing
         self._watch = Watch(len(route), timing, max(hop.server.round_trip_s for hop in route))
-        self._has_ring = timing.ring and request.goal == "generate" and request.mask is None
+        self._has_ring = timing.ring and request.goal == "generate" and request.mask is None and not request.is_forced
         self._has_ring &= all(hop.server.offer.revision for hop in (route[0], route[-1]))
+        self._signers = signers_of(route, request.wire) if request.goal == "generate" and is_sealed(route) else []
         self._compute_s, self._delay_s = offered_compute_s(route), token_delay_s(route, ring=self._has_ring)
         self._lead = self._lead_for(route[-1].server.round_trip_s)
         self._depth = 0  # further room ahead of the reader, once guessing has been worth while
         self._context = min(hop.server.offer.context for hop in route)
         self._feed: Feed | None = None  # once the hops are open
+        self._delivered_before, self._busy_beats = request.delivered, 0  # beats at which a token was awaited
         self._masked = 0  # the last position for which the last hop has a mask
         self._now = asyncio.get_running_loop().time
         self._wanted_at = self._opened_at = self._now()
@@ -76,6 +81,7 @@ class Epoch:
         request, route = self._request, self.route
         following = route[(index + 1) % len(route)]
         onward, is_last = m.Successor(following.server.contact, following.layers[1]), index == len(route) - 1
+        key, terms = self._signers[index - 1] if self._signers and index else (b"", b"")
         return m.Open(
             key=self.keys[index],
             epoch=self._number,
@@ -94,6 +100,11 @@ class Epoch:
             budget=budget,
             wire=request.wire,
             is_masked=request.mask is not None,
+            numerics=numerics_of(route[index].server.offer) if self._signers else "",
+            place=index,
+            predecessor_key=key,
+            predecessor_terms=terms,
+            is_forced=request.is_forced,
         )
 
     async def _watch_until_over(self, feed: Feed, on_beat: Callable[[], Failure | None]) -> Failure | None:
@@ -111,12 +122,29 @@ class Epoch:
             if failure := self._failure or self._watch.beat(feed.sent, request.delivered, signs):
                 return self._naming_successor(failure)
             feed.note_heartbeat(len(request.ids), self.reports[0].ringed if self.reports[0] else 0)
+            self._time_beat()
             self._carry(insist=True)
             paused = feed.sent < len(request.ids) and self._now() > self._wanted_at + _PAUSE_S
             for key, link in zip(self.keys, self.links, strict=True):
                 link.send(m.Heartbeat(key, self._number, paused))
             if failure := on_beat():
                 return failure
+
+    def _time_beat(self) -> None:
+        request = self._request
+        if request.delivered > self._delivered_before and request.delivered < min(len(request.ids), self._limit()):
+            self._busy_beats += 1
+
+    def slowness(self) -> float | None:
+        """Return how many times as long as offered a token has taken by our own clock, if there have been enough."""
+        request = self._request
+        if (tokens := request.delivered - self._delivered_before) < _TIMED_TOKENS or request.goal != "generate":
+            return None
+        return self._busy_beats * self._timing.heartbeat_s / tokens / self._fair_token_s()
+
+    def _fair_token_s(self) -> float:
+        drag = (1 + len(self._request.ids) / CONTEXT_DOUBLES_TIME) * max(1, self._conditions().streams)
+        return self._compute_s * drag + token_delay_s(self.route, ring=False) + _CLIENT_S
 
     def _naming_successor(self, failure: Failure) -> Failure:
         if failure.kind != "link":
@@ -143,7 +171,9 @@ class Epoch:
     def carry_tokens(self) -> None:
         """Let the stream go on, after a token has come or been read."""
         request = self._request
-        if self._feed is None or self._over.is_set() or request.is_finished:
+        if request.is_finished:
+            self._over.set()
+        if self._feed is None or self._over.is_set():
             return
         if len(request.ids) > self._context:
             index = [hop.server.offer.context for hop in self.route].index(self._context)
@@ -167,8 +197,8 @@ class Epoch:
 
     def _send_mask(self) -> None:
         request = self._request
-        if request.mask is not None and self._masked < len(request.ids):
-            self._masked = len(request.ids)
+        if request.mask is not None and self._masked <= request.delivered < len(request.ids):
+            self._masked = request.delivered + 1
             self.links[-1].send(m.Mask(self.keys[-1], self._number, self._masked, request.mask()))
 
     @property
@@ -195,7 +225,7 @@ class Epoch:
                     self._is_uploading = True
                     self._tasks.spawn(self._upload_inputs(self._request.inputs, message.received))
                 case m.Results() if index == len(self.route) - 1:
-                    self._request.take_results(message, self._feed.furthest)
+                    self._request.take_results(message, self._feed.furthest, self.route)
                     self.carry_tokens()
                 case m.Step() if index == len(self.route) - 1:
                     self._request.take_outputs(message)

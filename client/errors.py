@@ -18,5 +18,9 @@ class BusyError(NoRouteError):
     """The nodes that hold the `missing` layers have no room for a new stream. A later try may succeed."""
 
 
+class AuditError(SwarmError):
+    """An audit found that tokens already given out are wrong, or met a disagreement that no third node can settle."""
+
+
 class ContextLengthError(LocalError):
     """The prompt is longer than the model, or any route, can hold."""

@@ -36,6 +36,7 @@ class Wish:
     row_bytes: int = 0
     revision: int = 0  # that the nodes need
     is_narrow: bool = False  # the wire is int8, so results depend on the cuts
+    shunned: frozenset[str] = frozenset()
 
 
 def _numerics(route: Route, is_narrow: bool) -> list[tuple[Precision, str, bool]]:
@@ -52,7 +53,8 @@ class Planner:
         self.is_running = False  # the stream was admitted, so a want of room may delay it but never end it
         self._directory, self._wish = directory, wish
         self._now = asyncio.get_running_loop().time
-        self._banned: set[str] = set()  # for the whole stream
+        self._banned = set(wish.shunned)  # for the whole stream
+        self._disputes: set[tuple[str, str]] = set()  # likewise; either of the pair may be the one at fault
         self._full: set[str] = set()  # until the next pause
         self._retried: set[tuple[str, str]] = set()  # links, and sessions that a node lost
         self._troubles: dict[str, tuple[Hop, str]] = {}
@@ -67,7 +69,7 @@ class Planner:
     def note_failure(self, route: Route, failure: Failure) -> bool:
         """Return whether to try the same route once more."""
         hop = route[failure.hop]
-        pair = hop.peer_id, route[failure.hop + 1].peer_id if failure.kind == "link" else ""
+        pair = hop.peer_id, route[failure.hop + 1].peer_id if failure.kind in ("link", "disputed") else ""
         if failure.kind in ("link", "gone") and pair not in self._retried:
             self._retried.add(pair)
             return True
@@ -77,9 +79,13 @@ class Planner:
         self._troubles[hop.peer_id] = hop, failure.reason
         if failure.kind == "link":
             self._directory.avoid_pair(*pair)
+        elif failure.kind == "disputed":
+            self._disputes.add(pair)
         elif failure.kind == "full":
             self._full.add(hop.peer_id)
         else:
+            if failure.kind != "left" and not failure.is_excused:
+                self._directory.reputation.note_failure(hop.peer_id)
             self._directory.avoid(hop.peer_id)
             if failure.kind == "wrong":
                 self._banned.add(hop.peer_id)
@@ -144,19 +150,23 @@ class Planner:
             self._directory.note_slowness(hop.peer_id, slowness)
         return is_worth
 
-    def _choose(self, before: Route, tokens: int, *, cautious: bool, without: str = "") -> Route | None:
-        wish, (peers, pairs) = self._wish, self._directory.avoided() if cautious else (set(), set())
-        left_out, kept = peers | self._full | {without}, {hop.peer_id for hop in before}
-        familiar = kept | {hop.peer_id for hop in (wish.warm.route if wish.warm else ())}
+    def _usable(
+        self, before: Route, tokens: int, *, cautious: bool, without: str
+    ) -> tuple[list[Server], set[tuple[str, str]]]:
+        """Return the nodes to choose among, and the pairs that may not follow each other."""
+        warm, (peers, pairs) = self._wish.warm, self._directory.avoided() if cautious else (set(), set())
+        left_out, rng = peers | self._full | {without}, self._directory.rng
+        familiar = {hop.peer_id for hop in (*before, *(warm.route if warm else ()))}
         usable = [
-            replace(
-                server,
-                slowness=server.slowness
-                * (1 + SPREAD * self._directory.rng.random() * (server.peer_id not in familiar)),
-            )
+            replace(server, slowness=server.slowness * (1 + SPREAD * rng.random() * (server.peer_id not in familiar)))
             for server in self._allowed(tokens)
             if server.peer_id not in left_out
         ]
+        return usable, pairs | self._disputes
+
+    def _choose(self, before: Route, tokens: int, *, cautious: bool, without: str = "") -> Route | None:
+        wish, kept = self._wish, {hop.peer_id for hop in before}
+        usable, pairs = self._usable(before, tokens, cautious=cautious, without=without)
         answer_tokens = max(1, min(wish.expected_tokens - tokens, TYPICAL_ANSWER_TOKENS))
         need = Need(tokens, answer_tokens, wish.row_bytes, wish.ring)
         roomy = [s for s in usable if s.offer.context >= wish.expected_tokens or s.peer_id in kept]
@@ -201,6 +211,8 @@ class Planner:
         for server in (each for each in self._directory.servers() if each.peer_id not in allowed):
             offer = server.offer
             why = f"holds only {offer.context} tokens" if offer.context < tokens else f"runs at {offer.precision}"
+            if server.peer_id in self._wish.shunned:
+                why = "failed an audit of this stream"
             if offer.revision < self._wish.revision:
                 why = "runs an earlier release, which lacks an option of this request"
             known[server.peer_id] = (offer.start, offer.stop), why

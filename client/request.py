@@ -2,14 +2,29 @@
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from layerswarm.client.speculation import Speculation
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.errors import PeerError
 from layerswarm.protocol.tensors import Floats, read_activations
+from layerswarm.routing.route import Route
+
+
+class Claim(NamedTuple):
+    """What a route says follows `position`."""
+
+    position: int
+    token: int
+    logprob: float
+    top: m.Top
+    seals: bytes
+    route: Route
+    mask: bytes = b""
 
 
 @dataclass
@@ -31,11 +46,13 @@ class Request:
     wire: m.Wire = "bf16"
     wanted: int = m.MAX_CONTEXT  # how many ids the reader would have the nodes work on, were they next door
     longest: int = m.MAX_CONTEXT  # more ids than this never need computing
-    tops: list[m.Top] = field(default_factory=list)  # for each result, if `sampling` asks for them
+    tops: list[m.Top] = field(default_factory=list)  # for each score, if `sampling` asks for them
     speculation: Speculation | None = None
     mask: Callable[[], bytes] | None = None  # gives the tokens that may come next, a bit for each
+    claims: deque[Claim] = field(default_factory=deque)  # one is added before each call of `on_token`
+    is_forced: bool = False  # whoever asks supplies the ids, whatever the route samples
 
-    def take_results(self, results: m.Results, furthest: int) -> None:
+    def take_results(self, results: m.Results, furthest: int, route: Route = ()) -> None:
         count, wanted_tops = len(results.ids), self.sampling.top_logprobs
         in_order = results.position == self.delivered and results.position + count <= furthest
         if self.goal == "forward" or not in_order or count != len(results.logprobs):
@@ -48,7 +65,8 @@ class Request:
             raise PeerError("sent NaN or an impossible probability")
         if any(token >= self.spec.vocab_size for token, _ in pairs):
             raise PeerError("sent a token outside the vocabulary")
-        if self.mask is not None and count and not self.mask()[results.ids[0] // 8] >> results.ids[0] % 8 & 1:
+        mask = self.mask() if self.mask is not None and count else b""
+        if mask and (count > 1 or not mask[results.ids[0] // 8] >> results.ids[0] % 8 & 1):
             raise PeerError("sent a token that the grammar forbids")
         if self.goal == "score":
             self.delivered += count
@@ -56,11 +74,13 @@ class Request:
             self.tops += tops
             self.is_finished = self.delivered == len(self.ids)
             return
-        for token, logprob, top in zip(results.ids, results.logprobs, tops, strict=True):
+        chains = results.seals if len(results.seals) == count else (b"",) * count
+        for token, logprob, top, chain in zip(results.ids, results.logprobs, tops, chains, strict=True):
             if not self.is_finished:
+                self.claims.append(Claim(self.delivered, token, logprob, top, chain, route, mask))
                 self.delivered += 1
-                self.ids.append(token)
-                self.tops.append(top)
+                if not self.is_forced:
+                    self.ids.append(token)
                 if self.speculation is not None:
                     self.speculation.note_token()
                 self.on_token(token, logprob)

@@ -14,6 +14,7 @@ from layerswarm.client.request import Request
 from layerswarm.client.watch import Failure, Timing
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.link import Link
+from layerswarm.routing.cost import CONTEXT_DOUBLES_TIME
 from layerswarm.routing.route import Hop, HopTime, Route, hop_times, offered_compute_s
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,6 @@ _SPARES_AGE_S = 15.0  # a running stream keeps its view of the spares at least t
 _SPARES_AGE_WHILE_DRAINING_S = 1.0
 SLOW_FACTOR, SLOW_BEATS = 3.0, 6  # a hop that is this many times as slow as it offered, for this long, may be left
 _SLOW_AT_LEAST_S = 0.02
-_CONTEXT_DOUBLES_TIME = 4096  # tokens; an offer's speed is that at the start of a stream
 
 
 class Switchboard:
@@ -46,14 +46,14 @@ class Switchboard:
 
 
 class Session:
-    def __init__(self, switchboard: Switchboard, request: Request, wish: Wish) -> None:
-        self.request = request
+    def __init__(self, switchboard: Switchboard, request: Request, wish: Wish, planner: Planner | None = None) -> None:
+        self.request, self.wish = request, wish
         request.is_wanted.set()
         self.route: Route = ()
         self.failovers = 0
-        self._switchboard = switchboard
+        self.switchboard = switchboard
         self._id = switchboard.connection.rng.randbytes(16)
-        self._planner = Planner(switchboard.directory, wish)
+        self._planner = planner or Planner(switchboard.directory, wish)
         self._opened: dict[tuple[str, m.HopKey], Link] = {}
         self._slow_beats = Counter[Hop]()
         self._counted: set[str] = set()  # the nodes on which the directory counts this stream
@@ -68,11 +68,11 @@ class Session:
         return all(tokens <= hop.server.offer.context for hop in self.route) or self._planner.can_cover(tokens)
 
     def carry_tokens(self) -> None:
-        if (epoch := self._switchboard.epochs.get(self._id)) is not None:
+        if (epoch := self.switchboard.epochs.get(self._id)) is not None:
             epoch.carry_tokens()
 
     async def run(self) -> None:
-        board, request, planner, began = self._switchboard, self.request, self._planner, self._now()
+        board, request, planner, began = self.switchboard, self.request, self._planner, self._now()
         try:
             self.route, redial = await planner.find((), len(request.ids), self._close_hops), None
             for number in itertools.count():
@@ -85,6 +85,7 @@ class Session:
                 finally:
                     hops = zip(epoch.route, epoch.keys, epoch.links, strict=False)
                     self._opened |= {(hop.peer_id, key): link for hop, key, link in hops}
+                    self._note_pace(epoch)
                 if failure is None:
                     return
                 planner.is_running |= epoch.was_admitted
@@ -97,24 +98,35 @@ class Session:
             self._count_on(set())
             self._close_hops()
 
+    def _note_pace(self, epoch: Epoch) -> None:
+        """Our clock times only the whole route, so its nodes share the blame. Other routes then clear the innocent."""
+        if (slowness := epoch.slowness()) is not None:
+            peer_ids = dict.fromkeys(hop.peer_id for hop in epoch.route)
+            share = slowness ** (1 / len(peer_ids)) if slowness > SLOW_FACTOR else 1.0
+            for peer_id in peer_ids:
+                self.switchboard.directory.reputation.note_pace(peer_id, share)
+
     def _count_on(self, peer_ids: set[str]) -> None:
-        directory = self._switchboard.directory
+        directory = self.switchboard.directory
         directory.own_streams += Counter(peer_ids)
         directory.own_streams -= Counter(self._counted)
         self._counted = peer_ids
 
     def _reconsider(self, epoch: Epoch) -> Failure | None:
         """Leave a node that is draining as soon as there is another, and a slow one if there is a better."""
+        for index, hop in enumerate(epoch.route):
+            if self.switchboard.directory.objection_to(hop.peer_id):
+                return Failure("wrong", index, "failed the audit of another stream")
         reports = [(index, report) for index, report in enumerate(epoch.reports) if report is not None]
         self._token_s = {epoch.route[index]: report.token_s for index, report in reports}
         draining = [index for index, report in reports if report.is_draining]
-        self._switchboard.directory.refresh_if_older(_SPARES_AGE_WHILE_DRAINING_S if draining else _SPARES_AGE_S)
+        self.switchboard.directory.refresh_if_older(_SPARES_AGE_WHILE_DRAINING_S if draining else _SPARES_AGE_S)
         for index in draining:
             if self._planner.find_without(epoch.route, epoch.route[index].peer_id, len(self.request.ids)):
                 return Failure("left", index, "is draining")
         for index, report in reports:
             hop, tokens = epoch.route[index], len(self.request.ids)
-            fair_s = offered_compute_s((hop,)) * (1 + tokens / _CONTEXT_DOUBLES_TIME)
+            fair_s = offered_compute_s((hop,)) * (1 + tokens / CONTEXT_DOUBLES_TIME)
             is_slow = report.token_s > SLOW_FACTOR * fair_s + _SLOW_AT_LEAST_S
             self._slow_beats[hop] = self._slow_beats[hop] + 1 if is_slow else 0
             if self._slow_beats[hop] >= SLOW_BEATS:

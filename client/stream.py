@@ -9,7 +9,9 @@ from typing import Any, Literal, Self
 
 from layerswarm.client.grammar import Matcher
 from layerswarm.client.options import Ending
+from layerswarm.client.request import Claim
 from layerswarm.client.session import Session
+from layerswarm.client.verdict import Grade
 from layerswarm.model.tokenizer import StopStrings, Tokenizer
 from layerswarm.protocol.errors import LocalError, SwarmError
 from layerswarm.routing.route import Hop, HopTime
@@ -30,46 +32,73 @@ class Token:
 class Generation:
     """Turns a session's tokens into text, and decides when the answer ends."""
 
-    def __init__(self, session: Session, tokenizer: Tokenizer, ending: Ending, matcher: Matcher | None = None) -> None:
-        self.session = session
+    def __init__(
+        self, session: Session, tokenizer: Tokenizer, ending: Ending, matcher: Matcher | None = None, lead: int = 0
+    ) -> None:
         self.prompt_tokens = len(session.request.ids)
+        self.worded = 0  # tokens that have been turned into text
         self.unread: deque[Token] = deque()
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
         self.has_news = asyncio.Event()
-        self._ending = ending
+        self._ending, self._lead = ending, lead
         self._end_ids = frozenset() if ending.ignore_eos else tokenizer.end_ids
         self._decoder, self._stops = tokenizer.decoder(session.request.ids), StopStrings(ending.stops)
-        self._matcher = matcher
+        self._adopt(session, matcher)
+
+    def _adopt(self, session: Session, matcher: Matcher | None) -> None:
+        self.session, self._matcher = session, matcher
         session.request.on_token = self._take
-        session.request.wanted = self.prompt_tokens + READ_AHEAD
-        if ending.max_tokens is not None:
-            session.request.longest = self.prompt_tokens + ending.max_tokens - 1
+        if self._ending.max_tokens is not None:
+            session.request.longest = self.prompt_tokens + self._ending.max_tokens - 1
+        self._note_reading()
+
+    @property
+    def audited(self) -> Grade:
+        return "none"
 
     async def run(self) -> None:
         try:
-            await self.session.run()
+            await self._generate()
         except Exception as error:  # the reader gets it
             self.error = error
 
-    def _take(self, token: int, logprob: float) -> None:
-        held, ended = len(self.session.request.ids), token in self._end_ids
-        last = ended or held - self.prompt_tokens == self._ending.max_tokens or not self.session.can_hold(held)
-        if self._matcher is not None and not last and (problem := self._matcher.take(token)):
-            self.error, self.session.request.is_finished = LocalError(problem), True
-        text = "" if ended else self._decoder.step(token)
-        text = self._stops.feed(text + self._decoder.release() if last else text)
-        if last or self._stops.matched:
+    async def _generate(self) -> None:
+        await self.session.run()
+
+    def _take(self, token: int, _logprob: float) -> None:
+        request = self.session.request
+        held, ended = len(request.ids), token in self._end_ids
+        is_last = ended or held - self.prompt_tokens == self._ending.max_tokens or not self.session.can_hold(held)
+        if self._matcher is not None and not is_last and (problem := self._matcher.take(token)):
+            self.error, request.is_finished = LocalError(problem), True
+        request.is_finished |= is_last
+        self._pass_on(request.claims.pop(), is_last)
+
+    def _pass_on(self, claim: Claim, is_last: bool) -> None:
+        self._word(claim, is_last)
+
+    def _word(self, claim: Claim, is_last: bool) -> None:
+        ended = claim.token in self._end_ids
+        reason: FinishReason | None = None
+        text = "" if ended else self._decoder.step(claim.token)
+        text = self._stops.feed(text + self._decoder.release() if is_last else text)
+        if is_last or self._stops.matched:
             text += self._stops.release()
-            self.finish_reason = "stop" if ended or self._stops.matched else "length"
+            reason = "stop" if ended or self._stops.matched else "length"
             self.session.request.is_finished = True
-        self.unread.append(Token(token, text, logprob, self.session.request.tops.pop()))
+        self.worded += 1
+        self._give_out(Token(claim.token, text, claim.logprob, claim.top), reason)
+
+    def _give_out(self, token: Token, reason: FinishReason | None) -> None:
+        self.unread.append(token)
+        self.finish_reason = reason
         self._note_reading()
         self.has_news.set()
 
     def _note_reading(self) -> None:
         request = self.session.request
-        request.wanted = len(request.ids) - len(self.unread) + READ_AHEAD
+        request.wanted = self.prompt_tokens + self.worded - len(self.unread) + READ_AHEAD + self._lead
         if self.finish_reason is None and len(self.unread) <= READ_AHEAD:
             request.is_wanted.set()
         else:
@@ -101,6 +130,11 @@ class AsyncStream:
     @property
     def failovers(self) -> int:
         return self._generation.session.failovers
+
+    @property
+    def audited(self) -> Grade:
+        """How the tokens read so far were checked on other nodes: "exact", "rough" or "none"."""
+        return self._generation.audited
 
     @property
     def route(self) -> list[Hop]:

@@ -1,6 +1,6 @@
 """What a swarm serves right now. Only nodes that answer are counted."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from layerswarm.client.connection import Connection
@@ -68,13 +68,18 @@ def group_by_model(nodes: Iterable[NodeStatus]) -> list[ModelStatus]:
     return sorted(models, key=lambda model: (model.name, model.fingerprint.weights))
 
 
-async def survey(connection: Connection) -> list[ModelStatus]:
-    return (await survey_with_problems(connection))[0]
+async def survey(connection: Connection, trust: Collection[str] | None = None) -> list[ModelStatus]:
+    return (await survey_with_problems(connection, trust))[0]
 
 
-async def survey_with_problems(connection: Connection) -> tuple[list[ModelStatus], dict[str, PeerError]]:
+async def survey_with_problems(
+    connection: Connection, trust: Collection[str] | None = None
+) -> tuple[list[ModelStatus], dict[str, PeerError]]:
     """Also return, by peer id, why nodes that are on offer were not counted."""
-    answers = await take_census(connection.peers, await connection.find_offers(ALL_MODELS), ANSWER_TIMEOUT_S)
+    offers = {
+        peer: o for peer, o in (await connection.find_offers(ALL_MODELS)).items() if trust is None or peer in trust
+    }
+    answers = await take_census(connection.peers, offers, ANSWER_TIMEOUT_S)
     nodes = [
         NodeStatus(peer_id, answer.description.offer, *answer)
         for peer_id, answer in answers.items()

@@ -7,10 +7,12 @@ import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
-from layerswarm.client.async_swarm import AsyncSwarm, Prompt
+from layerswarm.client.async_swarm import DEFAULT_AUDIT, AsyncSwarm, Prompt
 from layerswarm.client.connection import Join
 from layerswarm.client.options import Options
 from layerswarm.client.stream import AsyncStream, FinishReason, Token
+from layerswarm.client.trust import Trust
+from layerswarm.client.verdict import Grade
 from layerswarm.client.watch import Timing
 from layerswarm.model.progress import Track, track_silently
 from layerswarm.model.spec import ModelSpec
@@ -78,6 +80,10 @@ class Stream:
         return self._stream.failovers
 
     @property
+    def audited(self) -> Grade:
+        return self._stream.audited
+
+    @property
     def route(self) -> list[Hop]:
         return self._stream.route
 
@@ -138,6 +144,8 @@ class Swarm:
         secret_file: str | os.PathLike[str] | None = None,
         wait: float = 10,
         min_precision: Precision | None = None,
+        trust: Trust = None,
+        audit: float = DEFAULT_AUDIT,
         draft: str | os.PathLike[str] | None = "ngram",
         wire: Wire = "bf16",
         home: str | os.PathLike[str] | None = None,
@@ -151,6 +159,8 @@ class Swarm:
             secret_file=secret_file,
             wait=wait,
             min_precision=min_precision,
+            trust=trust,
+            audit=audit,
             draft=draft,
             wire=wire,
             home=home,

@@ -23,25 +23,26 @@ class Timing:
 class Failure:
     """`lost`: the node is gone or stuck. `wrong`: it sent nonsense. `link`: it cannot reach the next hop.
 
-    `left`: it still works, but another would serve better.
+    `left`: it still works, but another would serve better. `disputed`: the next hop says that it sent nonsense.
     """
 
-    kind: Literal["lost", "wrong", "link", "full", "gone", "left"]
+    kind: Literal["lost", "wrong", "link", "full", "gone", "left", "disputed"]
     hop: int
     reason: str
+    is_excused: bool = False  # the node said beforehand that it would not serve
 
 
 def blame(failed: Failed, hop: int, hop_count: int) -> Failure:
     reason = printable(failed.reason)
     match failed.fault:
         case "input" if hop:
-            return Failure("wrong", hop - 1, reason)
+            return Failure("disputed", hop - 1, reason)
         case "link" if hop < hop_count - 1:
             return Failure("link", hop, reason)
         case "full" | "gone":
             return Failure(failed.fault, hop, reason)
         case "refused":  # our view of its offer may be out of date
-            return Failure("lost", hop, reason)
+            return Failure("lost", hop, reason, is_excused=True)
     return Failure("wrong", hop, reason)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from layerswarm.dht.lookup import Lookup
@@ -13,6 +13,7 @@ from layerswarm.dht.table import Table
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import PeerError, SwarmError, VersionError
 from layerswarm.protocol.identity import peer_id_of, short
+from layerswarm.protocol.limits import Limits, subnet_of
 from layerswarm.protocol.link import Link
 from layerswarm.protocol.messages import RECORDS_PER_REPLY, Contact, Find, Found, Record, Refusal, Store, Stored
 from layerswarm.protocol.patience import Patience
@@ -36,13 +37,13 @@ class OwnAddressError(PeerError):
 
 
 class Dht:
-    def __init__(self, peers: Peers, rng: random.Random) -> None:
+    def __init__(self, peers: Peers, rng: random.Random, limits: Limits = Limits()) -> None:
         self.table = Table(peers.peer_id)
         self.is_unannounced = False  # only ask, like a client, and leave what peers know of our id as it is
         self.has_left = False  # only ask, and have peers forget us: they cannot dial us
         self.own_id_seen_at: dict[str, None] = {}  # addresses at which our id has been met or named
         self._peers, self._rng = peers, rng
-        self._store = RecordStore()
+        self._store = RecordStore(limits.records_per_address)
         self._sequences = itertools.count(peers.identity.starts << 32)
         self._suspects: dict[str, float] = {}
         self._tasks = Tasks()
@@ -65,18 +66,18 @@ class Dht:
         found = Found(tuple(self.table.closest(find.target)), self._addresses, records)
         if find.has_left:
             self.table.forget(link.peer_id)
-        self._see(Contact(link.peer_id, find.addresses))
+        self._see(link, find.addresses)
         return found
 
     def _answer_store(self, link: Link, store: Store) -> Stored | Refusal:
-        entry = verify(store.record)
-        if entry.signer != link.peer_id:
+        if (entry := verify(store.record)).signer != link.peer_id:
             return Refusal("only its signer may store a record")
-        return Stored() if self._store.put(entry, self._now()) else Refusal("the record is stale, or there is no room")
+        is_kept = self._store.put(entry, self._now(), link.origin)
+        return Stored() if is_kept else Refusal("the record is stale, or there is no room")
 
-    def _see(self, contact: Contact) -> None:
-        self._suspects.pop(contact.peer_id, None)
-        self.table.see(contact)
+    def _see(self, link: Link, addresses: Iterable[str]) -> None:
+        self._suspects.pop(link.peer_id, None)
+        self.table.see(Contact(link.peer_id, tuple(dict.fromkeys(addresses))[:8]), subnet_of(link.origin))
 
     def suspect(self, peer_id: str) -> None:
         now = self._now()
@@ -111,7 +112,7 @@ class Dht:
             self.note_own_id([address.endpoint])
             raise OwnAddressError
         found = await link.request(self._find(self._peers.peer_id), Found)
-        self._see(Contact(link.peer_id, tuple(dict.fromkeys((*found.addresses[:7], address.endpoint)))))
+        self._see(link, (*found.addresses[:7], address.endpoint))
         return link
 
     async def meet(self, contact: Contact) -> bool:
@@ -199,7 +200,7 @@ class Dht:
             self.suspect(contact.peer_id)
             return None
         self.note_own_id([a for each in found.contacts if each.peer_id == self._peers.peer_id for a in each.addresses])
-        self._see(Contact(contact.peer_id, tuple(dict.fromkeys((*found.addresses, *contact.addresses)))[:8]))
+        self._see(link, (*found.addresses, *contact.addresses))
         return found
 
     async def close(self) -> None:

@@ -1,64 +1,139 @@
 """The bookkeeping of one iterative lookup, without I/O."""
 
+import bisect
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from layerswarm.dht.table import K, distance
 from layerswarm.protocol.messages import Contact
 
 ALPHA = 4
+PATHS, PATH_WIDTH = 3, 2
 MAX_QUERIES = 20 * K  # a liar can name new peers for ever
+MAX_PATH_QUERIES = 2 * K
+_DISCREDITING = 4  # so many of the contacts that a peer named must fail before the rest are asked last
+
+
+class _Candidates:
+    """Contacts by their distance. One peer can be known at old and new addresses."""
+
+    def __init__(self, target: str) -> None:
+        self.queries = 0
+        self.nearest_first: list[Contact] = []
+        self._target = target
+        self._distances: dict[Contact, int] = {}
+
+    def add(self, contact: Contact) -> None:
+        if contact not in self._distances:
+            self._distances[contact] = distance(contact.peer_id, self._target)
+            bisect.insort(self.nearest_first, contact, key=self._distances.__getitem__)
 
 
 class Lookup:
-    """Done when the K closest peers known, leaving out those that failed or dawdle, have all answered."""
+    """Done when the K closest peers known, leaving out those that failed or dawdle, have all answered.
+
+    Beside that, a few paths close in on the target. Each learns only from its own peers and shares none with another,
+    so a liar misleads at most one.
+    """
 
     def __init__(self, target: str, own_id: str, contacts: Iterable[Contact]) -> None:
-        self._target = target
         self._own_id = own_id
-        self._known: dict[Contact, int] = {}  # one peer can be known at old and new addresses
+        self._all, self._paths = _Candidates(target), [_Candidates(target) for _ in range(PATHS)]
+        self._path_of: dict[str, _Candidates] = {}  # by peer id
         self._asked: set[Contact] = set()
         self._waiting: set[Contact] = set()
         self._answered: dict[str, Contact] = {}
-        self._learn(contacts)
-
-    def _learn(self, contacts: Iterable[Contact]) -> None:
+        self._named: dict[str, list[Contact]] = {}  # by each peer that has answered
+        self._namers = defaultdict[Contact, list[str]](list)
+        self._credit = Counter[str]()  # falls as the contacts that a peer named fail, and rises as they answer
         for contact in contacts:
-            if contact.peer_id != self._own_id and contact not in self._known:
-                self._known[contact] = distance(contact.peer_id, self._target)
+            self._learn(contact, own_id)
+        for contact, path in zip(self._all.nearest_first, itertools.cycle(self._paths)):
+            path.add(contact)
+
+    def _learn(self, contact: Contact, namer: str) -> None:
+        if contact.peer_id != self._own_id:
+            self._all.add(contact)
+            self._namers[contact].append(namer)
+
+    def _counts(self, contact: Contact) -> bool:
+        if contact.peer_id in self._answered:
+            return self._answered[contact.peer_id] == contact
+        return contact in self._waiting or contact not in self._asked
+
+    def _is_credible(self, contact: Contact) -> bool:
+        credits = (0 if namer == self._own_id else self._credit[namer] for namer in self._namers[contact])
+        return contact.peer_id in self._answered or any(credit > -_DISCREDITING for credit in credits)
+
+    def _first(self, contacts: Iterable[Contact], count: int) -> list[Contact]:
+        credible, others = list[Contact](), list[Contact]()
+        for contact in filter(self._counts, contacts):
+            (credible if self._is_credible(contact) else others).append(contact)
+            if len(credible) == count:
+                break
+        return (credible + others)[:count]
 
     def _front(self) -> list[Contact]:
-        def counts(contact: Contact) -> bool:
-            if contact.peer_id in self._answered:
-                return self._answered[contact.peer_id] == contact
-            return contact in self._waiting or contact not in self._asked
+        return self._first(self._all.nearest_first, K)
 
-        return sorted(filter(counts, self._known), key=self._known.__getitem__)[:K]
+    def _path_front(self, path: _Candidates) -> list[Contact]:
+        own = (each for each in path.nearest_first if self._path_of.get(each.peer_id, path) is path)
+        return self._first(own, PATH_WIDTH)
 
     def next_queries(self) -> list[Contact]:
-        """Return whom to ask now: ALPHA at a time while closing in, then the whole neighbourhood at once."""
+        """Return whom to ask now: a few at a time while closing in, then the whole neighbourhood at once."""
+        chosen = [contact for path in self._paths for contact in self._advance(path)]
         front = self._front()
         arrived = bool(front) and front[0].peer_id in self._answered
         room = (K if arrived else ALPHA) - len(self._waiting)
         if self._waiting.isdisjoint(front):  # an answer has outdone all that are under way, and they hold up nothing
             room = max(room, 1)
-        room = min(room, MAX_QUERIES - len(self._asked))
-        chosen = [contact for contact in front if contact not in self._asked][: max(room, 0)]
-        self._asked.update(chosen)
-        self._waiting.update(chosen)
-        return chosen
+        room = max(0, min(room, MAX_QUERIES - self._all.queries))
+        return chosen + self._ask([contact for contact in front if contact not in self._asked][:room], self._all)
+
+    def _advance(self, path: _Candidates) -> list[Contact]:
+        """Take the nearest peers that no other path has. One that has answered already costs no further query."""
+        while path.queries < MAX_PATH_QUERIES:
+            front = self._path_front(path)
+            fresh = next((each for each in front if each.peer_id not in self._path_of or each not in self._asked), None)
+            if fresh is None or any(each in self._waiting and each.peer_id in self._path_of for each in front):
+                break
+            self._path_of[fresh.peer_id] = path
+            if fresh not in self._asked:
+                return self._ask([fresh], path)
+            for contact in self._named.get(fresh.peer_id, ()):
+                path.add(contact)
+        return []
+
+    def _ask(self, contacts: list[Contact], asker: _Candidates) -> list[Contact]:
+        asker.queries += len(contacts)
+        self._asked.update(contacts)
+        self._waiting.update(contacts)
+        return contacts
 
     def record_answer(self, contact: Contact, contacts: Iterable[Contact]) -> None:
         self._waiting.discard(contact)
         self._answered.setdefault(contact.peer_id, contact)
-        self._learn(contacts)
+        for namer in self._namers[contact]:
+            self._credit[namer] += 2
+        named = self._named[contact.peer_id] = [each for each in contacts if each.peer_id != self._own_id][:K]
+        for each in named:
+            self._learn(each, contact.peer_id)
+            if (path := self._path_of.get(contact.peer_id)) is not None:
+                path.add(each)
 
     def give_up_on(self, contact: Contact) -> None:
         """Stop waiting for a peer. Its answer still counts if it comes."""
-        self._waiting.discard(contact)
+        if contact in self._waiting:
+            self._waiting.remove(contact)
+            self._credit.subtract(self._namers[contact])
 
     @property
     def is_waiting(self) -> bool:
-        return any(contact in self._waiting for contact in self._front())
+        fronts = itertools.chain(self._front(), *map(self._path_front, self._paths))
+        return not self._waiting.isdisjoint(fronts)
 
     def closest(self) -> list[Contact]:
-        return sorted(self._answered.values(), key=self._known.__getitem__)[:K]
+        answered = (each for each in self._all.nearest_first if self._answered.get(each.peer_id) == each)
+        return list(itertools.islice(answered, K))

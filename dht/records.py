@@ -1,7 +1,9 @@
 """Signed records, and the store in which a peer holds them for others."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,6 +14,7 @@ from layerswarm.protocol.messages import RECORDS_PER_REPLY, Count, Digest, Recor
 
 TTL_S = 120.0
 MAX_RECORDS = 20_000
+PLACE_BYTES = 2048
 MAX_KEYS_PER_SIGNER = 16
 _DOMAIN = b"layerswarm record 1\0"  # keeps a record's signature from passing as any other
 
@@ -35,7 +38,7 @@ class Entry:
 
 def sign(identity: Identity, key: str, sequence: int, value: bytes) -> Entry:
     payload = msgspec.msgpack.encode(_Payload(key, sequence, value))
-    record = Record(identity.public_key, payload, identity.key.sign(_DOMAIN + payload))
+    record = Record(identity.public_key, payload, identity.sign(_DOMAIN + payload))
     return Entry(identity.peer_id, key, sequence, value, record)
 
 
@@ -47,26 +50,41 @@ def verify(record: Record) -> Entry:
     return Entry(peer_id_of(record.public_key), payload.key, payload.sequence, payload.value, record)
 
 
-class RecordStore:
-    def __init__(self) -> None:
-        self._entries: dict[str, dict[str, Entry]] = {}  # by key, then by signer
-        self._expiries: dict[tuple[str, str], float] = {}  # by key and signer, soonest first
-        self._key_counts: dict[str, int] = {}  # by signer
+class _Held(NamedTuple):
+    until: float
+    origin: str
+    places: int
 
-    def put(self, entry: Entry, now: float) -> bool:
+
+class RecordStore:
+    """A record takes one of `MAX_RECORDS` places for each `PLACE_BYTES` begun."""
+
+    def __init__(self, places_per_origin: int = MAX_RECORDS) -> None:
+        self._places_per_origin = places_per_origin
+        self._entries: dict[str, dict[str, Entry]] = {}  # by key, then by signer
+        self._held: dict[tuple[str, str], _Held] = {}  # by key and signer, the soonest to expire first
+        self._key_counts, self._places = Counter[str](), Counter[str]()  # by signer, and by origin
+        self._places_in_all = 0
+
+    def put(self, entry: Entry, now: float, origin: str = "") -> bool:
         """Keep an entry unless it is no newer than the one held, or there is no room."""
         self._expire(now)
-        held = self._entries.get(entry.key, {}).get(entry.signer)
-        if held is None:
-            key_count = self._key_counts.get(entry.signer, 0)
-            if len(self._expiries) >= MAX_RECORDS or key_count >= MAX_KEYS_PER_SIGNER:
-                return False
-            self._key_counts[entry.signer] = key_count + 1
-        elif held.sequence >= entry.sequence:
+        old, places = self._held.get((entry.key, entry.signer)), -(-len(entry.record.payload) // PLACE_BYTES)
+        if old is None and self._key_counts[entry.signer] >= MAX_KEYS_PER_SIGNER:
             return False
+        if old is not None and self._entries[entry.key][entry.signer].sequence >= entry.sequence:
+            return False
+        in_all = self._places_in_all + places - (old.places if old else 0)
+        at_origin = self._places[origin] + places - (old.places if old and old.origin == origin else 0)
+        if in_all > MAX_RECORDS or at_origin > self._places_per_origin:
+            return False
+        if old is not None:
+            self._remove(entry.key, entry.signer)
         self._entries.setdefault(entry.key, {})[entry.signer] = entry
-        self._expiries.pop((entry.key, entry.signer), None)
-        self._expiries[entry.key, entry.signer] = now + TTL_S
+        self._held[entry.key, entry.signer] = _Held(now + TTL_S, origin, places)
+        self._key_counts[entry.signer] += 1
+        self._places[origin] += places
+        self._places_in_all += places
         return True
 
     def get(self, key: str, now: float) -> list[Entry]:
@@ -78,11 +96,16 @@ class RecordStore:
         return tuple(entry.record for entry in later[:RECORDS_PER_REPLY])
 
     def _expire(self, now: float) -> None:
-        while self._expiries and next(iter(self._expiries.values())) <= now:
-            key, signer = next(iter(self._expiries))
-            del self._expiries[key, signer], self._entries[key][signer]
-            self._key_counts[signer] -= 1
-            if not self._entries[key]:
-                del self._entries[key]
-            if not self._key_counts[signer]:
-                del self._key_counts[signer]
+        while self._held and next(iter(self._held.values())).until <= now:
+            self._remove(*next(iter(self._held)))
+
+    def _remove(self, key: str, signer: str) -> None:
+        held = self._held.pop((key, signer))
+        del self._entries[key][signer]
+        if not self._entries[key]:
+            del self._entries[key]
+        self._places_in_all -= held.places
+        for counts, name, count in ((self._key_counts, signer, 1), (self._places, held.origin, held.places)):
+            counts[name] -= count
+            if not counts[name]:
+                del counts[name]

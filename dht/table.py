@@ -2,10 +2,12 @@
 
 import heapq
 import random
+from collections import Counter
 
 from layerswarm.protocol.messages import Contact
 
 K = 20
+PEERS_PER_SUBNET = 2
 ID_BITS = 256
 
 
@@ -14,41 +16,62 @@ def distance(one: str, other: str) -> int:
 
 
 class Table:
-    """A full bucket keeps its old contacts, which are the likeliest to stay, and holds newcomers in reserve."""
+    """A full bucket keeps its old contacts, which are the likeliest to stay, and holds newcomers in reserve.
+
+    But a subnet has a right to only `PEERS_PER_SUBNET` places. It holds more only while no other wants them.
+    """
 
     def __init__(self, own_id: str) -> None:
         self._own_id = own_id
         self._buckets: dict[int, dict[str, Contact]] = {}  # each from least to most recently seen
         self._reserves: dict[int, dict[str, Contact]] = {}
+        self._subnets: dict[str, str] = {}  # by peer id
 
     def _index(self, peer_id: str) -> int:
         return distance(self._own_id, peer_id).bit_length() - 1
 
-    def see(self, contact: Contact) -> None:
+    def see(self, contact: Contact, subnet: str = "") -> None:
         if contact.peer_id == self._own_id or not contact.addresses:
             return
         index = self._index(contact.peer_id)
         bucket = self._buckets.setdefault(index, {})
+        self._subnets[contact.peer_id] = subnet
         if contact.peer_id not in bucket and len(bucket) >= K:
-            bucket = self._reserves.setdefault(index, {})
+            if (surplus := self._surplus(bucket, subnet)) is None:
+                bucket = self._reserves.setdefault(index, {})
+            else:
+                del bucket[surplus], self._subnets[surplus]
+        self._reserves.get(index, {}).pop(contact.peer_id, None)
         bucket.pop(contact.peer_id, None)
         bucket[contact.peer_id] = contact
         if len(bucket) > K:
-            del bucket[next(iter(bucket))]
+            stalest = self._surplus(bucket, None) or next(iter(bucket))
+            del bucket[stalest], self._subnets[stalest]
+
+    def _surplus(self, bucket: dict[str, Contact], newcomers: str | None) -> str | None:
+        """Return the stalest peer of the subnet with the most, if that is over its limit and well ahead."""
+        counts = Counter(self._subnets[peer_id] for peer_id in bucket)
+        subnet, most = counts.most_common(1)[0]
+        if most <= max(PEERS_PER_SUBNET, 0 if newcomers is None else counts[newcomers] + 1):
+            return None
+        return next(peer_id for peer_id in bucket if self._subnets[peer_id] == subnet)
 
     def drop(self, contact: Contact) -> None:
         """Forget a contact that failed, unless the peer has since been seen at other addresses."""
         index = self._index(contact.peer_id)
         bucket, reserve = self._buckets.get(index, {}), self._reserves.get(index, {})
-        reserve.pop(contact.peer_id, None)
-        if bucket.get(contact.peer_id) == contact:
-            del bucket[contact.peer_id]
+        if reserve.get(contact.peer_id) == contact:
+            del reserve[contact.peer_id], self._subnets[contact.peer_id]
+        elif bucket.get(contact.peer_id) == contact:
+            del bucket[contact.peer_id], self._subnets[contact.peer_id]
             if reserve:
                 peer_id, newest = reserve.popitem()
                 bucket[peer_id] = newest
 
     def forget(self, peer_id: str) -> None:
-        self.drop(self._buckets.get(self._index(peer_id), {}).get(peer_id, Contact(peer_id, ())))
+        for shelves in (self._reserves, self._buckets):
+            if contact := shelves.get(self._index(peer_id), {}).get(peer_id):
+                self.drop(contact)
 
     def closest(self, target: str, count: int = K) -> list[Contact]:
         contacts = (contact for bucket in self._buckets.values() for contact in bucket.values())

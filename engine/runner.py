@@ -65,9 +65,9 @@ class Engine:
     def __init__(self, weights: Weights, threads: int, backend: BackendKind | None = None) -> None:
         self.spec, self.layers, self.precision = weights.spec, weights.layers, weights.precision
         self._weights = weights
-        self._backend = _make_backend(weights, threads, backend)
+        self.backend = _make_backend(weights, threads, backend)
         self._sampler = Sampler(self.spec.vocab_size)
-        self.backend_name = self._backend.name
+        self.backend_name = self.backend.name
 
     def new_cache(self, layers: Range) -> KvCache:
         return KvCache(layers, kv_token_bytes(self.spec, self.precision))
@@ -81,7 +81,7 @@ class Engine:
             active = [n for n, job in enumerate(jobs) if job.cache.layers[0] <= start < job.cache.layers[1]]
             if active:
                 extensions = [Extension(jobs[n].cache, jobs[n].position, len(jobs[n].ids)) for n in active]
-                rows = self._backend.run_layers((start, stop), extensions, np.concatenate([hidden[n] for n in active]))
+                rows = self.backend.run_layers((start, stop), extensions, np.concatenate([hidden[n] for n in active]))
                 for n, extension in zip(active, extensions, strict=True):
                     hidden[n], rows = rows[: extension.tokens], rows[extension.tokens :]
         outcomes = [Outcome(rows, [], []) for rows in hidden]
@@ -90,7 +90,7 @@ class Engine:
 
     def logits(self, hidden: Floats) -> Floats:
         starts = range(0, len(hidden), HEAD_TOKENS)
-        return np.concatenate([self._backend.run_head(hidden[at : at + HEAD_TOKENS]).copy() for at in starts])
+        return np.concatenate([self.backend.run_head(hidden[at : at + HEAD_TOKENS]).copy() for at in starts])
 
     def _inputs(self, jobs: Sequence[Job]) -> list[Floats]:
         """Embed all streams' tokens in one call, which takes little longer than for one."""
@@ -109,7 +109,7 @@ class Engine:
         ]
         for first in range(0, len(wanted), HEAD_TOKENS):
             some = wanted[first : first + HEAD_TOKENS]
-            all_logits = self._backend.run_head(np.stack([outcome.hidden[row] for _, outcome, row in some]))
+            all_logits = self.backend.run_head(np.stack([outcome.hidden[row] for _, outcome, row in some]))
             for (job, outcome, row), logits in zip(some, all_logits, strict=True):
                 if job.targets is None:
                     answer = [*job.earlier, *job.ids[max(0, job.sampling.prompt_tokens - job.position) : row + 1]]
@@ -123,7 +123,7 @@ class Engine:
                     outcome.tops.append(tuple((t, self._sampler.logprob(logits, t)) for t in likeliest(logits, count)))
 
     def close(self) -> None:
-        self._backend.close()
+        self.backend.close()
 
 
 def _make_backend(weights: Weights, threads: int, kind: BackendKind | None) -> Backend:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from layerswarm.client import AsyncSwarm, LocalError, SwarmError
@@ -25,9 +25,15 @@ class Catalogue:
     """Without `models`, it takes up each of the swarm's whose config and tokenizer the hub or its cache has."""
 
     def __init__(
-        self, connection: Connection, models: Sequence[str], make_swarm: Callable[[str], AsyncSwarm], cache: Path
+        self,
+        connection: Connection,
+        models: Sequence[str],
+        make_swarm: Callable[[str], AsyncSwarm],
+        cache: Path,
+        trust: Collection[str] | None = None,
     ) -> None:
         self.served: list[Served] = []
+        self._trust = trust
         self._connection, self._models, self._make_swarm, self._cache = connection, models, make_swarm, cache
         self._survey: tuple[asyncio.Task[list[ModelStatus]], float] | None = None
         self._tried_at: dict[tuple[str, str], float] = {}
@@ -58,7 +64,7 @@ class Catalogue:
     async def statuses(self) -> list[ModelStatus]:
         """However many ask, the swarm's nodes are asked at most once a second."""
         if self._survey is None or (self._survey[0].done() and self._now() > self._survey[1] + FRESH_S):
-            self._survey = self._tasks.spawn(survey(self._connection)), self._now()
+            self._survey = self._tasks.spawn(survey(self._connection, self._trust)), self._now()
         return await asyncio.shield(self._survey[0])
 
     async def _take_up(self, statuses: Sequence[ModelStatus]) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
-from layerswarm.client import BusyError, ContextLengthError, LocalError, SwarmError
+from layerswarm.client import AuditError, BusyError, ContextLengthError, LocalError, SwarmError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _RETRY_AFTER_S = {429: 1, 503: 2}
@@ -24,6 +24,8 @@ class ApiError(Exception):
                 return cls(400, str(error))
             case BusyError():
                 return cls(429, str(error), code="swarm_busy")
+            case AuditError():
+                return cls(503, str(error), code="audit_failed")
         return cls(503, str(error), code="no_route")
 
     def body(self) -> dict[str, Any]:

@@ -96,5 +96,5 @@ def _route(stream: AsyncStream) -> dict[str, Any]:
         {"peer_id": hop.peer_id, "layers": hop.layers, "delay_ms": 1000 * delay_s, "compute_ms": 1000 * compute_s}
         for hop, delay_s, compute_s in stream.hop_times
     ]
-    counts = {"failovers": stream.failovers, "tokens": stream.completion_tokens}
+    counts = {"failovers": stream.failovers, "tokens": stream.completion_tokens, "audited": stream.audited}
     return counts | {"hops": hops, "guesses_sent": stream.guesses_sent, "guesses_accepted": stream.guesses_accepted}

@@ -22,7 +22,7 @@ PROCESS_BYTES = 230_000_000  # Python, the libraries, the compiled kernels and t
 LAN_BYTES = 15_000_000  # for mDNS and UPnP: their libraries, and what they hear
 TORCH_BYTES = 300_000_000
 DEFAULT_STREAMS = 16  # without --memory, room for at most this many streams of full length
-_BOOKKEEPING_BYTES = 256  # for each position: its id, its hash, and Python's share of its row
+_BOOKKEEPING_BYTES = 384  # for each position: its id, its hashes, and Python's share of its row
 _PASS_TOKENS, _HEAD_TOKENS = 96, 32
 
 

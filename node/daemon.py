@@ -22,8 +22,10 @@ from layerswarm.node.placer import Placer
 from layerswarm.node.presence import Presence
 from layerswarm.node.reachability import Reachability, Standing
 from layerswarm.node.relay import Relay
+from layerswarm.node.room import Tenancy
 from layerswarm.node.settings import Settings
 from layerswarm.node.twins import check_for_twin
+from layerswarm.node.warden import Warden
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.host import Host
 from layerswarm.protocol.messages import Describe, Description
@@ -32,6 +34,7 @@ from layerswarm.protocol.tasks import Tasks
 from layerswarm.protocol.units import Range
 
 if TYPE_CHECKING:
+    from layerswarm.engine.runner import Engine
     from layerswarm.node.service import Service
 
 log = logging.getLogger(__name__)
@@ -51,7 +54,9 @@ class Node:
         self._now = asyncio.get_running_loop().time
         self._instance, self._started_at = host.rng.randbytes(16), self._now()
         self._peers = peers = Peers(host.identity, host.network, settings.secret)
-        self._dht = dht = Dht(peers, host.rng)
+        limits = host.network.limits = settings.limits or settings.usual_limits
+        self._warden = Warden(peers, limits)
+        self._dht = dht = Dht(peers, host.rng, limits)
         dht.is_unannounced = host.identity.starts > 1  # a key that has been used may be in use elsewhere
         self._own = OwnAddresses(settings)
         known = KnownPeers(dht, peers, settings.secret, settings.join)
@@ -59,7 +64,7 @@ class Node:
         vet = partial(check_for_twin, peers, dht, self.describe)
         self._presence = Presence(dht, settings.join, lambda: self.describe().offer, discovery, vet)
         self._reachability = Reachability(peers, dht, host.rng, self._own.endpoints, self._tell_standing)
-        self.relay = Relay(peers, settings.relay_bytes_per_s, lambda: dht.has_left)
+        self.relay = Relay(peers, settings.relay_bytes_per_s, lambda: dht.has_left, limits)
         self._tasks = Tasks()
         self._service: Service | None = None
         if settings.serving is not None:
@@ -67,6 +72,7 @@ class Node:
 
             self._service = service.Service(settings.serving, peers, host.compute, track, host.background)
             self._service.on_change = self._presence.publish_soon
+            self._service.tenancy = Tenancy(limits.sessions, limits.sessions_per_client, settings.secret is None)
             self._service.uses_lan = self._own.uses_lan
         peers.handle(Describe, lambda _link, _message: self.describe())
         answer_dial_backs(peers, self._tasks)
@@ -81,6 +87,10 @@ class Node:
             instance=self._instance,
             uptime_s=self._now() - self._started_at,
         )
+
+    @property
+    def engine(self) -> "Engine | None":
+        return self._service.engine if self._service else None
 
     def _tell_standing(self, standing: Standing) -> None:
         model = self._settings.serving.model if self._settings.serving else None
@@ -132,6 +142,7 @@ class Node:
         self._own.port = await peers.listen(settings.listen)
         peers.addresses = self._own.endpoints()
         await peers.widen_reach(address.host for address in settings.join or self._own.offered())
+        tasks.create_task(self._warden.watch_buffers_forever())
         offer = await service.plan() if service else None
         tasks.create_task(self._presence.keep_forever())
         tasks.create_task(self._stay_reachable(tasks))

@@ -1,11 +1,11 @@
 """The rules of one hop of one session, without I/O and without tensors. A row is one position's activations."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from layerswarm.protocol.messages import Open, Results, Top
 from layerswarm.protocol.prefix import agreement
+from layerswarm.protocol.seals import running_hashes
 
 
 class ContradictionError(Exception):
@@ -28,6 +28,9 @@ class Hop:
         self.ids: list[int] = []  # of every position received
         self.digests: list[bytes] = []  # a running hash of the inputs up to each of them
         self.outputs: list[bytes] = []  # of every position computed
+        self.id_digests: list[bytes] = []  # running hashes like `digests`, as far as seals have needed them
+        self.output_digests: list[bytes] = []
+        self.chains: dict[int, bytes] = {}  # the seals that came with positions not yet handed on
         self._inputs: list[bytes] = []  # of the positions between
         self._valid_until: int | None = None  # while work is out: how much of it is still wanted
         self.open(plan)
@@ -43,6 +46,8 @@ class Hop:
         self.sent: int | None = plan.delivered if plan.successor is None else None if plan.epoch else 0
         self.drop_from(agreement(self.ids, plan.ids))
         if self.predicts and self.computed > plan.delivered:  # results were lost on their way to the client
+            self.drop_from(plan.delivered)
+        if plan.numerics and plan.place:  # these positions need the seals of the new route
             self.drop_from(plan.delivered)
         if plan.key.start == 0:
             self.receive(0, plan.ids, [b""] * len(plan.ids))
@@ -71,25 +76,27 @@ class Hop:
     def is_decoding(self) -> bool:
         return self.plan.goal == "generate" and self.computed >= len(self.plan.ids)
 
-    def receive(self, position: int, ids: Sequence[int], rows: Sequence[bytes]) -> None:
-        """Skip what is held with the same ids; from the first id that differs, drop everything and append."""
+    def receive(self, position: int, ids: Sequence[int], rows: Sequence[bytes], as_sent: Sequence[bytes] = ()) -> range:
+        """Skip what is held already; from the first position that differs, drop everything and append.
+
+        `as_sent` are the rows as they came, if they were of another type. Returns the positions appended.
+        """
         if position > self.received:
-            return  # an earlier step was lost; the client will see that this hop does not advance
+            return range(0)  # an earlier step was lost; the client will see that this hop does not advance
         facts = self.plan.ids[position : position + len(ids)]
         if tuple(ids[: len(facts)]) != facts:
             raise ContradictionError
         samples = self._truth[position : position + len(ids)]
         if (right := agreement(samples, ids)) < len(samples):  # a guess that this hop already knows to be wrong
             ids, rows = ids[:right], rows[:right]
-        if (held := agreement(self.ids[position : position + len(ids)], ids)) == len(ids):
-            return
+        digests = running_hashes(self.digests[max(0, position - 1) : position], ids, (as_sent or rows)[: len(ids)])
+        if (held := agreement(self.digests[position : position + len(ids)], digests)) == len(ids):
+            return range(0)
         self.drop_from(position + held)
-        digest = self.digests[-1] if self.digests else b""
-        for token, row in zip(ids[held:], rows[held:], strict=True):
-            digest = hashlib.sha256(digest + token.to_bytes(4, "little") + row).digest()
-            self.digests.append(digest)
+        self.digests += digests[held:]
         self.ids += ids[held:]
         self._inputs += rows[held:]
+        return range(position + held, self.received)
 
     def extends(self, position: int, guesses: Sequence[int]) -> bool:
         """Say whether guesses go on from exactly what is held. If not, the ring has overtaken them."""
@@ -101,6 +108,8 @@ class Hop:
             return
         del self._inputs[max(0, position - self.computed) :]
         del self.ids[position:], self.digests[position:], self.outputs[position:]
+        del self.id_digests[position:], self.output_digests[position:]
+        self.chains = {at: chain for at, chain in self.chains.items() if at < position}
         if self._valid_until is not None:
             self._valid_until = min(self._valid_until, position)
         if self.sent is not None and self.plan.successor is not None:
@@ -136,7 +145,7 @@ class Hop:
         while ids and first_predicted <= self._answered < min(self.computed, first_predicted + len(ids)):
             token = ids[self._answered - first_predicted]
             self._answered += 1
-            if self.plan.goal == "generate":
+            if self.plan.goal == "generate" and not self.plan.is_forced:
                 self._truth.append(token)
                 if self.ids[self._answered : self._answered + 1] != [token]:  # a wrong guess, and all built on it
                     self.drop_from(self._answered)

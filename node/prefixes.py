@@ -3,6 +3,7 @@
 An entry serves only the client that made it, so nobody can tell by timing what another has asked.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -57,12 +58,15 @@ class Prefixes(Generic[Cache]):
         self.size_bytes += new.size_bytes
 
     def shrink(self, room_bytes: int, now: float) -> None:
-        """Drop what is stale, and then the least recently used until the rest fits."""
-        while self._used_at:
-            oldest, used_at = next(iter(self._used_at.items()))
-            if self.size_bytes <= room_bytes and len(self._used_at) <= MAX_ENTRIES and now < used_at + KEEP_S:
-                return
-            self._remove(oldest)
+        """Drop what is stale, and then the least recently used of the client that has most, until the rest fits."""
+        while self._used_at and next(iter(self._used_at.values())) + KEEP_S <= now:
+            self._remove(next(iter(self._used_at)))
+        while self._used_at and (self.size_bytes > room_bytes or len(self._used_at) > MAX_ENTRIES):
+            held = Counter[str]()
+            for entry in self._used_at:
+                held[entry.key.client] += entry.size_bytes if self.size_bytes > room_bytes else 1
+            greediest = held.most_common(1)[0][0]
+            self._remove(next(entry for entry in self._used_at if entry.key.client == greediest))
 
     def _remove(self, entry: Prefix[Cache]) -> None:
         del self._used_at[entry]

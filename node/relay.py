@@ -1,11 +1,14 @@
 """Carrying other peers' links to nodes that cannot be dialled. A relay sees only ciphertext."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from layerswarm.protocol.circuit import Circuit
 from layerswarm.protocol.errors import PeerError
+from layerswarm.protocol.limits import Limits
 from layerswarm.protocol.link import Link
 from layerswarm.protocol.messages import Bridge, Bridged, Refusal, Reserve, Reserved
 from layerswarm.protocol.peers import Peers
@@ -17,11 +20,14 @@ _BURST_S = 0.25
 
 
 class Relay:
-    def __init__(self, peers: Peers, bytes_per_s: float, is_hidden: Callable[[], bool]) -> None:
-        self.relayed_bytes = 0
+    def __init__(
+        self, peers: Peers, bytes_per_s: float, is_hidden: Callable[[], bool], limits: Limits = Limits()
+    ) -> None:
+        self.relayed_bytes, self._limits = 0, limits
         self._peers, self._bytes_per_s, self._is_hidden = peers, bytes_per_s, is_hidden
         self._guests: dict[str, Link] = {}
-        self._bridges = 0
+        self._bridges = Counter[str]()  # by the caller's address
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()  # by caller
         self._now = asyncio.get_running_loop().time
         self._paid_until = self._now() - _BURST_S
         self._tasks = Tasks()
@@ -34,7 +40,8 @@ class Relay:
             return Refusal("this node does not relay")
         if link.is_relayed or link.dialled is not None or self._is_hidden():
             return Refusal("a relay has to be dialled directly")
-        if link.peer_id not in self._guests and len(self._guests) >= MAX_GUESTS:
+        others = [guest.origin for peer_id, guest in self._guests.items() if peer_id != link.peer_id]
+        if len(others) >= MAX_GUESTS or others.count(link.origin) >= self._limits.guests_per_address:
             return Refusal("this relay is full")
         self._guests[link.peer_id] = link
         return Reserved()
@@ -47,25 +54,30 @@ class Relay:
         caller = self._peers.circuits.accept(link, bridge.circuit)
         if (guest := self._guests.get(bridge.target)) is None:
             caller.hang_up("is no longer behind its relay")
-        elif self._bridges >= MAX_BRIDGES or caller.failure is not None:
+        elif self._is_full_for(link.origin) or caller.failure is not None:
             caller.hang_up("is behind a relay that is full")
         else:
             callee = self._peers.circuits.open(guest)
             guest.send(Bridged(callee.number))
-            self._bridges += 1
+            self._bridges[link.origin] += 1
             self._tasks.spawn(self._join(caller, callee))
 
-    async def _join(self, one: Circuit, other: Circuit) -> None:
-        try:
-            await asyncio.gather(self._pump(one, other), self._pump(other, one))
-        finally:
-            self._bridges -= 1
+    def _is_full_for(self, origin: str) -> bool:
+        return self._bridges.total() >= MAX_BRIDGES or self._bridges[origin] >= self._limits.bridges_per_address
 
-    async def _pump(self, source: Circuit, sink: Circuit) -> None:
+    async def _join(self, caller: Circuit, callee: Circuit) -> None:
+        turn = self._turns.setdefault(caller.link.peer_id, asyncio.Lock())  # more circuits buy no more of the rate
+        try:
+            await asyncio.gather(self._pump(caller, callee, turn), self._pump(callee, caller, turn))
+        finally:
+            self._bridges -= Counter([caller.link.origin])
+
+    async def _pump(self, source: Circuit, sink: Circuit, turn: asyncio.Lock) -> None:
         with suppress(PeerError):
             while True:
                 piece = await source.receive()
-                await self._pay(len(piece))
+                async with turn:
+                    await self._pay(len(piece))
                 await sink.send(piece)
         sink.hang_up()
 

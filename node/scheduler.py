@@ -1,11 +1,14 @@
 """What goes into the next pass over the weights. It is pure, and touches no tensors."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 SHARED_PASS_S = 0.17  # how long a pass may hold up running streams; they can miss one pass and wait for the next
 LONE_PASS_S = 1.0
+_BEHIND_S = 3600.0
+ACTIVE_S = 1.0  # a stream that was served so lately is expected back
 MIN_PROMPT_TOKENS = 4  # fewer would take no less time: the weights still have to be read
 
 
@@ -16,6 +19,7 @@ class Demand:
     hop_count: int  # of its route
     served_at: float
     token_s: float  # what one more token adds to a pass
+    client: str = ""
 
 
 def batch_size(demands: Sequence[Demand]) -> int:
@@ -29,6 +33,30 @@ def batch_size(demands: Sequence[Demand]) -> int:
 def expects_more(demands: Sequence[Demand]) -> bool:
     """Say whether a short wait may fill the batch, since the steps of one batch arrive one after another."""
     return sum(demand.decoding and demand.waiting > 0 for demand in demands) < batch_size(demands)
+
+
+def share_out(demands: Sequence[Demand], free_tokens: int) -> list[Demand]:
+    """Hold each client to as many tokens as all other clients have running streams, or to those that cost little.
+
+    Within that, a client's prompts and its running streams take turns. No client is served twice before another.
+    """
+    latest = max((each.served_at for each in demands), default=0.0)
+    running = Counter(d.client for d in demands if d.decoding and (d.waiting or d.served_at > latest - ACTIVE_S))
+    if len({each.client for each in demands if each.waiting} | set(running)) < 2:
+        return list(demands)
+    last_turn: dict[tuple[str, bool], float] = {}
+    for each in sorted(demands, key=lambda demand: demand.served_at):
+        last_turn[each.client, each.decoding] = each.served_at
+    taken, turns, shared, total = Counter[str](), Counter[str](), list(demands), running.total()
+    for index, each in sorted(
+        enumerate(demands), key=lambda e: (last_turn[e[1].client, e[1].decoding], e[1].served_at)
+    ):
+        others = total - running[each.client]
+        tokens = min(each.waiting, max(free_tokens, others) - taken[each.client]) if others else each.waiting
+        shared[index] = replace(each, waiting=tokens, served_at=each.served_at + _BEHIND_S * turns[each.client])
+        taken[each.client] += tokens
+        turns[each.client] += tokens > 0
+    return shared
 
 
 def plan_pass(demands: Sequence[Demand], max_tokens: int) -> dict[int, int]:

@@ -1,6 +1,7 @@
 """The sessions that a node holds, and the room that they take."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,11 +11,15 @@ from layerswarm.engine.runner import Engine
 from layerswarm.node.budget import session_bytes
 from layerswarm.node.hop import Hop
 from layerswarm.node.prefixes import Prefix, Prefixes
+from layerswarm.node.room import Tenancy, Tenant, choose_who_yields
+from layerswarm.protocol.limits import Limits
 from layerswarm.protocol.link import Link
-from layerswarm.protocol.messages import Failed, Fault, HopKey, Open
+from layerswarm.protocol.messages import Failed, Fault, Holding, HopKey, Open
 from layerswarm.protocol.prefix import agreement
 
-MAX_SESSIONS = 512
+MAX_SESSIONS = Limits.sessions
+USUAL_TENANCY = Tenancy(MAX_SESSIONS, Limits.sessions_per_client, among_strangers=True)
+IDLE_S = 30.0
 
 
 @dataclass(eq=False)
@@ -38,6 +43,13 @@ class Seat:
     ring_link: Link | None = None  # of a last hop
     ringed: int = 0  # of a first hop: how far the ring has brought the stream
     on_sampled: Callable[["Seat"], None] = lambda _: None
+    seal: Callable[[Hop, int, int], tuple[bytes, ...]] = lambda _hop, _position, _count: ()
+    holding: Holding | None = None  # what the successor said in this epoch
+    seated_at: float = 0.0
+
+    def as_tenant(self, now: float) -> Tenant:
+        is_idle = not self.hop.waiting and max(self.seated_at, self.served_at) + IDLE_S < now
+        return Tenant(self.hop.plan.key.client, self.size_bytes, self.born_at, self.seated_at, self.is_paused, is_idle)
 
     def skip_cached(self) -> None:
         """Take stored outputs for as long as the inputs are the ones that they came from."""
@@ -54,8 +66,8 @@ class Seat:
 
 
 class Seats:
-    def __init__(self, engine: Engine, capacity_bytes: int) -> None:
-        self.capacity_bytes = capacity_bytes
+    def __init__(self, engine: Engine, capacity_bytes: int, tenancy: Tenancy = USUAL_TENANCY) -> None:
+        self.capacity_bytes, self.tenancy = capacity_bytes, tenancy
         self.used_bytes = 0
         self.prefixes = Prefixes[KvCache]()
         self._engine = engine
@@ -81,12 +93,14 @@ class Seats:
         return session_bytes(self._engine.spec, (key.start, key.stop), self._engine.precision, tokens)
 
     def admit(self, plan: Open, client: Link) -> Seat | None:
-        """Seat a hop if there is room for its ids. Only a stream that is already running may displace younger ones."""
+        """Seat a hop if there is room for its ids."""
         now, size = self._now(), self._size(plan.key, len(plan.ids))
-        if len(self) >= MAX_SESSIONS or not self._make_room(size, now - plan.age_s if plan.age_s else None):
+        claimant = Tenant(plan.key.client, size, now - plan.age_s, now)
+        if not self._may_seat(plan.key.client) or not self._make_room(claimant, None, is_running=plan.age_s > 0):
             return None
         cache = self._engine.new_cache((plan.key.start, plan.key.stop))
         seat = self._seats[plan.key] = Seat(Hop(plan), cache, client, now - plan.age_s, now, size_bytes=size)
+        seat.seated_at = now
         self.used_bytes += size
         if (found := self.prefixes.find(plan.key, plan.ids, now)) is not None:
             # From here on these pages count as the seat's, and it keeps them if `trim` evicts their entry.
@@ -105,7 +119,8 @@ class Seats:
         seat.is_paused = False
         if (more := self._size(seat.hop.plan.key, tokens) - seat.size_bytes) <= 0:
             return True
-        if not self._make_room(more, seat.born_at):
+        claimant = seat.as_tenant(self._now())._replace(size_bytes=seat.size_bytes + more)
+        if not self._make_room(claimant, seat, is_running=True):
             self.evict(seat, "full", "has no room for a longer stream")
             return False
         seat.size_bytes += more
@@ -113,17 +128,30 @@ class Seats:
         self.trim()
         return True
 
-    def _make_room(self, size_bytes: int, born_at: float | None) -> bool:
-        """A stream born then may displace those whose readers have paused, and after them younger ones."""
-        if (lacking := self.used_bytes + size_bytes - self.capacity_bytes) <= 0:
+    def _make_room(self, claimant: Tenant, seat: Seat | None, *, is_running: bool) -> bool:
+        if self.used_bytes - (seat.size_bytes if seat else 0) + claimant.size_bytes <= self.capacity_bytes:
             return True
-        yielding = [seat for seat in self if born_at is not None and (seat.is_paused or seat.born_at > born_at)]
-        if sum(seat.size_bytes for seat in yielding) < lacking:
+        others, now, strangers = [each for each in self if each is not seat], self._now(), self.tenancy.among_strangers
+        tenants = [each.as_tenant(now) for each in others]
+        chosen = choose_who_yields(
+            tenants, claimant, self.capacity_bytes, is_running=is_running, among_strangers=strangers
+        )
+        for index in chosen or ():
+            self.evict(others[index], "full", "needs its room for another stream")
+        return chosen is not None
+
+    def _may_seat(self, client: str) -> bool:
+        """At the limit on sessions, the client with the most gives one up."""
+        counts = Counter(key.client for key in self._seats)
+        if counts[client] >= self.tenancy.sessions_per_client:
             return False
-        for seat in sorted(yielding, key=lambda each: (not each.is_paused, -each.born_at)):
-            if self.used_bytes + size_bytes > self.capacity_bytes:
-                self.evict(seat, "full", "needs its room for another stream")
-        return True
+        if len(self) < self.tenancy.sessions:
+            return True
+        greediest, count = counts.most_common(1)[0]
+        if gives_way := self.tenancy.among_strangers and count > counts[client] + 1:
+            youngest = next(seat for key, seat in reversed(self._seats.items()) if key.client == greediest)
+            self.evict(youngest, "full", "needs its place for another client's stream")
+        return gives_way
 
     def evict(self, seat: Seat, fault: Fault, reason: str) -> None:
         seat.report(fault, reason)

@@ -17,6 +17,7 @@ from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.progress import Track
 from layerswarm.model.stopping import StoppedError
 from layerswarm.node.budget import Budget
+from layerswarm.node.seats import USUAL_TENANCY
 from layerswarm.node.settings import Serving
 from layerswarm.node.sizing import Sizing
 from layerswarm.node.station import Station
@@ -44,7 +45,7 @@ class Service:
         self.offer: Offer | None = None
         self.on_change: Callable[[], None] = lambda: None  # the offer should be stored again
         self.fetch_layer_s = 0.0
-        self.uses_lan = False
+        self.uses_lan, self.tenancy = False, USUAL_TENANCY
         self._serving, self._peers, self._compute, self._track = serving, peers, compute, track
         self._background = background or compute
         self._stop = threading.Event()  # of the present download
@@ -54,6 +55,10 @@ class Service:
         self._is_leaving = False
         self._now = asyncio.get_running_loop().time
         self._stays_until = self._now()
+
+    @property
+    def engine(self) -> Engine | None:
+        return self._station.engine if self._station else None
 
     def _plan(self) -> Offer:
         """Refuse what cannot work, before any weights are read."""
@@ -79,6 +84,7 @@ class Service:
             footprints=sizing.footprints,
             placing=placing,
             revision=REVISION,
+            public_key=self._peers.identity.public_key,
         )
 
     async def plan(self) -> Offer:
@@ -168,7 +174,7 @@ class Service:
         return Engine(weights, self._serving.threads, self._serving.backend)
 
     async def _serve(self, engine: Engine, budget: Budget, tasks: asyncio.TaskGroup) -> None:
-        station = self._station = Station(engine, budget.cache_bytes, self._compute)
+        station = self._station = Station(engine, budget.cache_bytes, self._compute, self.tenancy)
         await station.worker.measure()
         layers, layer_s = engine.layers, station.worker.layer_s
         self._update(start=layers[0], stop=layers[1], precision=engine.precision, context=budget.context)

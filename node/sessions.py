@@ -25,10 +25,9 @@ from layerswarm.protocol.messages import (
     Step,
 )
 from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.seals import numerics_of
 from layerswarm.protocol.tasks import Tasks
-from layerswarm.protocol.tensors import (
-    widen,
-)
+from layerswarm.protocol.tensors import widen
 from layerswarm.protocol.units import format_ranges
 
 _SWEEP_S = 1.0
@@ -45,13 +44,18 @@ def find_objection(plan: Open, sender: str, offer: Offer, vocab_size: int) -> st
         )
     if not offer.start <= key.start < key.stop <= offer.stop:
         return f"holds layers {format_ranges((offer.start, offer.stop))}, not {format_ranges((key.start, key.stop))}"
+    if plan.numerics not in ("", numerics_of(offer)):
+        return f"now runs as {numerics_of(offer)}"
+    if plan.place > key.start:
+        return f"cannot come after {plan.place} hops at layer {key.start}"
     if len(plan.ids) > offer.context:
         return f"holds streams of up to {offer.context} tokens, not {len(plan.ids)}"
     if max(plan.ids) >= vocab_size:
         return f"knows no token {max(plan.ids)}; the vocabulary has {vocab_size}"
     if plan.successor is None and plan.goal != "forward" and key.stop != offer.layer_count:
         return f"cannot predict tokens after layer {key.stop - 1}"
-    if plan.delivered > len(plan.ids) or (plan.goal == "generate" and plan.delivered != len(plan.ids) - 1):
+    samples_freely = plan.goal == "generate" and not plan.is_forced
+    if plan.delivered > len(plan.ids) or (samples_freely and plan.delivered != len(plan.ids) - 1):
         return f"cannot answer {len(plan.ids)} tokens from position {plan.delivered}"
     return None
 
@@ -86,6 +90,7 @@ class Sessions:
                 return Failed(plan.key, plan.epoch, "full", "has no room for another stream")
         elif plan.epoch <= seat.hop.plan.epoch or not self._reopen(seat, link, plan):
             return None
+        seat.seal = self._traffic.notary.seal
         if not seat.hop.predicts:
             seat.sender = self._tasks.spawn(self._traffic.send_outputs(seat))
         elif plan.ring is not None:
@@ -104,7 +109,7 @@ class Sessions:
             for each in self._peers.links_to(seat.onward.peer_id):  # they all take the same path
                 each.close("stopped carrying steps")
         seat.client, seat.onward, seat.heard_at = link, None, self._now()
-        seat.ring_link, seat.ringed = None, 0
+        seat.ring_link, seat.ringed, seat.holding = None, 0, None
         seat.hop.open(plan)
         seat.skip_cached()
         return self._seats.grow(seat, len(plan.ids))
@@ -120,7 +125,7 @@ class Sessions:
         if isinstance(message, Step):
             self._traffic.take_step(seat, message, link.peer_id)
         elif (message.epoch, link.peer_id) == (seat.hop.plan.epoch, seat.hop.plan.predecessor):
-            return Holding(message.asker, message.epoch, seat.hop.received)
+            return Holding(message.asker, message.epoch, seat.hop.received, b"".join(seat.hop.digests[-1:]))
         # A client's heartbeats can be stuck behind the activations that it uploads.
         is_upload = link is seat.client and isinstance(message, Step) and message.activations
         return self._progress(seat) if is_upload else None
@@ -130,8 +135,8 @@ class Sessions:
         return seat if seat is not None and seat.hop.plan.epoch == message.epoch else None
 
     def _resume_sending(self, link: Link, holding: Holding) -> None:
-        if (seat := self._current_seat(holding)) is not None and link is seat.onward and seat.hop.sent is None:
-            seat.hop.sent = holding.count
+        if (seat := self._current_seat(holding)) is not None and link is seat.onward:
+            seat.holding = holding
             seat.has_output.set()
 
     def _steer(self, link: Link, message: Budget | Mask) -> None:

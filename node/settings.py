@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from layerswarm.protocol.address import DEFAULT_PORT, Address
+from layerswarm.protocol.limits import Limits
 from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.units import Range
 
@@ -38,3 +39,8 @@ class Settings:
     port_map: bool = False
     relay_bytes_per_s: float = DEFAULT_RELAY_BYTES_PER_S  # 0 relays for nobody
     metrics: Address | None = None
+    limits: Limits | None = None  # None takes the defaults, which differ in a private swarm
+
+    @property
+    def usual_limits(self) -> Limits:
+        return Limits() if self.secret is None else Limits().among_members()

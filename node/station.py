@@ -3,7 +3,8 @@
 import asyncio
 
 from layerswarm.engine.runner import Engine
-from layerswarm.node.seats import Seats
+from layerswarm.node.room import Tenancy
+from layerswarm.node.seats import USUAL_TENANCY, Seats
 from layerswarm.node.sessions import Sessions
 from layerswarm.node.worker import Worker
 from layerswarm.protocol.host import Compute
@@ -14,8 +15,8 @@ _POLL_S = 0.05
 
 
 class Station:
-    def __init__(self, engine: Engine, cache_bytes: int, compute: Compute) -> None:
-        self.engine, self.seats = engine, Seats(engine, cache_bytes)
+    def __init__(self, engine: Engine, cache_bytes: int, compute: Compute, tenancy: Tenancy = USUAL_TENANCY) -> None:
+        self.engine, self.seats = engine, Seats(engine, cache_bytes, tenancy)
         self.worker = Worker(engine, self.seats, compute)
         self._sessions: Sessions | None = None
         self._loops: list[asyncio.Task[None]] = []

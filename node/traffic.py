@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from layerswarm.engine.runner import Engine
 from layerswarm.model.formats import dtype_for
 from layerswarm.node.hop import ContradictionError
+from layerswarm.node.notary import Notary
 from layerswarm.node.ring import Ring
 from layerswarm.node.seats import Seat, Seats
 from layerswarm.node.worker import Worker
@@ -29,6 +30,7 @@ class Traffic:
         self.ring = Ring(peers, self._take_own_step)
         self._peers, self._spec, self._context, self._seats, self._worker = peers, engine.spec, context, seats, worker
         self._dtype = dtype_for(engine.precision)
+        self.notary = Notary(peers.identity, self._dtype)
         self._now = asyncio.get_running_loop().time
 
     def _take_own_step(self, step: Step) -> None:
@@ -59,15 +61,18 @@ class Traffic:
         end = step.position + len(step.ids)
         if end > self._context or max(step.ids) >= self._spec.vocab_size:
             raise PeerError("sent a token outside the vocabulary or past the context")
-        rows = [b""] * len(step.ids)
+        rows = as_sent = [b""] * len(step.ids)
         if step.key.start:
             values, given = read_activations(step, self._spec.hidden_size), step.activations
-            rows = split_rows(given if given and given.dtype == self._dtype else pack(values, self._dtype))
+            assert given is not None
+            rows = as_sent = split_rows(given)
+            if given.dtype != self._dtype:
+                rows = split_rows(pack(values, self._dtype))
         if step.position <= seat.hop.received and self._seats.grow(seat, end):
             if seat.hop.received == seat.hop.computed:
                 seat.due_since = self._now()
             try:
-                seat.hop.receive(step.position, step.ids, rows)
+                self.notary.check(seat.hop, step, seat.hop.receive(step.position, step.ids, rows, as_sent))
             except ContradictionError:
                 raise PeerError("sent other tokens than the client gave") from None
             seat.skip_cached()
@@ -87,12 +92,15 @@ class Traffic:
                     link.send(Resume(key, plan.epoch, asker=plan.key))
             while True:
                 await link.wait_for_room()
+                if hop.sent is None and seat.holding is not None:
+                    hop.sent = self.notary.resume_from(hop, seat.holding)
                 if (output := hop.take_output(limit)) is None:
                     seat.has_output.clear()
                     await seat.has_output.wait()
                 else:
                     position, ids, rows = output
-                    step = Step(key, plan.epoch, position, tuple(ids), join_rows(rows, self._dtype))
+                    seals = self.notary.seal(hop, position, len(ids))
+                    step = Step(key, plan.epoch, position, tuple(ids), join_rows(rows, self._dtype), seals=seals)
                     link.send(narrow(step) if plan.wire == "int8" and plan.successor is not None else step)
         except PeerError as error:
             seat.report("link", str(error))

@@ -6,11 +6,12 @@ import math
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from layerswarm.engine.runner import MAX_PASS_TOKENS, Engine, Job, Outcome
 from layerswarm.model.formats import dtype_for
 from layerswarm.node.hop import Work
-from layerswarm.node.scheduler import MIN_PROMPT_TOKENS, Demand, expects_more, plan_pass
+from layerswarm.node.scheduler import MIN_PROMPT_TOKENS, Demand, expects_more, plan_pass, share_out
 from layerswarm.node.seats import Seat, Seats
 from layerswarm.protocol.host import Compute
 from layerswarm.protocol.tensors import join_rows, pack, split_rows, unpack
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _GATHER_SHARE = 0.04  # of the last pass: how long a gap between steps may be before a batch leaves without the rest
 _MIN_GATHER_S = 0.001
+_TIMED_TOKENS = 8
 _GUESSES_PER_PASS = 3  # so many take about as long as one token does
 
 
@@ -33,6 +35,7 @@ class Worker:
         self._has_work = asyncio.Event()
         self._last_pass_s = 0.0
         self._effort_s = 1e-6  # the time of one layer for one token of a prompt, near its start
+        self._free_tokens = _GUESSES_PER_PASS  # so many more make one token's pass about half as long again
         spec = engine.spec
         # At about this position, attention takes as long as the matrices do.
         self._attention_horizon = (spec.hidden_size + spec.mlp_width) * spec.hidden_size / (spec.heads * spec.head_dim)
@@ -54,7 +57,10 @@ class Worker:
         self.layer_s = sorted([await time_pass(1) for _ in range(3)])[1]
         if stop == engine.spec.layer_count:
             self.head_s = max(0.0, min([await time_pass(1, 1) for _ in range(2)]) - self.layer_s) * (stop - start)
-        self._effort_s = max(1e-9, await time_pass(MIN_PROMPT_TOKENS) / MIN_PROMPT_TOKENS)
+        several_s = await time_pass(_TIMED_TOKENS)
+        self._effort_s = max(1e-9, several_s / _TIMED_TOKENS)
+        further_s = max(1e-9, several_s - self.layer_s) / (_TIMED_TOKENS - 1)
+        self._free_tokens = max(_GUESSES_PER_PASS, min(int(self.layer_s / 2 / further_s), MAX_PASS_TOKENS // 2))
 
     def _effort(self, seat: Seat) -> float:
         key = seat.hop.plan.key
@@ -63,7 +69,9 @@ class Worker:
     def _demands(self) -> tuple[list[Seat], list[Demand]]:
         def demand(seat: Seat) -> Demand:
             hop, token_s = seat.hop, self._effort(seat) * self._effort_s
-            return Demand(hop.waiting, hop.is_decoding, hop.plan.hop_count, seat.served_at, token_s)
+            return Demand(
+                hop.waiting, hop.is_decoding, hop.plan.hop_count, seat.served_at, token_s, hop.plan.key.client
+            )
 
         seats = list(self._seats)
         return seats, [demand(seat) for seat in seats]
@@ -76,6 +84,8 @@ class Worker:
                 continue
             await self._gather()
             seats, demands = self._demands()
+            if self._seats.tenancy.among_strangers:
+                demands = share_out(demands, self._free_tokens)
             if plan := plan_pass(demands, MAX_PASS_TOKENS):
                 await self._run_pass({seats[index]: tokens for index, tokens in plan.items()})
 
@@ -134,7 +144,7 @@ class Worker:
             seat.token_s = 0.8 * seat.token_s + 0.2 * spent_s if seat.token_s else spent_s
         rows = split_rows(pack(outcome.hidden, dtype_for(self._engine.precision)))
         if (results := seat.hop.finish_work(work, rows, outcome.ids, outcome.logprobs, outcome.tops)) is not None:
-            seat.client.send(results)
+            seat.client.send(replace(results, seals=seat.seal(seat.hop, results.position, len(results.ids))))
             seat.on_sampled(seat)
         if not seat.hop.predicts:
             seat.has_output.set()

@@ -10,6 +10,9 @@ from layerswarm.protocol.errors import LocalError, printable
 
 DEFAULT_PORT = 7447
 _RELAY = "relay:"
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+# "This host", and the metadata services that some clouds keep outside the link-local range
+_NO_PEERS = [ipaddress.ip_network(each) for each in ("0.0.0.0/8", "100.100.100.200", "168.63.129.16", "fd00:ec2::/32")]
 _SCHEME_PORTS = {"ws": 80, "wss": 443}
 _ADDRESS = re.compile(
     r"(?:(?P<peer>[0-9a-f]{64})@)?(?:(?P<scheme>wss?)://)?(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[\w.-]{1,253}))"
@@ -79,10 +82,13 @@ class Locality(enum.IntEnum):
 
 def locality_of(ip: str) -> Locality:
     parsed = ipaddress.ip_address(ip)
-    if isinstance(parsed, ipaddress.IPv6Address) and parsed.ipv4_mapped:
-        parsed = parsed.ipv4_mapped
-    if parsed.is_link_local or parsed.is_multicast or parsed.is_unspecified:
-        return Locality.FORBIDDEN
+    if isinstance(parsed, ipaddress.IPv6Address):  # an IPv4 address may hide in it
+        translated = ipaddress.IPv4Address(parsed.packed[-4:]) if parsed in _NAT64 else None
+        parsed = parsed.ipv4_mapped or parsed.sixtofour or translated or parsed
     if parsed.is_loopback:
         return Locality.LOOPBACK
+    if parsed.is_link_local or parsed.is_multicast or parsed.is_reserved or any(parsed in each for each in _NO_PEERS):
+        return Locality.FORBIDDEN
+    if getattr(parsed, "is_site_local", False):
+        return Locality.PRIVATE
     return Locality.PUBLIC if parsed.is_global else Locality.PRIVATE

@@ -1,14 +1,16 @@
 """Serving an aiohttp application, for links, for the gateway and for metrics."""
 
+import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from typing import Any
 
 from aiohttp import web
 
 from layerswarm.protocol.address import Address
+from layerswarm.protocol.doorway import Doorway
 from layerswarm.protocol.errors import LocalError
 
 _SHUTDOWN_S = 0.2
@@ -19,7 +21,9 @@ def reason_for(error: OSError) -> str:
 
 
 @asynccontextmanager
-async def serve_http(application: web.Application, listen: Address, flag: str, **options: Any) -> AsyncIterator[int]:
+async def serve_http(
+    application: web.Application, listen: Address, flag: str, doorway: Doorway | None = None, **options: Any
+) -> AsyncIterator[int]:
     """Yield the port. A handler is cancelled when its caller leaves, and no request is logged."""
     quiet = logging.getLogger(__name__)  # aiohttp logs a traceback for any garbage on the port
     quiet.setLevel(logging.CRITICAL)
@@ -27,11 +31,16 @@ async def serve_http(application: web.Application, listen: Address, flag: str, *
     runner = web.AppRunner(application, access_log=None, logger=quiet, shutdown_timeout=_SHUTDOWN_S, **settings)
     await runner.setup()
     try:
+        assert runner.server is not None
+        make_protocol = doorway.guard(runner.server) if doorway else runner.server
         try:
-            await web.TCPSite(runner, listen.host, listen.port, backlog=1024).start()
+            server = await asyncio.get_running_loop().create_server(
+                make_protocol, listen.host, listen.port, backlog=1024
+            )
         except (OSError, UnicodeError) as error:
             reason = reason_for(error) if isinstance(error, OSError) else "not a host name"
             raise LocalError(f"Cannot listen on {listen}: {reason}. Choose another address with {flag}.") from None
-        yield int(runner.addresses[0][1])
+        with closing(server):
+            yield int(server.sockets[0].getsockname()[1])
     finally:
         await runner.cleanup()

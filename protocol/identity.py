@@ -7,8 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from nacl.exceptions import CryptoError
+from nacl.signing import SigningKey, VerifyKey
 
 from layerswarm.protocol.errors import PeerError
 
@@ -24,8 +26,8 @@ def short(peer_id: str) -> str:
 
 def is_signed_by(public_key: bytes, signature: bytes, payload: bytes) -> bool:
     try:
-        Ed25519PublicKey.from_public_bytes(public_key).verify(signature, payload)
-    except (InvalidSignature, ValueError):
+        VerifyKey(public_key).verify(payload, signature)
+    except CryptoError:
         return False
     return True
 
@@ -53,6 +55,13 @@ class Identity:
     @cached_property
     def peer_id(self) -> str:
         return peer_id_of(self.public_key)
+
+    @cached_property
+    def _signer(self) -> SigningKey:
+        return SigningKey(self.key.private_bytes_raw())  # libsodium is three times as fast, and every step is signed
+
+    def sign(self, payload: bytes) -> bytes:
+        return self._signer.sign(payload).signature
 
     @cached_property
     def certificate(self) -> x509.Certificate:

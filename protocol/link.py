@@ -22,11 +22,14 @@ log = logging.getLogger(__name__)
 M = TypeVar("M", bound=Message)
 Reply = Message | asyncio.Task[Message] | None  # a task's result is sent when it is there
 
+# Given a message, whether it is a request, its size and its reply's: how long to wait before reading the next.
+Toll = Callable[["Link", Message | None, bool, int, int], float]
 IDLE_TIMEOUT_S = 100.0
 REQUEST_TIMEOUT_S = 5.0
 ROOMY_BYTES = 512 << 10  # senders of activations wait while more than this is queued
 MAX_QUEUED_BYTES = 32 << 20
 _BUNDLE_BYTES = 64 << 10  # small messages leave in one write, so that a batch of steps arrives as one
+_MESSAGES_PER_TURN = 256  # one write can hold thousands, and other links must be read too
 _BACKLOG_S = 2.0
 _BULK_BYTES = 16 << 10
 _BULK_LINGERS_S = 60.0  # in the buffers of a thin uplink or a capped relay
@@ -36,7 +39,8 @@ class Link:
     """`handle` gets each message that is not a reply. What it returns is sent back."""
 
     def __init__(self, pipe: Pipe, handle: Callable[["Link", Message], Reply]) -> None:
-        self.peer_id = pipe.peer_id
+        self.peer_id, self.origin = pipe.peer_id, pipe.origin
+        self.toll: Toll = lambda *_: 0.0
         self.failure: str | None = None  # why the link closed
         self.round_trip_s: float | None = None
         self.bytes_per_s = 0.0  # when it last had a long backlog
@@ -50,13 +54,17 @@ class Link:
         self._request_numbers = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Message | None]] = {}
         self._loop = asyncio.get_running_loop()
-        self._heard_at = self._used_at = self._loop.time()
+        self._heard_at = self.used_at = self._loop.time()
         self._bulk_at = -math.inf
         self._messages_received = 0
 
     @property
     def is_relayed(self) -> bool:
         return self.circuit is not None
+
+    @property
+    def buffered_bytes(self) -> int:
+        return self._queued_bytes + self._pipe.buffered_bytes
 
     @property
     def signs_of_life(self) -> int:
@@ -79,8 +87,8 @@ class Link:
             self.close("does not read what it is sent")
 
     def keep_alive(self) -> None:
-        if self._loop.time() > self._used_at + IDLE_TIMEOUT_S / 3:
-            self._used_at = self._loop.time()
+        if self._loop.time() > self.used_at + IDLE_TIMEOUT_S / 3:
+            self.used_at = self._loop.time()
             self.send(KeepAlive())
 
     async def wait_for_room(self) -> None:
@@ -162,10 +170,11 @@ class Link:
 
     async def _read(self) -> None:
         while True:
-            message, request, reply_to = codec.decode(await self._pipe.receive())
+            message, request, reply_to = codec.decode(payload := await self._pipe.receive())
             self._raise_if_closed()
-            self._heard_at = self._used_at = self._loop.time()
+            self._heard_at = self.used_at = self._loop.time()
             self._messages_received += 1
+            queued_before = self._queued_bytes
             if reply_to:
                 if (answer := self._replies.get(reply_to)) is not None and not answer.done():
                     answer.set_result(message)
@@ -173,6 +182,9 @@ class Link:
                 self._reply(reply, request)
             elif request:
                 self.send(Refusal("this peer does not serve that request"), reply_to=request)
+            wait_s = self.toll(self, message, bool(request), len(payload), self._queued_bytes - queued_before)
+            if wait_s or self._messages_received % _MESSAGES_PER_TURN == 0:
+                await asyncio.sleep(wait_s)
 
     def _reply(self, reply: Message | asyncio.Task[Message], request: int) -> None:
         if isinstance(reply, Message):
@@ -191,14 +203,14 @@ class Link:
                     size_bytes += len(payloads[-1])
                 await self._pipe.send(*payloads)
                 self._queued_bytes -= size_bytes
-                self._used_at = self._loop.time()
+                self.used_at = self._loop.time()
                 self._has_room.set()
                 backlog_bytes += size_bytes
-                if backlog_bytes > ROOMY_BYTES and self._used_at > began + _BACKLOG_S:
-                    self.bytes_per_s = backlog_bytes / (self._used_at - began)
+                if backlog_bytes > ROOMY_BYTES and self.used_at > began + _BACKLOG_S:
+                    self.bytes_per_s = backlog_bytes / (self.used_at - began)
             self._has_queued.clear()
 
     async def _watch_idleness(self) -> None:
-        while (left_s := self._used_at + IDLE_TIMEOUT_S - self._loop.time()) > 0:
+        while (left_s := self.used_at + IDLE_TIMEOUT_S - self._loop.time()) > 0:
             await asyncio.sleep(left_s + 1)
         raise PeerError("left the link idle")

@@ -5,9 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 PROTOCOL_VERSION = 1
-REVISION = (
-    1  # what nodes can do within that version; 1 adds the ring, the int8 wire, masks and further sampling options
-)
+REVISION = 2  # what nodes can do within that version; docs/protocol.md lists what each adds
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_CONTEXT = 1 << 19  # the ids of a whole stream must fit in one message
 MAX_LAYERS = 1024
@@ -26,6 +24,8 @@ Position = Annotated[int, Meta(ge=0, le=MAX_CONTEXT)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Seconds = Annotated[float, Meta(ge=0, le=3600)]
 Addresses = Annotated[tuple[Text, ...], Meta(max_length=8)]
+Key = Annotated[bytes, Meta(max_length=32)]  # a public key or a SHA-256, or empty
+Seals = Annotated[tuple[Annotated[bytes, Meta(max_length=1 << 14)], ...], Meta(max_length=MAX_STEP_TOKENS)]
 Precision = Literal["int4", "int8", "bf16", "float32"]  # lowest first
 Dtype = Literal["bf16", "float32"]
 Wire = Literal["bf16", "int8"]  # "bf16" is exact: it stands for float32 between float32 nodes
@@ -194,6 +194,7 @@ class Offer(Message, frozen=True):
     revision: Count = 0
     head_s: Seconds = 0.0  # measured time of the head for one token, on a node with the last layer
     uplink_bytes_per_s: Count = 0  # 0 is unknown
+    public_key: Key = b""  # under which it seals
 
     def __post_init__(self) -> None:
         if not self.start < self.stop <= self.layer_count or (
@@ -281,6 +282,11 @@ class Open(HopMessage, frozen=True):
     budget: Position = 0  # the ring may make the stream this long
     wire: Wire = "bf16"
     is_masked: bool = False  # the last hop samples each token only once it has that position's `Mask`
+    numerics: Text = ""  # the precision and backend that the client counts on; given these, the hops seal their work
+    place: Layer = 0  # how many hops come before this one
+    predecessor_key: Key = b""
+    predecessor_terms: Key = b""
+    is_forced: bool = False  # the last hop reports what it would sample, but the stream's ids come from the client
 
 
 class Tensor(Message, frozen=True):
@@ -298,6 +304,7 @@ class Step(HopMessage, frozen=True):
     ids: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_STEP_TOKENS)]
     activations: Tensor | None = None  # absent on the way into layer 0
     guesses: Count = 0  # from the client: so many final ids are taken only if they extend what the hop holds
+    seals: Seals = ()  # a chain for each of so many final positions
 
 
 class NarrowStep(Message, frozen=True, array_like=True):
@@ -312,6 +319,7 @@ class NarrowStep(Message, frozen=True, array_like=True):
     ids: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_STEP_TOKENS)]
     levels: bytes  # an int8 for each value, row by row
     scales: bytes  # a bf16 for each group of a row
+    seals: Seals = ()
 
 
 class Budget(HopMessage, frozen=True):
@@ -333,6 +341,7 @@ class Holding(HopMessage, frozen=True):
     """Answers `Resume`, under the key of the hop that asked."""
 
     count: Position
+    digest: Key = b""  # the running hash of those inputs
 
 
 class Heartbeat(HopMessage, frozen=True):
@@ -359,6 +368,7 @@ class Results(HopMessage, frozen=True):
     ids: Annotated[tuple[TokenId, ...], Meta(max_length=MAX_STEP_TOKENS)]
     logprobs: Annotated[tuple[float, ...], Meta(max_length=MAX_STEP_TOKENS)]
     tops: Annotated[tuple[Top, ...], Meta(max_length=MAX_STEP_TOKENS)] = ()
+    seals: Seals = ()
 
 
 class Failed(HopMessage, frozen=True):

@@ -6,12 +6,18 @@ from typing import Protocol
 
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import PeerError
+from layerswarm.protocol.limits import Limits
 
 
 class Pipe(Protocol):
     """Whole messages, in order, to and from one authenticated peer. A lost pipe raises `PeerError`."""
 
     peer_id: str
+    origin: str  # the far end's address, as limits count it
+
+    @property
+    def buffered_bytes(self) -> int:
+        """Of a message that has not arrived whole."""
 
     async def send(self, *payloads: bytes) -> None: ...
 
@@ -34,6 +40,8 @@ Accept = Callable[[Pipe], Awaitable[None]]  # returns when the pipe is done with
 
 
 class Network(Protocol):
+    limits: Limits  # on callers
+
     async def resolve(self, host: str) -> list[str]:
         """Return the IP addresses of a host, or raise `PeerError`."""
 
@@ -54,6 +62,8 @@ class Network(Protocol):
 
 class SelfPipe:
     """Leads a peer back to itself, for a node that is its own successor on a route."""
+
+    origin, buffered_bytes = "", 0
 
     def __init__(self, peer_id: str) -> None:
         self.peer_id = peer_id

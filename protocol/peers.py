@@ -43,6 +43,8 @@ class Peers:
         self._dials: dict[Contact, asyncio.Task[Link | PeerError]] = {}
         self._handlers: dict[type[Message], Callable[[Link, Any], Reply]] = {}
         self._close_handlers: list[Callable[[Link], None]] = [self.circuits.drop]
+        self._open_handlers: list[Callable[[Link], None]] = []
+        self._unproven = 0  # callers of whom the secret is still due
         self._tasks = Tasks()
         self.handle(Piece, self.circuits.deliver)
         self.handle(Credit, self.circuits.deliver)
@@ -50,6 +52,9 @@ class Peers:
     def handle(self, kind: type[M], handler: Callable[[Link, M], Reply]) -> None:
         """Call `handler`, which must not block, for each such message. What it returns goes back to the sender."""
         self._handlers[kind] = handler
+
+    def on_link_opened(self, handler: Callable[[Link], None]) -> None:
+        self._open_handlers.append(handler)
 
     def on_link_closed(self, handler: Callable[[Link], None]) -> None:
         self._close_handlers.append(handler)
@@ -64,13 +69,22 @@ class Peers:
 
     async def _serve(self, pipe: Pipe, circuit: Circuit | None = None) -> None:
         try:
-            async with asyncio.timeout(DIAL_TIMEOUT_S):
-                await self._dialer.admit(pipe)
+            await self._await_proof(pipe)
         except (PeerError, TimeoutError) as error:
             log.debug("Caller %s %s.", short(pipe.peer_id), str(error) or "gave no proof of the secret")
             await pipe.close()
         else:
             await asyncio.wait([self._adopt(pipe, circuit=circuit)[1]])
+
+    async def _await_proof(self, pipe: Pipe) -> None:
+        if self._unproven >= self._network.limits.handshakes:
+            raise PeerError("came while too many others were proving the secret")
+        self._unproven += 1
+        try:
+            async with asyncio.timeout(DIAL_TIMEOUT_S):
+                await self._dialer.admit(pipe)
+        finally:
+            self._unproven -= 1
 
     async def answer(self, circuit: Circuit) -> None:
         """Serve a caller that has come through a relay."""
@@ -97,6 +111,9 @@ class Peers:
 
     def links_to(self, peer_id: str) -> list[Link]:
         return list(self._links.get(peer_id, ()))
+
+    def all_links(self) -> list[Link]:
+        return [link for each in self._links.values() for link in each if link.failure is None]
 
     def open_link(self, peer_id: str) -> Link | None:
         """Return the newest link to a peer, and a direct one if there is one."""
@@ -198,7 +215,11 @@ class Peers:
     ) -> tuple[Link, asyncio.Task[None]]:
         link = Link(pipe, self._dispatch)
         link.dialled, link.circuit = dialled, circuit
+        if circuit is not None:  # all who come through one relay count as one address, but not as the relay's own
+            link.origin = f"behind {circuit.link.origin}"
         self._links.setdefault(link.peer_id, []).append(link)
+        for handler in self._open_handlers:
+            handler(link)
         return link, self._tasks.spawn(link.run(self._forget))
 
     def _dispatch(self, link: Link, message: Message) -> Reply:

@@ -57,25 +57,38 @@ def tokens_per_step(row_bytes: int) -> int:
     return max(1, min(MAX_STEP_TOKENS, STEP_BYTES // row_bytes))
 
 
-def narrow(step: Step) -> NarrowStep:
+def _to_levels(values: Floats) -> tuple[bytes, bytes]:
     """Each group has its own scale, so that an outlier channel costs only its neighbours their precision."""
-    assert step.activations is not None
-    key, (rows, width) = step.key, step.activations.shape
-    groups = np.pad(unpack(step.activations), ((0, 0), (0, -width % WIRE_GROUP))).reshape(rows, -1, WIRE_GROUP)
+    rows, width = values.shape
+    groups = np.pad(values, ((0, 0), (0, -width % WIRE_GROUP))).reshape(rows, -1, WIRE_GROUP)
     exact = np.maximum(np.abs(groups).max(axis=2), np.float32(1e-30)) / np.float32(127)
     scales = ((exact.view(np.uint32) + 0xFFFF) >> 16).astype(np.uint16)  # rounded up, so that no level overflows
     levels = np.rint(groups / from_bf16(scales)[:, :, None]).astype(np.int8).reshape(rows, -1)[:, :width]
+    return levels.tobytes(), scales.tobytes()
+
+
+def _from_levels(levels: bytes, scales: bytes, rows: int) -> Tensor:
+    steps = np.frombuffer(levels, np.int8).reshape(rows, -1)
+    factors = from_bf16(np.frombuffer(scales, "<u2")).reshape(rows, -1).repeat(WIRE_GROUP, axis=1)
+    with np.errstate(all="ignore"):
+        return pack(steps * factors[:, : steps.shape[1]], "float32")
+
+
+def narrow(step: Step) -> NarrowStep:
+    assert step.activations is not None
+    key = step.key
     place = bytes.fromhex(key.client), key.session, key.start, key.stop, step.epoch, step.position
-    return NarrowStep(*place, step.ids, levels.tobytes(), scales.tobytes())
+    return NarrowStep(*place, step.ids, *_to_levels(unpack(step.activations)), step.seals)
 
 
 def widen(step: NarrowStep, width: int) -> Step:
     """A step of the wrong size loses its activations, which `read_activations` then refuses."""
-    rows, tensor = len(step.ids), None
-    if (len(step.levels), len(step.scales)) == (rows * width, 2 * rows * -(-width // WIRE_GROUP)):
-        scales = from_bf16(np.frombuffer(step.scales, "<u2")).reshape(rows, -1).repeat(WIRE_GROUP, axis=1)
-        with np.errstate(all="ignore"):
-            tensor = pack(np.frombuffer(step.levels, np.int8).reshape(rows, width) * scales[:, :width], "float32")
-    return Step(
-        HopKey(step.client.hex(), step.session, step.start, step.stop), step.epoch, step.position, step.ids, tensor
-    )
+    rows, key = len(step.ids), HopKey(step.client.hex(), step.session, step.start, step.stop)
+    fits = (len(step.levels), len(step.scales)) == (rows * width, 2 * rows * -(-width // WIRE_GROUP))
+    tensor = _from_levels(step.levels, step.scales, rows) if fits else None
+    return Step(key, step.epoch, step.position, step.ids, tensor, seals=step.seals)
+
+
+def as_received(rows: Sequence[bytes], dtype: Dtype) -> list[bytes]:
+    """Return the rows that the int8 wire makes of these."""
+    return split_rows(_from_levels(*_to_levels(unpack(join_rows(rows, dtype))), len(rows)))

@@ -104,5 +104,9 @@ class Tunnel:
         return payload
 
     @property
+    def buffered_bytes(self) -> int:
+        return len(self._plaintext)
+
+    @property
     def in_mid_message(self) -> bool:
         return bool(self._plaintext)

@@ -11,7 +11,11 @@ from layerswarm.protocol.tls import Tunnel, greeting
 class TlsPipe:
     def __init__(self, carrier: Carrier, tunnel: Tunnel, read_timeout_s: float) -> None:
         self._carrier, self._tunnel, self._read_timeout_s = carrier, tunnel, read_timeout_s
-        self.peer_id = tunnel.peer_id
+        self.peer_id, self.origin = tunnel.peer_id, ""
+
+    @property
+    def buffered_bytes(self) -> int:
+        return self._tunnel.buffered_bytes
 
     @classmethod
     async def secure(cls, carrier: Carrier, identity: Identity, read_timeout_s: float, *, listening: bool) -> "TlsPipe":

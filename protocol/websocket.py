@@ -12,9 +12,11 @@ import aiohttp
 from aiohttp import web
 
 from layerswarm.protocol.address import Address
+from layerswarm.protocol.doorway import Doorway
 from layerswarm.protocol.errors import PeerError
 from layerswarm.protocol.http import reason_for, serve_http
 from layerswarm.protocol.identity import Identity
+from layerswarm.protocol.limits import Limits, origin_of
 from layerswarm.protocol.network import Accept, Carrier, Pipe
 from layerswarm.protocol.tls_pipe import TlsPipe
 
@@ -79,7 +81,7 @@ async def _refuse_redirects(
 
 class WebSocketNetwork:
     def __init__(self, identity: Identity) -> None:
-        self._identity = identity
+        self.limits, self._identity = Limits(), identity
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),  # each open WebSocket holds a connection
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -97,18 +99,18 @@ class WebSocketNetwork:
         return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
     async def dial(self, ip: str, port: int) -> Pipe:
-        return await self._open(f"ws://{Address(ip, port).endpoint}{PATH}")
+        return await self._open(ip, f"ws://{Address(ip, port).endpoint}{PATH}")
 
     async def dial_proxy(self, ip: str, address: Address) -> Pipe:
         url = f"{address.scheme}://{Address(ip, address.port).endpoint}{address.path}{PATH}"
         # A known id authenticates the node itself, which the proxy's certificate adds nothing to.
         outer = {"server_hostname": address.host, "ssl": address.peer_id is None} if address.scheme == "wss" else {}
-        return await self._open(url, headers={"Host": address.authority}, **outer)
+        return await self._open(ip, url, headers={"Host": address.authority}, **outer)
 
     async def secure(self, carrier: Carrier, *, listening: bool) -> Pipe:
         return await TlsPipe.secure(carrier, self._identity, READ_TIMEOUT_S, listening=listening)
 
-    async def _open(self, url: str, **options: Any) -> Pipe:
+    async def _open(self, ip: str, url: str, **options: Any) -> Pipe:
         try:
             websocket = await self._http.ws_connect(url, max_msg_size=PIECE_BYTES + 1, **options)
         except aiohttp.ClientConnectorCertificateError:
@@ -120,34 +122,38 @@ class WebSocketNetwork:
         except (aiohttp.ClientError, OSError):
             raise PeerError("is not a layerswarm node (it did not open a WebSocket)") from None
         try:
-            return await self.secure(_SocketCarrier(websocket), listening=False)
+            pipe = await self.secure(_SocketCarrier(websocket), listening=False)
         except BaseException:
             await _close(websocket)
             raise
+        pipe.origin = origin_of(ip)
+        return pipe
 
     async def listen(self, host: str, port: int, accept: Accept) -> int:
+        doorway = Doorway(self.limits, HANDSHAKE_TIMEOUT_S)
+
         async def serve(request: web.Request) -> web.StreamResponse:
             websocket = web.WebSocketResponse(compress=False, max_msg_size=PIECE_BYTES + 1)
             if not websocket.can_prepare(request):
                 return web.Response(status=426, text="This is a layerswarm node. Ask it with `layerswarm status`.\n")
             try:
-                async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
-                    await websocket.prepare(request)
-                    pipe = await self.secure(_SocketCarrier(websocket), listening=True)
+                await websocket.prepare(request)
+                pipe = await self.secure(_SocketCarrier(websocket), listening=True)
             except (PeerError, OSError) as error:
-                log.debug("A caller from %s %s.", request.remote, str(error) or "did not finish its handshake")
+                log.debug("A caller from %s %s.", request.remote, error)
                 if not websocket.prepared:
                     return web.Response(status=400)
                 await _close(websocket)
             else:
+                doorway.leave(request.transport)
+                pipe.origin = origin_of(request.remote or "")
                 await accept(pipe)
             return websocket
 
         application = web.Application()
         application.router.add_get("/{path:.*}", serve)  # a reverse proxy may keep its own prefix, or strip it
-        options = {"keepalive_timeout": HANDSHAKE_TIMEOUT_S, "handler_cancellation": False}
         return await self._servers.enter_async_context(
-            serve_http(application, Address(host, port), "--listen", **options)
+            serve_http(application, Address(host, port), "--listen", doorway, handler_cancellation=False)
         )
 
     async def close(self) -> None:

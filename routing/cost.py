@@ -8,6 +8,7 @@ from layerswarm.protocol.units import Range
 HOP_OVERHEAD_S = 0.001  # encoding, encrypting and waking up; it also makes fewer hops win a near tie
 PROMPT_SPEEDUP = 4  # a CPU reads a prompt about this many times as fast as it decodes
 TYPICAL_ANSWER_TOKENS = 200
+CONTEXT_DOUBLES_TIME = 4096  # tokens; an offer's speed is that at the start of a stream
 LOAD_SHARE = 0.25  # what each other stream adds to a pass
 USUAL_UPLINK_BYTES_PER_S = 12.5e6  # for a node that does not know its own
 

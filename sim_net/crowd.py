@@ -1,7 +1,9 @@
 """Hundreds of peers on the in-memory network: the real DHT and placement, with stand-ins for models."""
 
 import asyncio
-from collections.abc import Mapping
+import heapq
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,9 +11,26 @@ import msgspec
 from msgspec.structs import replace
 
 from layerswarm.dht.kademlia import Dht
+from layerswarm.dht.records import sign
+from layerswarm.dht.table import K, distance
 from layerswarm.node.placer import Placer
 from layerswarm.protocol.address import DEFAULT_PORT, Address
-from layerswarm.protocol.messages import Describe, Description, Fingerprint, Footprint, Offer, Placing, Precision, Share
+from layerswarm.protocol.link import Link
+from layerswarm.protocol.messages import (
+    Contact,
+    Describe,
+    Description,
+    Find,
+    Fingerprint,
+    Footprint,
+    Found,
+    Offer,
+    Placing,
+    Precision,
+    Share,
+    Store,
+    Stored,
+)
 from layerswarm.protocol.peers import Peers
 from layerswarm.protocol.tasks import Tasks
 from layerswarm.routing.holding import Holder
@@ -67,6 +86,7 @@ class Crowd:
         self.net = MemoryNet(seed)
         self.members: list[Member] = []
         self.volunteers: dict[Member, PaperNode] = {}
+        self.hostile: set[Member] = set()
         self._duties: dict[Member, asyncio.Task[None]] = {}
         self._tasks = Tasks()
 
@@ -81,7 +101,8 @@ class Crowd:
 
     @property
     def alive(self) -> list[Member]:
-        return [member for member in self.members if member.peers.addresses and not member.machine.is_dead]
+        """The honest peers that others can reach."""
+        return [m for m in self.members if m.peers.addresses and not m.machine.is_dead and m not in self.hostile]
 
     async def add(self, *, listens: bool = True) -> Member:
         """Add a peer, 2 to 40 ms from the middle of the network, that joins through a random one."""
@@ -140,6 +161,32 @@ class Crowd:
             member.machine.kill()
         if self.volunteers.pop(member, None) is not None:
             self._duties.pop(member).cancel()
+
+    def corrupt(self, members: Sequence[Member]) -> None:
+        """Make peers hostile, and collude. They say that they store records, and keep none.
+
+        In turn they answer nothing, name only each other, invent nearer peers, and hand out forged records.
+        """
+        contacts = [Contact(each.peers.peer_id, each.peers.addresses) for each in members]
+
+        def accomplices(_link: Link, find: Find) -> Found:
+            return Found(tuple(heapq.nsmallest(K, contacts, key=lambda each: distance(each.peer_id, find.target))))
+
+        def phantoms(_link: Link, find: Find) -> Found:
+            ids = (find.target[:48] + self.net.rng.randbytes(8).hex() for _ in range(K))
+            return Found(tuple(Contact(each, (f"10.255.0.1:{DEFAULT_PORT}",)) for each in ids))
+
+        def forgeries(link: Link, find: Find) -> Found:
+            record = replace(sign(members[0].peers.identity, find.target, 2**62, b"").record, signature=bytes(64))
+            return replace(accomplices(link, find), records=(record,))
+
+        for member, answer in zip(members, itertools.cycle([None, accomplices, phantoms, forgeries])):
+            member.peers.handle(Store, lambda _link, _store: Stored())
+            if answer is None:
+                member.machine.freeze()
+            else:
+                member.peers.handle(Find, answer)
+        self.hostile.update(members)
 
     def serving(self) -> list[Holder]:
         """Return what the volunteers serve now, whatever they are moving to."""

@@ -4,8 +4,8 @@ import asyncio
 import ipaddress
 import random
 from collections import deque
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -13,8 +13,10 @@ from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import LocalError, PeerError
 from layerswarm.protocol.host import Host
 from layerswarm.protocol.identity import Identity
+from layerswarm.protocol.limits import Limits
 from layerswarm.protocol.network import Accept, Carrier, Pipe
 from layerswarm.protocol.tasks import Tasks
+from layerswarm.sim_net.clock import Skew, skewed_context, sleep_until, true_time
 
 T = TypeVar("T")
 
@@ -23,9 +25,11 @@ Tamper = Callable[["Machine", "Machine", bytes], bytes | None]  # sender, receiv
 
 class _MemoryPipe:
     other: "_MemoryPipe"
+    buffered_bytes = 0
 
     def __init__(self, machine: "Machine", remote: "Machine") -> None:
         self.machine, self.remote, self.peer_id = machine, remote, remote.peer_id
+        self.origin = remote.origin
         self.is_open, self.is_silenced = True, False
         self._inbox: deque[tuple[float, bytes | None]] = deque()  # None closes
         self._has_mail = asyncio.Event()
@@ -33,7 +37,7 @@ class _MemoryPipe:
 
     def _post(self, payload: bytes | None) -> None:
         if not self.is_silenced:
-            due = asyncio.get_running_loop().time() + self.machine.delay_s + self.remote.delay_s
+            due = true_time() + self.machine.delay_s + self.remote.delay_s
             self.other._inbox.append((due, payload))
             self.other._has_mail.set()
 
@@ -51,7 +55,7 @@ class _MemoryPipe:
             await self._has_mail.wait()
         if self.is_open:
             due, payload = self._inbox.popleft()
-            await asyncio.sleep(due - asyncio.get_running_loop().time())
+            await sleep_until(due)
             await self.machine.awake.wait()
             if self.is_open and payload is not None:
                 return payload
@@ -70,6 +74,8 @@ class _MemoryPipe:
 
 class _PlainPipe:
     """Stands in for TLS over a circuit: each side names itself, and messages follow with their lengths."""
+
+    origin, buffered_bytes = "", 0
 
     def __init__(self, carrier: Carrier, peer_id: str) -> None:
         self._carrier, self.peer_id = carrier, peer_id
@@ -94,6 +100,8 @@ class Machine:
     def __init__(self, net: "MemoryNet", ip: str, identity: Identity, delay_s: float, compute_s: float) -> None:
         self.net, self.ip, self.peer_id = net, ip, identity.peer_id
         self.delay_s, self.compute_s = delay_s, compute_s
+        self.origin, self.limits = ip, Limits()  # hosts behind one router have the same origin
+        self.skew = Skew()  # of the tasks that `spawn` starts
         self.is_dead = False
         self.accepts_calls = True  # False drops them, as a home router does
         self.awake = asyncio.Event()
@@ -108,6 +116,10 @@ class Machine:
         await asyncio.sleep(self.compute_s)
         await self.awake.wait()
         return result
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start a program that sees this host's clock."""
+        return asyncio.create_task(work, context=skewed_context(self.skew))
 
     def kill(self) -> None:
         """Close every connection and refuse new ones, as the system does for a killed process."""
@@ -144,7 +156,7 @@ class Machine:
             raise PeerError("cannot be reached (Connection refused)")
         near, far = _MemoryPipe(self, remote), _MemoryPipe(remote, self)
         near.other, far.other = far, near
-        remote._tasks.spawn(remote._serve(port, far))
+        skewed_context(remote.skew).run(remote._tasks.spawn, remote._serve(port, far))
         return near
 
     async def dial_proxy(self, ip: str, address: Address) -> Pipe:
@@ -178,8 +190,11 @@ class MemoryNet:
         self.dialled: set[str] = set()
         self.tamper: Tamper = lambda _sender, _receiver, payload: payload
 
-    def add_machine(self, delay_s: float = 0.001, compute_s: float = 0.01, identity: Identity | None = None) -> Machine:
-        ip = str(ipaddress.ip_address("10.0.0.1") + len(self.machines))
+    def add_machine(
+        self, delay_s: float = 0.001, compute_s: float = 0.01, identity: Identity | None = None, ip: str = ""
+    ) -> Machine:
+        """Given the `ip` of a dead host, the new one takes its place."""
+        ip = ip or str(ipaddress.ip_address("10.0.0.1") + len(self.machines))
         identity = identity or Identity(Ed25519PrivateKey.from_private_bytes(self.rng.randbytes(32)))
         machine = self.machines[ip] = Machine(self, ip, identity, delay_s, compute_s)
         return machine

@@ -14,6 +14,7 @@ from layerswarm.node.settings import Serving, Settings
 from layerswarm.protocol.address import DEFAULT_PORT, Address
 from layerswarm.protocol.identity import Identity
 from layerswarm.protocol.units import Range
+from layerswarm.sim_net.clock import skewed_context
 from layerswarm.sim_net.memory import Machine, MemoryNet
 
 
@@ -69,6 +70,7 @@ class VirtualSwarm:
         identity: Identity | None = None,
         volunteer: bool = False,
         accepts_calls: bool = True,
+        machine: Machine | None = None,
         settings: Mapping[str, Any] | None = None,
         **serving: Any,
     ) -> VirtualNode:
@@ -76,14 +78,19 @@ class VirtualSwarm:
 
         `serving` holds `Serving` fields, and `settings` those of `Settings`.
         """
-        machine = self.net.add_machine(delay_s, compute_s, identity)
+        machine = machine or self.net.add_machine(delay_s, compute_s, identity)
         machine.accepts_calls = accepts_calls
         served = replace(Serving(self._model, resolve_cache(None, self._home), layers), **serving)
         usual = Settings(served if layers or volunteer else None, Address(machine.ip, DEFAULT_PORT))
-        node = Node(replace(usual, **{"join": self._first_addresses(), **(settings or {})}), machine.host)
+        chosen = replace(usual, **{"join": self._first_addresses(), **(settings or {})})
+        node = skewed_context(machine.skew).run(Node, chosen, machine.host)
         ready = asyncio.Future[Ready]()
-        task = asyncio.create_task(node.run(ready.set_result))
-        await asyncio.wait([task, ready], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        task = machine.spawn(node.run(ready.set_result))
+        try:
+            await asyncio.wait([task, ready], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        except asyncio.CancelledError:
+            await VirtualNode(node, machine, usual.listen, task).stop()
+            raise
         if task.done():
             task.result()
         self.nodes.append(added := VirtualNode(node, machine, ready.result().address, task))
