@@ -38,10 +38,10 @@ class _WitnessCaughtError(Exception):
 
 
 class Audit:
-    def __init__(self, board: Switchboard, stream: Request, wish: Wish) -> None:
+    def __init__(self, board: Switchboard, stream: Request, wish: Wish, *, is_secret: bool) -> None:
         self.grade: Grade = "exact"  # the weakest check of any token so far
         self.dismissed: set[str] = set()  # nodes that this stream will not use again
-        self._board, self._stream, self._wish = board, stream, wish
+        self._board, self._stream, self._wish, self._is_secret = board, stream, wish, is_secret
         self._ids = list(stream.ids)  # the prompt and the checked tokens
         self._id_digests = hash_ids((), self._ids)
         self._witness: Witness | None = None
@@ -61,14 +61,19 @@ class Audit:
         for claim in claims:
             self._check_seals(claim, is_own=True)
         while True:
-            shunned = self.dismissed | {hop.peer_id for hop in route}  # so that none sees these ids twice
-            self._witness = self._witness or self._summon(Summons(route, [shunned] * len(route)), first)
+            self._witness = self._witness or self._summon(self._summons_for(route), first)
             try:
                 for claim, other in zip(claims, await self._witness.testify(self._ids, claims), strict=True):
                     await self._compare(claim, other)
                 return
             except _WitnessCaughtError:
                 await self.drop_witness()
+
+    def _summons_for(self, route: Route) -> Summons:
+        """A secret audit shows no node these ids twice. In an open one, a node may check layers that another ran."""
+        own = {hop.peer_id for hop in route}
+        shunned = [self.dismissed | (own if self._is_secret else {hop.peer_id}) for hop in route]
+        return Summons(route, shunned, last_resort=own)
 
     async def drop_witness(self) -> None:
         witness, self._witness = self._witness, None

@@ -36,7 +36,7 @@ class AuditedGeneration(Generation):
         super().__init__(session, tokenizer, ending, matcher, lead=LEAD * is_strict)
         self._start, self._is_strict = start, is_strict
         wish = session.wish if is_strict else replace(session.wish, wait_s=0)
-        self._audit = Audit(session.switchboard, session.request, wish)
+        self._audit = Audit(session.switchboard, session.request, wish, is_secret=not is_strict)
         self._unchecked: deque[tuple[Claim, bool]] = deque()  # and whether it ends the answer
         self._checked: list[int] = []
         self._ending_token: tuple[Token, FinishReason] | None = None
@@ -129,5 +129,5 @@ class AuditedGeneration(Generation):
 def _with_advice(error: SwarmError) -> SwarmError:
     if type(error) is not NoRouteError:
         return error
-    advice = "With audit=1, every layer needs a second node, outside the stream's route. Add one, or lower audit."
+    advice = "With audit=1, every layer needs a second node. Add one, or lower audit."
     return NoRouteError(f"The answer cannot be checked. {error} {advice}", error.missing)

@@ -55,6 +55,7 @@ class Planner:
         self._now = asyncio.get_running_loop().time
         self._banned = set(wish.shunned)  # for the whole stream
         self._disputes: set[tuple[str, str]] = set()  # likewise; either of the pair may be the one at fault
+        self._doubled: set[str] = set()
         self._full: set[str] = set()  # until the next pause
         self._retried: set[tuple[str, str]] = set()  # links, and sessions that a node lost
         self._troubles: dict[str, tuple[Hop, str]] = {}
@@ -81,6 +82,8 @@ class Planner:
             self._directory.avoid_pair(*pair)
         elif failure.kind == "disputed":
             self._disputes.add(pair)
+        elif failure.kind == "doubled":  # a route that keeps nothing may have it only once
+            (self._banned if hop.peer_id in self._doubled else self._doubled).add(hop.peer_id)
         elif failure.kind == "full":
             self._full.add(hop.peer_id)
         else:
@@ -94,6 +97,7 @@ class Planner:
     async def find(self, before: Route, tokens: int, before_waiting: Callable[[], None]) -> Route:
         if not before:
             await self._directory.ensure_recent()
+        before = tuple(hop for hop in before if hop.peer_id not in self._doubled)
         route = self._choose(before, tokens, cautious=True)
         while route is None:
             began, error = self._now(), self._explain(tokens) if self._searches else None
@@ -107,13 +111,18 @@ class Planner:
                     raise error
                 before_waiting()
                 await asyncio.sleep(min(FIRST_PAUSE_S * self._searches, LONGEST_PAUSE_S, left_s))
-                self._full.clear()
             self._searches += 1
             await self._directory.refresh()
-            route = self._choose(before, tokens, cautious=True) or self._choose(before, tokens, cautious=False)
+            route = self._choose_any(before, tokens)
+            if route is None and error is not None:  # only now, or full nodes would hide one that has just come back
+                self._full.clear()
+                route = self._choose_any(before, tokens)
             self._waited_s += 0 if endless else self._now() - began
         self._found_at = self._now()
         return route
+
+    def _choose_any(self, before: Route, tokens: int) -> Route | None:
+        return self._choose(before, tokens, cautious=True) or self._choose(before, tokens, cautious=False)
 
     def _allowed(self, tokens: int) -> list[Server]:
         lowest = PRECISIONS.index(self._wish.min_precision or PRECISIONS[0])

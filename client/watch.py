@@ -24,9 +24,10 @@ class Failure:
     """`lost`: the node is gone or stuck. `wrong`: it sent nonsense. `link`: it cannot reach the next hop.
 
     `left`: it still works, but another would serve better. `disputed`: the next hop says that it sent nonsense.
+    `doubled`: it cannot hold all its hops of this route at once.
     """
 
-    kind: Literal["lost", "wrong", "link", "full", "gone", "left", "disputed"]
+    kind: Literal["lost", "wrong", "link", "full", "gone", "left", "disputed", "doubled"]
     hop: int
     reason: str
     is_excused: bool = False  # the node said beforehand that it would not serve
@@ -39,6 +40,8 @@ def blame(failed: Failed, hop: int, hop_count: int) -> Failure:
             return Failure("disputed", hop - 1, reason)
         case "link" if hop < hop_count - 1:
             return Failure("link", hop, reason)
+        case "full" if failed.is_doubled:
+            return Failure("doubled", hop, "has no room for several hops of so long a stream")
         case "full" | "gone":
             return Failure(failed.fault, hop, reason)
         case "refused":  # our view of its offer may be out of date

@@ -61,8 +61,8 @@ class Seat:
         if hop.received > hop.computed:  # computing will overwrite the borrowed pages
             self.cached = None
 
-    def report(self, fault: Fault, reason: str) -> None:
-        self.client.send(Failed(self.hop.plan.key, self.hop.plan.epoch, fault, reason[:512]))
+    def report(self, fault: Fault, reason: str, *, is_doubled: bool = False) -> None:
+        self.client.send(Failed(self.hop.plan.key, self.hop.plan.epoch, fault, reason[:512], is_doubled))
 
 
 class Seats:
@@ -96,7 +96,7 @@ class Seats:
         """Seat a hop if there is room for its ids."""
         now, size = self._now(), self._size(plan.key, len(plan.ids))
         claimant = Tenant(plan.key.client, size, now - plan.age_s, now)
-        if not self._may_seat(plan.key.client) or not self._make_room(claimant, None, is_running=plan.age_s > 0):
+        if not self._may_seat(plan.key.client) or not self._make_room(claimant, plan, is_running=plan.age_s > 0):
             return None
         cache = self._engine.new_cache((plan.key.start, plan.key.stop))
         seat = self._seats[plan.key] = Seat(Hop(plan), cache, client, now - plan.age_s, now, size_bytes=size)
@@ -120,18 +120,36 @@ class Seats:
         if (more := self._size(seat.hop.plan.key, tokens) - seat.size_bytes) <= 0:
             return True
         claimant = seat.as_tenant(self._now())._replace(size_bytes=seat.size_bytes + more)
-        if not self._make_room(claimant, seat, is_running=True):
-            self.evict(seat, "full", "has no room for a longer stream")
+        if not self._make_room(claimant, seat.hop.plan, is_running=True):
+            seat.report("full", "has no room for a longer stream", is_doubled=self.is_doubled(seat.hop.plan, tokens))
+            self.free(seat)
             return False
         seat.size_bytes += more
         self.used_bytes += more
         self.trim()
         return True
 
-    def _make_room(self, claimant: Tenant, seat: Seat | None, *, is_running: bool) -> bool:
+    def _siblings(self, plan: Open) -> list[Seat]:
+        """Return the other hops of the same route."""
+        own = plan.key.client, plan.key.session, plan.epoch
+        return [
+            s
+            for key, s in self._seats.items()
+            if key != plan.key and (key.client, key.session, s.hop.plan.epoch) == own
+        ]
+
+    def is_doubled(self, plan: Open, tokens: int) -> bool:
+        """Each hop keeps its own outputs, so a node that stands twice in a route holds less than its context."""
+        keys = [seat.hop.plan.key for seat in self._siblings(plan)]
+        return bool(keys) and sum(self._size(key, tokens) for key in (plan.key, *keys)) > self.capacity_bytes
+
+    def _make_room(self, claimant: Tenant, plan: Open, *, is_running: bool) -> bool:
+        seat = self.get(plan.key)
         if self.used_bytes - (seat.size_bytes if seat else 0) + claimant.size_bytes <= self.capacity_bytes:
             return True
-        others, now, strangers = [each for each in self if each is not seat], self._now(), self.tenancy.among_strangers
+        siblings, now, strangers = self._siblings(plan), self._now(), self.tenancy.among_strangers
+        claimant = claimant._replace(size_bytes=claimant.size_bytes + sum(each.size_bytes for each in siblings))
+        others = [each for each in self if each is not seat and each not in siblings]
         tenants = [each.as_tenant(now) for each in others]
         chosen = choose_who_yields(
             tenants, claimant, self.capacity_bytes, is_running=is_running, among_strangers=strangers

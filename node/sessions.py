@@ -87,7 +87,8 @@ class Sessions:
             if self._is_draining:
                 return Failed(plan.key, plan.epoch, "refused", "is draining")
             if (seat := self._seats.admit(plan, link)) is None:
-                return Failed(plan.key, plan.epoch, "full", "has no room for another stream")
+                is_doubled = self._seats.is_doubled(plan, len(plan.ids))
+                return Failed(plan.key, plan.epoch, "full", "has no room for another stream", is_doubled)
         elif plan.epoch <= seat.hop.plan.epoch or not self._reopen(seat, link, plan):
             return None
         seat.seal = self._traffic.notary.seal

@@ -374,6 +374,7 @@ class Results(HopMessage, frozen=True):
 class Failed(HopMessage, frozen=True):
     fault: Fault
     reason: Text
+    is_doubled: bool = False  # with `full`: the node would never have room for all of this route's hops on it
 
 
 class Close(HopMessage, frozen=True):

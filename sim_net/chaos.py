@@ -173,7 +173,7 @@ class _Run:
         return replace(self._outcome, trace=self._trace.hexdigest())
 
     async def _use(self, machine: Machine) -> None:
-        audit = self._rng.choice([0, 0.5, 1])
+        audit = self._rng.choice([0, 0, 0.3, 0.3, 1])
         client = await self._swarm.add_client(machine, wait=WAIT_S, audit=audit)
         await asyncio.gather(*(self._read(machine, client, audit == 1) for _ in range(self._rng.randint(1, 3))))
 
@@ -250,19 +250,23 @@ class _Run:
                 own = {hop.peer_id for hop in reader.stream.route}
                 if not self._has_route(reader, set()) or (reader.is_strict and not self._has_route(reader, own)):
                     reader.unserved_at = true_time()
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(0.5)
 
     def _has_route(self, reader: _Reader, without: set[str]) -> bool:
         """Say whether ready nodes with room, which reach the client and each the next, cover the model."""
         spec, partitions = self._chaos.spec, self._swarm.net.partitions
         ends: list[tuple[Machine, int]] = [(reader.machine, 0)] * reader.machine.awake.is_set()
         tokens = len(reader.question.ids) + reader.question.tokens
-        for place in sorted(self._places, key=lambda each: each.layers or (0, 0)) * 2:
+        for place in sorted(self._places, key=lambda each: (each.layers or (0, 0))[1]):
             machine = place.machine
             if place.node is None or place.layers is None or not machine.awake.is_set() or machine.peer_id in without:
                 continue
             offer, (start, stop) = place.node.node.describe().offer, place.layers
-            has_room = offer and offer.free_cache_bytes >= session_bytes(spec, place.layers, "bf16", tokens)
+            cuts = sorted(
+                {start, stop, *(hop.layers[0] for hop in reader.stream.route if start < hop.layers[0] < stop)}
+            )
+            need = sum(session_bytes(spec, layers, "bf16", tokens) for layers in itertools.pairwise(cuts))
+            has_room = offer and offer.free_cache_bytes >= need
             follows = any(start <= end < stop and frozenset((machine, by)) not in partitions for by, end in ends)
             if has_room and follows and frozenset((machine, reader.machine)) not in partitions:
                 ends.append((machine, stop))
