@@ -14,20 +14,11 @@ from benchmarks import machine
 from benchmarks.report import HEADER, Row, plot_ratios
 
 RESULTS = Path(__file__).parent / "results"
-SUITES = ["speed-360M", "speed-1.7B", "streams", "failover", "memory", "quality", "accuracy", "download", "scale"]
-SUITES += [
-    "organising",
-    "crowd-lookups",
-    "crowd-placement",
-    "distance",
-    "guessing-360M",
-    "guessing-1.7B",
-    "wire",
-    "gateway",
-    "harness",
-    "planner",
-    "estimates",
-]
+SUITES = """
+    speed-360M speed-1.7B streams failover memory quality accuracy download scale organising crowd-lookups
+    crowd-placement crowd-attack distance guessing-360M guessing-1.7B wire gateway harness planner estimates liars
+    tolerance strangers chaos fuzz soak
+""".split()  # noqa: SIM905
 
 
 def main() -> None:
@@ -39,11 +30,14 @@ def main() -> None:
         help=f"any of {', '.join(SUITES)} (default: all); speed-1.7B-bf16 takes one precision",
     )
     suites = parser.parse_args().suites or SUITES
-    if unknown := {re.sub(r"(?<=^speed-....)-(bf16|int8|int4)$", "", each) for each in suites} - set(SUITES):
+    if unknown := {re.sub(r"(?<=^speed-....)-(bf16|int8|int4)$|(?<=^chaos)-\d+$", "", each) for each in suites} - set(
+        SUITES
+    ):
         parser.error(f"there is no suite {unknown.pop()}")
     logging.getLogger("layerswarm").setLevel(logging.ERROR)
     RESULTS.mkdir(exist_ok=True)
-    print(f"{machine.describe()}, llama-cpp-python {metadata.version('llama-cpp-python')}")
+    versions = [f"{each.name} {each.version}" for each in metadata.distributions(name="llama-cpp-python")]
+    print(", ".join([machine.describe(), *versions]))
     missed = False
     for suite in suites:
         module, *arguments = suite.split("-")
@@ -60,4 +54,5 @@ def main() -> None:
     sys.exit(missed)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -40,10 +40,22 @@ async def _placement() -> list[Row]:
     ]
 
 
+async def _attack() -> list[Row]:
+    async with Crowd() as crowd:
+        await grow(crowd, 500)
+        crowd.corrupt(crowd.net.rng.sample(crowd.alive, 100))
+        result = await try_lookups(crowd, LOOKUPS)
+    name, detail = (
+        "lookups that succeed with 100 of 500 hostile",
+        f"{result.queries:.1f} queries each; median {result.seconds:.2f} s",
+    )
+    return [Row(name, 100 * result.found_share, "%", 99, detail=detail)]
+
+
 def run(trial: str) -> Iterator[Row]:
     usual = gc.get_threshold()
     gc.set_threshold(100_000, 20, 20)  # with a million live objects, the usual pace of collecting doubles the time
     try:
-        yield from run_in_virtual_time(_lookups() if trial == "lookups" else _placement())
+        yield from run_in_virtual_time({"lookups": _lookups, "placement": _placement, "attack": _attack}[trial]())
     finally:
         gc.set_threshold(*usual)

@@ -33,7 +33,7 @@ def fresh_ids(count: int) -> list[int]:
 def running(model: str, ranges: Iterable[tuple[int, int]], **options: object) -> Iterator[tuple[LocalSwarm, Swarm]]:
     with LocalSwarm(model, CACHE) as local:
         local.start_all(ranges, **options)
-        with Swarm(model, local.addresses, home=local.folder / "client", cache=CACHE) as client:
+        with Swarm(model, local.addresses, home=local.folder / "client", cache=CACHE, audit=0) as client:
             list(client.generate(fresh_ids(2), max_tokens=2, **GREEDY))
             yield local, client
 

@@ -1,0 +1,50 @@
+"""Seeded troubles in virtual time. `chaos-SEED` replays one seed, with its log."""
+
+import gc
+import logging
+import multiprocessing
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.report import Row
+from layerswarm.sim_net.chaos import Chaos, ChaosError, Outcome
+
+SEEDS, BATCH = 10_000, 250
+
+
+def _run_seeds(model: Path, seeds: range) -> list[Outcome | str]:
+    gc.set_threshold(50_000, 20, 20)
+    logging.getLogger("layerswarm").addHandler(logging.NullHandler())
+    chaos, outcomes = Chaos(model, model.parent), []
+    for seed in seeds:
+        try:
+            outcomes.append(chaos.run(seed))
+        except ChaosError as error:
+            outcomes.append(str(error))
+            print(error, flush=True)
+    return outcomes
+
+
+def run(seed: str | None = None) -> Iterator[Row]:
+    from benchmarks.generated import tiny  # here, so that the workers do without torch
+
+    with TemporaryDirectory() as folder:
+        model = tiny(Path(folder))
+        if seed is not None:
+            logging.basicConfig(format="%(message)s")
+            logging.getLogger("layerswarm").setLevel(logging.INFO)
+            outcomes = _run_seeds(model, range(int(seed), int(seed) + 1))
+        else:
+            batches = [range(first, first + BATCH) for first in range(0, SEEDS, BATCH)]
+            with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+                outcomes = [each for some in pool.map(_run_seeds, [model] * len(batches), batches) for each in some]
+    good = [each for each in outcomes if isinstance(each, Outcome)]
+    streams, errors, failovers = (
+        sum(getattr(each, name) for each in good) for name in ("streams", "errors", "failovers")
+    )
+    detail = f"{streams} streams, {failovers} failovers; {errors} streams ended in a typed error, with no route"
+    yield Row(
+        f"seeds that break a promise, of {len(outcomes)}", len(outcomes) - len(good), "", at_most=0, detail=detail
+    )
