@@ -112,13 +112,21 @@ class Planner:
                 before_waiting()
                 await asyncio.sleep(min(FIRST_PAUSE_S * self._searches, LONGEST_PAUSE_S, left_s))
             self._searches += 1
-            await self._directory.refresh()
-            route = self._choose_any(before, tokens)
-            if route is None and error is not None:  # only now, or full nodes would hide one that has just come back
-                self._full.clear()
-                route = self._choose_any(before, tokens)
+            route = await self._search(before, tokens, has_paused=error is not None)
             self._waited_s += 0 if endless else self._now() - began
         self._found_at = self._now()
+        return route
+
+    async def _search(self, before: Route, tokens: int, *, has_paused: bool) -> Route | None:
+        if has_paused and self._searches % 2:  # full nodes and suspect ones get their next try in turn
+            self._full.clear()
+        # A far node answers during the pause, and a refresh would again take it for a dawdler.
+        if has_paused and (route := self._choose_any(before, tokens)):
+            return route
+        await self._directory.refresh()
+        if (route := self._choose_any(before, tokens)) is None and has_paused:
+            self._full.clear()
+            route = self._choose_any(before, tokens)
         return route
 
     def _choose_any(self, before: Route, tokens: int) -> Route | None:

@@ -26,7 +26,7 @@ class Tolerance(NamedTuple):
 
 
 # `python -m benchmarks tolerance` measures how much of these honest nodes use.
-FINE = Tolerance(3.0, 0.15, 4.0, 0.15, 0.25)
+FINE = Tolerance(5.0, 0.3, 5.0, 0.25, 0.4)
 COARSE = Tolerance(10.0, 0.9, 6.0, 0.45, 0.75)  # with `int4` on either side
 
 

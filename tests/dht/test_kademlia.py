@@ -159,3 +159,14 @@ def test_a_full_bucket_keeps_old_contacts_and_refills_from_its_reserve():
     table.drop(contacts[0])
     assert table.closest("0" * 64, 99) == contacts[1:]
     assert [target[0] >= "8" for target in table.refresh_targets(random.Random(0))] == [False, True]
+
+
+def test_a_liar_that_fills_the_neighbourhood_with_accomplices_misleads_only_its_own_path():
+    liar, honest, helper, holder = (m.Contact(first * 64, ()) for first in "cde1")
+    accomplices = [m.Contact(f"{number + 1:064x}", ()) for number in range(K)]
+    knows = {liar: accomplices, honest: [holder]} | dict.fromkeys(accomplices, accomplices)
+    lookup, waiting, asked = Lookup("0" * 64, "a" * 64, [liar, honest, helper]), [], []
+    while waiting := sorted(waiting + lookup.next_queries(), key=lambda contact: contact is honest):
+        asked.append(waiting.pop(0))  # the honest peer answers last
+        lookup.record_answer(asked[-1], knows.get(asked[-1], []))
+    assert holder in asked

@@ -30,3 +30,11 @@ async def test_mixed_volunteers_spread_out_stop_moving_and_close_a_gap():
         async with asyncio.timeout(5000):
             while gaps(crowd.serving()):
                 await asyncio.sleep(10)
+
+
+@virtual
+async def test_lookups_find_honest_records_although_a_fifth_of_the_peers_is_hostile():
+    async with Crowd() as crowd:
+        await grow(crowd, 80)
+        crowd.corrupt(crowd.net.rng.sample(crowd.alive, 16))
+        assert (await try_lookups(crowd, 60)).found_share == 1

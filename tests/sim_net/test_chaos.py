@@ -1,0 +1,46 @@
+"""The first seeds of `python -m benchmarks chaos`."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from layerswarm.engine.cpu.sampling import Sampler
+from layerswarm.node.seats import Seats
+from layerswarm.node.sessions import Sessions
+from layerswarm.sim_net.chaos import Chaos, ChaosError
+
+REPLAY = "from layerswarm.sim_net.chaos import *; import sys; print(Chaos(sys.argv[1], Path(sys.argv[2])).run(3).trace)"
+
+
+@pytest.fixture(scope="module")
+def chaos(tiny, home):
+    return Chaos(tiny, home)
+
+
+@pytest.mark.parametrize("first", range(0, 200, 20))
+def test_every_promise_holds(chaos, first):
+    outcomes = [chaos.run(seed) for seed in range(first, first + 20)]
+    assert all(sum(getattr(each, name) for each in outcomes) for name in ("streams", "failovers", "audited"))
+
+
+def test_a_seed_replays_exactly_in_another_process(chaos, tiny, home):
+    command, environment = [sys.executable, "-P", "-c", REPLAY, tiny, home], os.environ | {"PYTHONHASHSEED": "77"}
+    replayed = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.strip()
+    assert chaos.run(3).trace == replayed != chaos.run(4).trace
+
+
+@pytest.mark.parametrize(
+    ("part", "method", "bug", "complaint"),
+    [
+        (Sessions, "_resume_sending", lambda *_: None, "beside a good route"),
+        (Seats, "free", lambda *_, **__: None, "a session is left"),
+        (Sampler, "sample", lambda *_: 5, "differs from its reference"),
+    ],
+)
+def test_a_planted_bug_is_found(chaos, monkeypatch, part, method, bug, complaint):
+    monkeypatch.setattr(part, method, bug)
+    with pytest.raises(ChaosError, match=complaint):
+        for seed in range(20):
+            chaos.run(seed)
