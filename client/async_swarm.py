@@ -336,6 +336,7 @@ class AsyncSwarm:
             revision=max(request.sampling.revision, is_narrow, is_masked),
             is_narrow=is_narrow,
             shunned=frozenset(shunned),
+            wants_twins=self._audit_share == 1 and request.goal == "generate",
         )
         return Session(self._ready.switchboard, request, wish)
 

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import NoReturn
 
 from layerswarm.client.errors import AuditError, NoRouteError
@@ -21,8 +22,10 @@ from layerswarm.client.verdict import (
     word_on,
 )
 from layerswarm.client.witness import Summons, Witness
+from layerswarm.protocol.errors import SwarmError
 from layerswarm.protocol.seals import find_forger, hash_ids
-from layerswarm.routing.route import Route, is_sealed, signers_of
+from layerswarm.routing.route import Route
+from layerswarm.routing.twins import is_sealed, signers_of
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +35,18 @@ _WRONG = "computed wrong results"
 class CaughtError(AuditError):
     """Nodes of the stream's own route were outvoted."""
 
+    position: int | None = None  # of the first claim that it may concern, if that is one which had passed
+
 
 class _WitnessCaughtError(Exception):
     pass
 
 
 class Audit:
-    def __init__(self, board: Switchboard, stream: Request, wish: Wish, *, is_secret: bool) -> None:
+    def __init__(
+        self, board: Switchboard, stream: Request, wish: Wish, *, is_secret: bool, began_at: float | None = None
+    ) -> None:
+        self._began_at = began_at
         self.grade: Grade = "exact"  # the weakest check of any token so far
         self.dismissed: set[str] = set()  # nodes that this stream will not use again
         self._board, self._stream, self._wish, self._is_secret = board, stream, wish, is_secret
@@ -82,7 +90,7 @@ class Audit:
             await witness.aclose()
 
     def _summon(self, summons: Summons, position: int) -> Witness:
-        return Witness(self._board, self._stream, self._wish, summons, position)
+        return Witness(self._board, self._stream, self._wish, summons, position, self._began_at)
 
     def _check_seals(self, claim: Claim, *, is_own: bool = False) -> None:
         if is_sealed(claim.route):
@@ -129,8 +137,24 @@ class Audit:
             if len(losers) < len(speakers):
                 for loser in losers[1:]:
                     self._note_fault(stand_ins(hop, loser.route), _WRONG, is_proven=True)
+                if len({each.peer_id for each in stand_ins(hop, losers[0].route)}) > 1:
+                    await self._pin_down(losers[0])
                 self._convict(stand_ins(hop, losers[0].route), _WRONG, is_own=losers[0] is claim)
             speakers.append(third)
+
+    async def _pin_down(self, wrong: Claim) -> None:
+        """Several nodes shared the hop that was outvoted, so audit their route in turn, at its own cuts."""
+        inner = Audit(self._board, self._stream, replace(self._wish, wait_s=0), is_secret=False)
+        inner._ids, inner._id_digests = list(self._ids), list(self._id_digests)
+        try:
+            await inner.check([wrong])
+        except CaughtError:
+            self.dismissed |= inner.dismissed
+            raise _WitnessCaughtError from None
+        except SwarmError:
+            return
+        finally:
+            await inner.drop_witness()
 
     async def _settle_roughly(self, exact: int) -> None:
         """Nothing shows which of the unchecked hops is wrong, and a tolerance is no proof, so they are only doubted."""
@@ -149,7 +173,7 @@ class Audit:
         wrong = "gave results far from those of other nodes"
         match fits(claims), fits(others):
             case False, True:
-                self._convict(ours, wrong, is_own=True, is_proven=False)
+                self._convict(ours, wrong, is_own=True, is_proven=False, position=claims[0].position)
             case True, False:
                 self._convict(theirs, wrong, is_proven=False)
             case False, False:
@@ -168,8 +192,12 @@ class Audit:
         log.warning("%s", news)
         return news
 
-    def _convict(self, hops: Route, deed: str, *, is_own: bool = False, is_proven: bool = True) -> NoReturn:
+    def _convict(
+        self, hops: Route, deed: str, *, is_own: bool = False, is_proven: bool = True, position: int | None = None
+    ) -> NoReturn:
         news = self._note_fault(hops, deed, is_proven=is_proven)
         if is_own:
-            raise CaughtError(f"{news} The answer so far cannot be relied on; ask again.")
+            caught = CaughtError(f"{news} The answer so far cannot be relied on; ask again.")
+            caught.position = position
+            raise caught
         raise _WitnessCaughtError

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from layerswarm.client.audit import Audit, CaughtError
-from layerswarm.client.errors import NoRouteError
+from layerswarm.client.errors import AuditError, NoRouteError
 from layerswarm.client.grammar import Matcher
 from layerswarm.client.options import Ending
 from layerswarm.client.request import Claim
@@ -36,15 +36,23 @@ class AuditedGeneration(Generation):
         super().__init__(session, tokenizer, ending, matcher, lead=LEAD * is_strict)
         self._start, self._is_strict = start, is_strict
         wish = session.wish if is_strict else replace(session.wish, wait_s=0)
-        self._audit = Audit(session.switchboard, session.request, wish, is_secret=not is_strict)
+        self._audit = Audit(
+            session.switchboard,
+            session.request,
+            wish,
+            is_secret=not is_strict,
+            began_at=session.began_at if is_strict else None,
+        )
         self._unchecked: deque[tuple[Claim, bool]] = deque()  # and whether it ends the answer
         self._checked: list[int] = []
         self._ending_token: tuple[Token, FinishReason] | None = None
         self._has_claims = asyncio.Event()
-        self._has_given_up = False
+        self._has_given_up = self._is_disputed = False
 
     @property
     def audited(self) -> Grade:
+        if self._is_disputed:
+            return "disputed"
         given = self.worded - len(self.unread) - (self._ending_token is not None)
         return self._audit.grade if self._checked and len(self._checked) >= given else "none"
 
@@ -66,14 +74,15 @@ class AuditedGeneration(Generation):
             try:
                 await self._run_beside_audit()
                 break
-            except CaughtError:
-                if not self._is_strict:
+            except CaughtError as caught:
+                is_out = caught.position is not None and caught.position < self.prompt_tokens - 1 + self.worded
+                if is_out or not self._is_strict:
                     self.unread.clear()
                     raise
-            failovers = self.session.failovers
+            failovers, began_at = self.session.failovers, self.session.began_at
             self._unchecked.clear()
             self._adopt(*self._start(self._checked, self._audit.dismissed))
-            self.session.failovers = failovers + 1
+            self.session.failovers, self.session.began_at = failovers + 1, began_at
         if self._ending_token is not None:
             ending, self._ending_token = self._ending_token, None
             super()._give_out(*ending)
@@ -109,8 +118,8 @@ class AuditedGeneration(Generation):
         except SwarmError as error:
             if self._is_strict:
                 raise _with_advice(error) from None
-            log.log(logging.DEBUG if isinstance(error, NoRouteError) else logging.WARNING, "Not audited. %s", error)
-            self._has_given_up = True
+            self._has_given_up, self._is_disputed = True, isinstance(error, AuditError)
+            log.log(logging.WARNING if self._is_disputed else logging.DEBUG, "The audit has stopped. %s", error)
             self._unchecked.clear()
             await self._audit.drop_witness()
 

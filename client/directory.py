@@ -50,7 +50,7 @@ class Directory:
         trust: frozenset[str] | None = None,
     ) -> None:
         self.name, self.config_key, self.weights = name, config_key, weights
-        self.reputation, self._trust = Reputation(connection.peers.identity.path), trust
+        self.reputation, self.trust = Reputation(connection.peers.identity.path), trust
         self.problems: dict[str, tuple[Offer, str]] = {}  # why nodes that are on offer cannot be used
         self.own_streams = Counter[str]()  # by node
         self.rng = connection.rng
@@ -80,7 +80,7 @@ class Directory:
 
     def objection_to(self, peer_id: str) -> str:
         """Say why a node may never be used, if so."""
-        if self._trust is not None and peer_id not in self._trust:
+        if self.trust is not None and peer_id not in self.trust:
             return "is not on the list of trusted nodes"
         lie = self.reputation.of(peer_id).lie
         return lie and f"{printable(lie)} in an audit; `layerswarm reputation` can pardon it"
@@ -98,10 +98,11 @@ class Directory:
     def avoid_pair(self, sender: str, receiver: str) -> None:
         self._avoided[sender, receiver] = self._now() + AVOID_S
 
-    def avoided(self) -> tuple[set[str], set[tuple[str, str]]]:
+    def avoided(self, forgiven: int = 0) -> tuple[set[str], set[tuple[str, str]]]:
+        """Return peers and pairs, but for so many that failed longest ago."""
         self._avoided = {key: until for key, until in self._avoided.items() if until > self._now()}
-        peers = {key for key in self._avoided if isinstance(key, str)}
-        return peers, {key for key in self._avoided if not isinstance(key, str)}
+        keys = sorted(self._avoided, key=self._avoided.__getitem__)[forgiven:]
+        return {key for key in keys if isinstance(key, str)}, {key for key in keys if not isinstance(key, str)}
 
     def _forget(self, link: Link) -> None:
         if self._connection.peers.open_link(link.peer_id) is None:

@@ -19,7 +19,8 @@ from layerswarm.protocol.tasks import Tasks
 from layerswarm.protocol.tensors import Floats, pack, tokens_per_step, unpack
 from layerswarm.protocol.waiting import wait_for_event
 from layerswarm.routing.cost import CONTEXT_DOUBLES_TIME
-from layerswarm.routing.route import Route, is_sealed, offered_compute_s, signers_of, token_delay_s
+from layerswarm.routing.route import Route, offered_compute_s, token_delay_s
+from layerswarm.routing.twins import is_sealed, signers_of
 
 __all__ = ["Epoch", "Request"]
 
@@ -124,7 +125,8 @@ class Epoch:
             feed.note_heartbeat(len(request.ids), self.reports[0].ringed if self.reports[0] else 0)
             self._time_beat()
             self._carry(insist=True)
-            paused = feed.sent < len(request.ids) and self._now() > self._wanted_at + _PAUSE_S
+            is_unneeded = feed.sent < len(request.ids) or request.delivered == len(request.ids)
+            paused = is_unneeded and self._now() > self._wanted_at + _PAUSE_S
             for key, link in zip(self.keys, self.links, strict=True):
                 link.send(m.Heartbeat(key, self._number, paused))
             if failure := on_beat():
@@ -194,6 +196,8 @@ class Epoch:
         if self._feed is not None and not self._over.is_set():
             for position, ids, count in self._feed.portions(self._request.ids, self._limit(), guesses, insist=insist):
                 self.links[0].send(m.Step(self.keys[0], self._number, position, ids, guesses=count))
+                for key, link in list(zip(self.keys, self.links, strict=True))[1:] if self._request.is_forced else ():
+                    link.send(m.Facts(key, self._number, position, ids))
 
     def _send_mask(self) -> None:
         request = self._request

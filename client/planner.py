@@ -18,6 +18,7 @@ from layerswarm.protocol.units import Range, format_ranges
 from layerswarm.routing.cost import TYPICAL_ANSWER_TOKENS, Need, Server
 from layerswarm.routing.coverage import missing_ranges
 from layerswarm.routing.route import Hop, Route, answer_s, choose_route, offered_compute_s
+from layerswarm.routing.twins import with_twins
 
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 1.0
@@ -37,6 +38,7 @@ class Wish:
     revision: int = 0  # that the nodes need
     is_narrow: bool = False  # the wire is int8, so results depend on the cuts
     shunned: frozenset[str] = frozenset()
+    wants_twins: bool = False  # a route that can be audited exactly comes before a faster one
 
 
 def _numerics(route: Route, is_narrow: bool) -> list[tuple[Precision, str, bool]]:
@@ -98,7 +100,7 @@ class Planner:
         if not before:
             await self._directory.ensure_recent()
         before = tuple(hop for hop in before if hop.peer_id not in self._doubled)
-        route = self._choose(before, tokens, cautious=True)
+        route = self._choose(before, tokens)
         while route is None:
             began, error = self._now(), self._explain(tokens) if self._searches else None
             endless = isinstance(error, BusyError) and self.is_running
@@ -106,7 +108,7 @@ class Planner:
                 left_s = math.inf if endless else self._wish.wait_s - self._waited_s
                 if left_s <= 0 or isinstance(error, ContextLengthError):
                     await self._directory.wait_for_dawdlers()
-                    if route := self._choose(before, tokens, cautious=True):
+                    if route := self._choose(before, tokens):
                         break
                     raise error
                 before_waiting()
@@ -130,7 +132,10 @@ class Planner:
         return route
 
     def _choose_any(self, before: Route, tokens: int) -> Route | None:
-        return self._choose(before, tokens, cautious=True) or self._choose(before, tokens, cautious=False)
+        """Try again what failed longest ago, so that one broken route cannot hide another that has healed."""
+        count = sum(map(len, self._directory.avoided()))
+        steps = sorted({*range(min(count, 8)), count})
+        return next(filter(None, (self._choose(before, tokens, forgiven=each) for each in steps)), None)
 
     def _allowed(self, tokens: int) -> list[Server]:
         lowest = PRECISIONS.index(self._wish.min_precision or PRECISIONS[0])
@@ -147,7 +152,7 @@ class Planner:
         return not self._gaps(self._allowed(tokens))
 
     def find_without(self, route: Route, peer_id: str, tokens: int) -> Route | None:
-        return self._choose(route, tokens, cautious=True, without=peer_id)
+        return self._choose(route, tokens, without=peer_id)
 
     def is_worth_leaving(self, route: Route, index: int, token_s: float, tokens: int) -> bool:
         """Say whether to leave a hop that takes `token_s`, although others would have to compute its cache anew."""
@@ -168,10 +173,10 @@ class Planner:
         return is_worth
 
     def _usable(
-        self, before: Route, tokens: int, *, cautious: bool, without: str
+        self, before: Route, tokens: int, *, forgiven: int, without: str
     ) -> tuple[list[Server], set[tuple[str, str]]]:
         """Return the nodes to choose among, and the pairs that may not follow each other."""
-        warm, (peers, pairs) = self._wish.warm, self._directory.avoided() if cautious else (set(), set())
+        warm, (peers, pairs) = self._wish.warm, self._directory.avoided(forgiven)
         left_out, rng = peers | self._full | {without}, self._directory.rng
         familiar = {hop.peer_id for hop in (*before, *(warm.route if warm else ()))}
         usable = [
@@ -181,16 +186,16 @@ class Planner:
         ]
         return usable, pairs | self._disputes
 
-    def _choose(self, before: Route, tokens: int, *, cautious: bool, without: str = "") -> Route | None:
+    def _choose(self, before: Route, tokens: int, *, forgiven: int = 0, without: str = "") -> Route | None:
         wish, kept = self._wish, {hop.peer_id for hop in before}
-        usable, pairs = self._usable(before, tokens, cautious=cautious, without=without)
+        usable, pairs = self._usable(before, tokens, forgiven=forgiven, without=without)
         answer_tokens = max(1, min(wish.expected_tokens - tokens, TYPICAL_ANSWER_TOKENS))
         need = Need(tokens, answer_tokens, wish.row_bytes, wish.ring)
         roomy = [s for s in usable if s.offer.context >= wish.expected_tokens or s.peer_id in kept]
 
         def choose(earlier: Route) -> Route | None:
             among = partial(choose_route, layers=wish.layers, before=earlier, broken_pairs=pairs, need=need)
-            return among(roomy) or among(usable)
+            return (among(with_twins(roomy)) if wish.wants_twins else None) or among(roomy) or among(usable)
 
         route = choose(before)
         if before or route is None or wish.warm is None:
@@ -217,8 +222,9 @@ class Planner:
         )
         start = f"layerswarm node {name} --layers {format_ranges(*missing[:1])} --join ADDRESS"
         start += " --precision float32" * (self._wish.min_precision == "float32")
+        advice = f"To add one: {start}" if self._directory.trust is None else "Only the trusted nodes count."
         return NoRouteError(
-            f"No usable node serves layers {format_ranges(*missing)} of {name}.{reasons} To add one: {start}", missing
+            f"No usable node serves layers {format_ranges(*missing)} of {name}.{reasons} {advice}", missing
         )
 
     def _reasons(self, missing: list[Range], tokens: int) -> dict[str, str]:

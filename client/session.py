@@ -59,6 +59,7 @@ class Session:
         self._counted: set[str] = set()  # the nodes on which the directory counts this stream
         self._token_s: dict[Hop, float] = {}  # as each hop last reported it
         self._now = asyncio.get_running_loop().time
+        self.began_at = self._now()  # older streams get room first
 
     def hop_times(self) -> list[HopTime]:
         return hop_times(self.route, self._token_s)
@@ -72,14 +73,14 @@ class Session:
             epoch.carry_tokens()
 
     async def run(self) -> None:
-        board, request, planner, began = self.switchboard, self.request, self._planner, self._now()
+        board, request, planner = self.switchboard, self.request, self._planner
         try:
             self.route, redial = await planner.find((), len(request.ids), self._close_hops), None
             for number in itertools.count():
                 self._count_on({hop.peer_id for hop in self.route})
                 epoch = Epoch(board.connection.peers, request, self.route, self._id, number, board.timing)
                 board.epochs[self._id], delivered = epoch, request.delivered
-                age_s = self._now() - began if planner.is_running else 0.0
+                age_s = max(1e-6, self._now() - self.began_at) if planner.is_running else 0.0
                 try:
                     failure = await epoch.run(age_s, redial, partial(self._reconsider, epoch))
                 finally:

@@ -133,7 +133,7 @@ class AsyncStream:
 
     @property
     def audited(self) -> Grade:
-        """How the tokens read so far were checked on other nodes: "exact", "rough" or "none"."""
+        """How the tokens read so far were checked on other nodes: "exact", "rough", "none" or "disputed"."""
         return self._generation.audited
 
     @property

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from layerswarm.client.request import Claim
-from layerswarm.protocol.messages import Offer
 from layerswarm.protocol.seals import output_digest
-from layerswarm.routing.route import Hop, Route, is_sealed
+from layerswarm.routing.route import Hop, Route
+from layerswarm.routing.twins import are_twins, is_sealed
 
-Grade = Literal["exact", "rough", "none"]
+Grade = Literal["exact", "rough", "none", "disputed"]
 WITNESS_TOPS = 8  # so many alternatives a witness gives at least, among which a claimed token is looked up
 WINDOW = 64  # tokens that a rough check looks at together
 _LARGEST_ERROR = 5.0
@@ -28,15 +28,6 @@ class Tolerance(NamedTuple):
 # `python -m benchmarks tolerance` measures how much of these honest nodes use.
 FINE = Tolerance(5.0, 0.3, 5.0, 0.25, 0.4)
 COARSE = Tolerance(10.0, 0.9, 6.0, 0.45, 0.75)  # with `int4` on either side
-
-
-def has_twins(offer: Offer) -> bool:
-    """Say whether equal nodes give equal bits."""
-    return offer.backend.startswith("cpu-kernels/")
-
-
-def are_twins(one: Offer, other: Offer) -> bool:
-    return has_twins(one) and (one.precision, one.backend) == (other.precision, other.backend)
 
 
 def stand_ins(hop: Hop, other: Route) -> Route:

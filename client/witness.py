@@ -12,12 +12,13 @@ from layerswarm.client.errors import NoRouteError
 from layerswarm.client.planner import Planner, Wish
 from layerswarm.client.request import Claim, Request
 from layerswarm.client.session import Session, Switchboard
-from layerswarm.client.verdict import WITNESS_TOPS, are_twins
+from layerswarm.client.verdict import WITNESS_TOPS
 from layerswarm.protocol.errors import SwarmError
 from layerswarm.protocol.units import format_ranges
 from layerswarm.routing.cost import Server
 from layerswarm.routing.coverage import missing_ranges
-from layerswarm.routing.route import Hop, Route, can_seal, choose_route
+from layerswarm.routing.route import Hop, Route, choose_route
+from layerswarm.routing.twins import are_twins, can_seal
 
 
 class Summons(NamedTuple):
@@ -39,17 +40,24 @@ class _StandInPlanner(Planner):
         is_alike = index >= summons.twins or are_twins(summons.route[index].server.offer, server.offer)
         return is_alike and can_seal(server) and server.peer_id not in summons.shunned[index]
 
-    def _choose(self, before: Route, tokens: int, *, cautious: bool, without: str = "") -> Route | None:
-        usable, pairs = self._usable(before, tokens, cautious=cautious, without=without)
-        route: Route = ()
-        for index, hop in enumerate(self._summons.route):
-            sender = route[-1].peer_id if route else ""
-            servers = [s for s in usable if self._may_stand_in(index, s) and (sender, s.peer_id) not in pairs]
+    def _choose(self, before: Route, tokens: int, *, forgiven: int = 0, without: str = "") -> Route | None:
+        usable, pairs = self._usable(before, tokens, forgiven=forgiven, without=without)
+        parts: list[Route] = []  # for each hop of the audited route
+        dead_ends: set[tuple[int, str]] = set()  # nodes that nobody can follow after such a hop
+        while (index := len(parts)) < len(self._summons.route):
+            hop, sender = self._summons.route[index], parts[-1][-1].peer_id if parts else ""
+            able = [
+                each for each in usable if self._may_stand_in(index, each) and (index, each.peer_id) not in dead_ends
+            ]
+            servers = [each for each in able if (sender, each.peer_id) not in pairs]
             options = (choose_route(some, hop.layers, before, pairs) for some in self._best_first(hop, index, servers))
-            if (found := next(filter(None, options), None)) is None:
+            if found := next(filter(None, options), None):
+                parts.append(found)
+            elif parts:
+                dead_ends.add((index - 1, parts.pop()[-1].peer_id))
+            else:
                 return None
-            route += found
-        return route
+        return sum(parts, ())
 
     def _best_first(self, hop: Hop, index: int, servers: Sequence[Server]) -> list[list[Server]]:
         """Twins make the check exact, and one node for the whole hop leaves no doubt about whom to blame."""
@@ -72,13 +80,19 @@ class _StandInPlanner(Planner):
         if not missing:
             return super()._explain(tokens)
         layers = format_ranges(*missing)
-        return NoRouteError(f"No further node serves layers {layers} of {self._directory.name}.", missing)
+        old = " Nodes of an earlier release cannot check others." * any(not can_seal(each) for each in allowed)
+        return NoRouteError(f"No further node serves layers {layers} of {self._directory.name}.{old}", missing)
 
 
 class Witness:
-    """Follows `stream` from `position` on. A session of its own survives failures as any other does."""
+    """Follows `stream` from `position` on. A session of its own survives failures as any other does.
 
-    def __init__(self, board: Switchboard, stream: Request, wish: Wish, summons: Summons, position: int) -> None:
+    Given the time at which the stream began, it has that stream's right to room.
+    """
+
+    def __init__(
+        self, board: Switchboard, stream: Request, wish: Wish, summons: Summons, position: int, began_at: float | None
+    ) -> None:
         self.route = summons.route
         sampling = structs.replace(stream.sampling, top_logprobs=max(WITNESS_TOPS, stream.sampling.top_logprobs))
         self._request = request = Request("generate", stream.spec, [], sampling, delivered=position, wire=stream.wire)
@@ -87,7 +101,9 @@ class Witness:
         if stream.mask is not None:
             request.mask = lambda: self._masks[request.delivered]
         wish = replace(wish, warm=None, ring=False)
-        self._session = Session(board, request, wish, _StandInPlanner(board.directory, wish, summons))
+        self._session = Session(board, request, wish, planner := _StandInPlanner(board.directory, wish, summons))
+        if began_at is not None:
+            self._session.began_at, planner.is_running = began_at, True
         self._task: asyncio.Task[None] | None = None
         self._error: Exception | None = None
         self._has_news = asyncio.Event()
@@ -108,12 +124,14 @@ class Witness:
         self._masks = {claim.position: claim.mask for claim in claims}
         request.ids += ids[len(request.ids) : claims[-1].position + 1]
         self._task = self._task or asyncio.create_task(self._run())
+        request.is_wanted.set()
         self._session.carry_tokens()
         while len(request.claims) < len(claims):
             if self._error is not None:
                 raise self._error
             self._has_news.clear()
             await self._has_news.wait()
+        request.is_wanted.clear()
         return [request.claims.popleft() for _ in claims]
 
     async def aclose(self) -> None:

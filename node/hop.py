@@ -63,10 +63,10 @@ class Hop:
     @property
     def waiting(self) -> int:
         """How many positions can be computed now."""
-        if not self.plan.is_masked or not self.predicts:
-            return self.received - self.computed
-        has_mask = self.mask is not None and self.mask[0] == self._answered + 1
-        return max(0, min(self.received, self._answered + has_mask) - self.computed)
+        end = min(self.received, len(self._truth)) if self.plan.is_forced and self.plan.place else self.received
+        if self.plan.is_masked and self.predicts:
+            end = min(end, self._answered + (self.mask is not None and self.mask[0] == self._answered + 1))
+        return max(0, end - self.computed)
 
     @property
     def predicts(self) -> bool:
@@ -83,8 +83,8 @@ class Hop:
         """
         if position > self.received:
             return range(0)  # an earlier step was lost; the client will see that this hop does not advance
-        facts = self.plan.ids[position : position + len(ids)]
-        if tuple(ids[: len(facts)]) != facts:
+        facts = (self._truth if self.plan.is_forced else self.plan.ids)[position : position + len(ids)]
+        if agreement(facts, ids) < len(facts):
             raise ContradictionError
         samples = self._truth[position : position + len(ids)]
         if (right := agreement(samples, ids)) < len(samples):  # a guess that this hop already knows to be wrong
@@ -97,6 +97,13 @@ class Hop:
         self.ids += ids[held:]
         self._inputs += rows[held:]
         return range(position + held, self.received)
+
+    def learn(self, position: int, facts: Sequence[int]) -> None:
+        """Take further ids of a forced session from its client."""
+        if self.plan.is_forced and position == len(self._truth):
+            self._truth += facts
+            if agreement(held := self.ids[position : len(self._truth)], facts) < len(held):
+                raise ContradictionError
 
     def extends(self, position: int, guesses: Sequence[int]) -> bool:
         """Say whether guesses go on from exactly what is held. If not, the ring has overtaken them."""

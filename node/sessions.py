@@ -12,6 +12,7 @@ from layerswarm.protocol.link import Link
 from layerswarm.protocol.messages import (
     Budget,
     Close,
+    Facts,
     Failed,
     Heartbeat,
     Holding,
@@ -77,6 +78,7 @@ class Sessions:
         peers.handle(Heartbeat, self._answer_heartbeat)
         peers.handle(Budget, self._steer)
         peers.handle(Mask, self._steer)
+        peers.handle(Facts, self._steer)
         peers.handle(Close, self._close)
         peers.on_link_closed(self._link_closed)
 
@@ -140,10 +142,12 @@ class Sessions:
             seat.holding = holding
             seat.has_output.set()
 
-    def _steer(self, link: Link, message: Budget | Mask) -> None:
+    def _steer(self, link: Link, message: Budget | Mask | Facts) -> None:
         if (seat := self._current_seat(message)) is None or link is not seat.client:
             return
-        if isinstance(message, Mask):
+        if isinstance(message, Facts):
+            self._traffic.take_facts(seat, message)
+        elif isinstance(message, Mask):
             seat.hop.mask = message.position, message.allowed
             self._worker.wake()
         else:

@@ -12,7 +12,7 @@ from layerswarm.node.ring import Ring
 from layerswarm.node.seats import Seat, Seats
 from layerswarm.node.worker import Worker
 from layerswarm.protocol.errors import PeerError
-from layerswarm.protocol.messages import MAX_CONTEXT, Resume, Step
+from layerswarm.protocol.messages import MAX_CONTEXT, Facts, Resume, Step
 from layerswarm.protocol.peers import Peers
 from layerswarm.protocol.tensors import (
     VALUE_BYTES,
@@ -23,6 +23,8 @@ from layerswarm.protocol.tensors import (
     split_rows,
     tokens_per_step,
 )
+
+_CONTRADICTS = "sent other tokens than the client gave"
 
 
 class Traffic:
@@ -57,6 +59,14 @@ class Traffic:
             if sender == hop.plan.predecessor:  # the client carries what a bad ring does not
                 self._seats.evict(seat, "input", str(error))
 
+    def take_facts(self, seat: Seat, facts: Facts) -> None:
+        try:
+            if facts.position + len(facts.ids) <= self._context:
+                seat.hop.learn(facts.position, facts.ids)
+                self._worker.wake()
+        except ContradictionError:
+            self._seats.evict(seat, "input", _CONTRADICTS)
+
     def _apply(self, seat: Seat, step: Step) -> None:
         end = step.position + len(step.ids)
         if end > self._context or max(step.ids) >= self._spec.vocab_size:
@@ -74,7 +84,7 @@ class Traffic:
             try:
                 self.notary.check(seat.hop, step, seat.hop.receive(step.position, step.ids, rows, as_sent))
             except ContradictionError:
-                raise PeerError("sent other tokens than the client gave") from None
+                raise PeerError(_CONTRADICTS) from None
             seat.skip_cached()
             if seat.hop.sent != seat.hop.computed:
                 seat.has_output.set()

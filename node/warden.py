@@ -11,7 +11,7 @@ from layerswarm.protocol.peers import Peers
 
 IDLE_S = 10.0  # a link that carries a stream or leads to a relay is never quiet for so long
 _SWEEP_S = 0.5
-_PER_TOKEN = m.Step, m.NarrowStep, m.Budget, m.Mask, m.Piece, m.Credit
+_PER_TOKEN = m.Step, m.NarrowStep, m.Budget, m.Mask, m.Facts, m.Piece, m.Credit
 
 
 def requests_in(message: m.Message | None, is_request: bool, size_bytes: int, reply_bytes: int, dials: int) -> float:

@@ -11,20 +11,8 @@ T = TypeVar("T")
 
 _TYPES = (
     *(m.Refusal, m.Find, m.Found, m.Store, m.Stored, m.Describe, m.Description),
-    *(
-        m.Open,
-        m.Step,
-        m.Resume,
-        m.Holding,
-        m.Heartbeat,
-        m.Progress,
-        m.Results,
-        m.Failed,
-        m.Close,
-        m.NarrowStep,
-        m.Budget,
-        m.Mask,
-    ),
+    *(m.Open, m.Step, m.NarrowStep, m.Resume, m.Holding, m.Budget, m.Mask, m.Facts),
+    *(m.Heartbeat, m.Progress, m.Results, m.Failed, m.Close),
     *(m.Proof, m.DialBack, m.DialledBack, m.Reserve, m.Reserved, m.Bridge, m.Bridged, m.Piece, m.Credit),
     m.KeepAlive,
 )

@@ -331,6 +331,13 @@ class Mask(HopMessage, frozen=True):
     allowed: Annotated[bytes, Meta(max_length=1 << 18)]  # a bit for each token, the lowest first
 
 
+class Facts(HopMessage, frozen=True):
+    """Further ids of a forced session, for every hop but the first, so that none has to believe its predecessor."""
+
+    position: Position
+    ids: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_STEP_TOKENS)]
+
+
 class Resume(HopMessage, frozen=True):
     """Asks the successor, whose key this is, how many positions it holds."""
 

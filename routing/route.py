@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from layerswarm.protocol.identity import peer_id_of, short
-from layerswarm.protocol.messages import Precision, Wire
-from layerswarm.protocol.seals import MAX_SEALED_HOPS, Terms, numerics_of
+from layerswarm.protocol.identity import short
+from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.units import Range, format_ranges
 from layerswarm.routing.cost import (
     PROMPT_SPEEDUP,
@@ -36,22 +35,6 @@ class Hop:
 
 
 Route = tuple[Hop, ...]
-
-
-def can_seal(server: Server) -> bool:
-    return server.offer.revision >= 2 and peer_id_of(server.offer.public_key) == server.peer_id
-
-
-def is_sealed(route: Route) -> bool:
-    return len(route) <= MAX_SEALED_HOPS and all(can_seal(hop.server) for hop in route)
-
-
-def signers_of(route: Route, wire: Wire) -> list[tuple[bytes, bytes]]:
-    """Return each hop's key, and the terms under which it seals."""
-    offers = [(hop.layers, hop.server.offer) for hop in route]
-    return [
-        (o.public_key, Terms(o.fingerprint.weights, *layers, numerics_of(o), wire).digest()) for layers, o in offers
-    ]
 
 
 class HopTime(NamedTuple):

@@ -14,6 +14,7 @@ from layerswarm.sim_net.audits import ALMOST_ALL, Tally, try_audits
 from layerswarm.sim_net.liars import Lie, corrupt
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints
+from support.room import memory_for
 from support.swarms import SAMPLED, alone, collect, some_ids, take, until, virtual
 
 HALVES = [(0, 3), (3, 6)]
@@ -137,7 +138,53 @@ async def test_a_disagreement_without_a_third_node_blames_nobody(tiny, home):
         client = await swarm.add_client(audit=1)
         with pytest.raises(AuditError, match="disagree, and no third"):
             await anext(ask(client))
-        assert not barred(client, swarm)
+        await collect(stream := ask(other := await swarm.add_client(audit=ALMOST_ALL)))
+        assert (stream.audited, barred(client, swarm), barred(other, swarm)) == ("disputed", [], [])
+
+
+@virtual
+async def test_a_witness_that_runs_other_ids_gets_no_honest_node_blamed(tiny, home):
+    expected = await reference(tiny, home)
+    async with VirtualSwarm(tiny, home) as swarm:
+        await halves(swarm)
+        liar = await swarm.add_node((0, 3), compute_s=0.02)
+        traffic = liar.node._service._station._sessions._traffic
+        take_step = traffic.take_step
+        traffic.take_step = lambda seat, step, by: take_step(seat, replace(step, ids=(9,) * len(step.ids)), by)
+        client = await swarm.add_client(audit=1)
+        assert (await collect(ask(client)), barred(client, swarm)) == (expected, [])
+        assert liar.node.describe().tokens_computed > 70
+
+
+@virtual
+async def test_of_two_nodes_that_witness_one_hop_only_the_liar_is_blamed(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        await swarm.add_node((0, 6), compute_s=0.001)
+        (liar, _), _ = await halves(swarm, 1)
+        corrupt(liar.node.engine, "skips a layer", tiny, home)
+        client = await swarm.add_client(audit=ALMOST_ALL)
+        await collect(stream := ask(client))
+        assert (stream.audited, barred(client, swarm)) == ("exact", [liar])
+
+
+@virtual
+async def test_audit_1_passes_over_a_faster_node_that_has_no_twin(tiny, home):
+    expected = await reference(tiny, home)
+    async with VirtualSwarm(tiny, home) as swarm:
+        await halves(swarm, 1)
+        await swarm.add_node((0, 6), precision="int8", compute_s=0.001)
+        assert (await collect(stream := ask(await swarm.add_client(audit=1))), stream.audited) == (expected, "exact")
+
+
+@pytest.mark.parametrize("clients", [1, 3])
+@virtual
+async def test_checked_streams_that_each_need_all_the_room_take_turns(tiny, home, clients):
+    expected = await reference(tiny, home)
+    async with VirtualSwarm(tiny, home) as swarm:
+        for _ in range(2):
+            await swarm.add_node((0, 6), memory_bytes=memory_for(tiny, home, (0, 6), 128))
+        askers = [await swarm.add_client(audit=1, wait=60) for _ in range(clients)]
+        assert await asyncio.gather(*(collect(ask(askers[n % clients])) for n in range(3))) == [expected] * 3
 
 
 @pytest.mark.parametrize("wire", ["bf16", "int8"])
@@ -155,13 +202,14 @@ async def test_a_failover_to_other_numbers_blames_nobody_and_is_audited_roughly(
         assert (stream.audited, barred(client, swarm)) == ("rough", [])
 
 
+@pytest.mark.parametrize("audit", [ALMOST_ALL, 1])
 @virtual
-async def test_a_rough_audit_catches_a_gross_lie_and_only_doubts_the_node(tiny, home):
+async def test_a_rough_audit_catches_a_gross_lie_and_only_doubts_the_node(tiny, home, audit):
     async with VirtualSwarm(tiny, home) as swarm:
         corrupt((liar := await swarm.add_node((0, 6))).node.engine, "picks other tokens", tiny, home)
         for _ in range(2):
-            await swarm.add_node((0, 6), precision="int8", compute_s=0.04)
-        client = await swarm.add_client(audit=ALMOST_ALL)
+            await swarm.add_node((0, 6), backend="torch", compute_s=0.04)
+        client = await swarm.add_client(audit=audit)
         with pytest.raises(AuditError, match=f"{liar.peer_id[:8]}.*avoided for a day"):
             await collect(ask(client))
         assert (await ask(client)).route[0].peer_id != liar.peer_id
