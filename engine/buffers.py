@@ -11,5 +11,16 @@ def allocate(size_bytes: int) -> NDArray[np.uint8]:
     return np.frombuffer(mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY), np.uint8)
 
 
+def release(array: NDArray[Any]) -> None:
+    """Drop a mapped file's pages from this process. They are read again if they are used."""
+    base: Any = array
+    while isinstance(base, np.ndarray | memoryview):
+        if isinstance(base, memoryview) and not base.readonly:
+            return
+        base = base.base if isinstance(base, np.ndarray) else base.obj
+    if isinstance(base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        base.madvise(mmap.MADV_DONTNEED)
+
+
 def address_of(array: NDArray[Any] | None) -> int:
     return 0 if array is None else int(array.ctypes.data)

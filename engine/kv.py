@@ -1,9 +1,8 @@
 """A stream's keys and values, in pages of `PAGE_TOKENS` tokens. Nothing outside the engine looks inside."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from layerswarm.engine.buffers import address_of, allocate
 from layerswarm.model.formats import PAGE_TOKENS
@@ -16,7 +15,7 @@ class KvCache:
     def __init__(self, layers: Range, layer_token_bytes: int) -> None:
         self.layers = layers
         self.token_bytes = (layers[1] - layers[0]) * layer_token_bytes
-        self.pages: list[NDArray[np.uint8]] = []  # each [layers, KV heads, keys and values, ...]
+        self.pages: list[Any] = []  # of bytes, in the memory and the order that the backend wants
         self.page_addresses = np.zeros(0, np.int64)
         self._borrowed = 0  # this many leading pages belong to another cache too
 
@@ -31,11 +30,17 @@ class KvCache:
             return
         pages = self.pages[: first + 1 if position % PAGE_TOKENS else first]
         if first < min(len(pages), self._borrowed):
-            pages[first] = allocate(PAGE_TOKENS * self.token_bytes)
+            pages[first] = self._allocate(PAGE_TOKENS * self.token_bytes)
             pages[first][:] = self.pages[first]
-        self._borrowed = min(self._borrowed, first)
-        self.pages = pages + [allocate(PAGE_TOKENS * self.token_bytes) for _ in range(needed - len(pages))]
-        self.page_addresses = np.array([address_of(page) for page in self.pages], np.int64)
+        pages += [self._allocate(PAGE_TOKENS * self.token_bytes) for _ in range(needed - len(pages))]
+        self._note_pages(pages)
+        self.pages, self._borrowed = pages, min(self._borrowed, first)
+
+    def _allocate(self, size_bytes: int) -> Any:
+        return allocate(size_bytes)
+
+    def _note_pages(self, pages: list[Any]) -> None:
+        self.page_addresses = np.array([address_of(page) for page in pages], np.int64)
 
 
 class Extension(NamedTuple):

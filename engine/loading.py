@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from layerswarm.engine.buffers import release
 from layerswarm.engine.cpu.precompile import ensure_compiled
 from layerswarm.engine.packing import Bytes
 from layerswarm.engine.unit_file import map_unit, pack_unit
@@ -68,13 +69,14 @@ class Loader:
 
             yield checked
 
-    def load(self, layers: Range) -> Weights:
+    def load(self, layers: Range, *, for_gpu: bool = False) -> Weights:
+        """For a GPU, each unit leaves the host's memory again once it is checked."""
         names = units_for(self._spec, layers)
-        packed = {name: self._map(name) for name in names}
+        packed = {name: self._map(name, for_gpu) for name in names}
         self._build([name for name in names if packed[name] is None])
         units = {}
         for name, content in packed.items():
-            if content is None and (content := self._map(name)) is None:
+            if content is None and (content := self._map(name, for_gpu)) is None:
                 raise LocalError(f"{self._path(name)} did not stay as it was written. Check the disk.")
             units[name] = Unit.over(content, self._spec, name, self.precision)
         return Weights(self._spec, layers, self.precision, units)
@@ -86,10 +88,10 @@ class Loader:
     def _path(self, unit: str, suffix: str = ".packed") -> Path:
         return self._folder / (unit + suffix)
 
-    def _map(self, unit: str) -> Bytes | None:
+    def _map(self, unit: str, for_gpu: bool) -> Bytes | None:
         check_stop(self.stop)
         try:
-            return map_unit(self._path(unit), unit_bytes(self._spec, unit, self.precision))
+            content = map_unit(self._path(unit), unit_bytes(self._spec, unit, self.precision))
         except FileNotFoundError:
             return None
         except DamagedFileError as error:
@@ -98,6 +100,9 @@ class Loader:
             return None
         except OSError as error:
             raise LocalError(f"Cannot read {self._path(unit)}: {error.strerror}.") from None
+        if for_gpu:
+            release(content)
+        return content
 
     def _compile(self) -> None:
         ensure_compiled(self.stop)

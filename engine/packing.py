@@ -12,9 +12,9 @@ from layerswarm.protocol.tensors import Floats, from_bf16, to_bf16
 
 Bytes = NDArray[np.uint8]
 
-_FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 # By format: a row's bytes in one group, how many of them lie together, and whether two bytes of scale follow.
-_GROUPS = {"bf16": (128, 4, False), "int8": (64, 2, True), "int4": (16, 4, True), "mxfp4": (16, 4, True)}
+GROUPS = {"bf16": (128, 4, False), "int8": (64, 2, True), "int4": (16, 4, True), "mxfp4": (16, 4, True)}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Matrix:
             plain: Floats = self.packed[copy].view(np.float32).reshape(-1, padded)[: self.rows, : self.columns]
             return plain[rows]
         panel, lane = np.divmod(np.arange(*rows.indices(self.rows)) if isinstance(rows, slice) else rows, LANES)
-        size, run, scaled = _GROUPS[self.format]
+        size, run, scaled = GROUPS[self.format]
         groups = self.packed[copy].reshape(-1, padded // BLOCK * SLICE_BYTES[self.format])
         groups = groups.reshape(len(groups), -1, LANES * (size + 2 * scaled))  # [panels, groups, bytes]
         runs = groups[..., : LANES * size].view(f"<u{run}").reshape(*groups.shape[:2], -1, LANES)
@@ -48,7 +48,7 @@ def _decode(format: Format, codes: Bytes, headers: NDArray[np.uint16]) -> Floats
     if format == "int8":
         return codes.view(np.int8) * from_bf16(headers)
     if format == "mxfp4":
-        return _FP4[np.stack([codes & 15, codes >> 4], -1)].reshape(*codes.shape[:2], 32) * from_bf16(headers)
+        return FP4[np.stack([codes & 15, codes >> 4], -1)].reshape(*codes.shape[:2], 32) * from_bf16(headers)
     words = codes.reshape(*codes.shape[:2], 4, 1, 4)
     levels = np.concatenate([words & 15, words >> 4], -2).reshape(*codes.shape[:2], 32)
     scales = (((headers.astype(np.uint32) & 0xFFC0) << 12) + (103 << 23)).view(np.float32)
@@ -91,7 +91,7 @@ def _pack_int4(block: Floats, importance: Floats) -> Bytes:
 def _interleave(format: Format, codes: NDArray[Any], headers: NDArray[Any] | None) -> Bytes:
     """Lay `codes` [rows, groups, bytes] and `headers` [rows, groups] out in panels."""
     panels, groups = len(codes) // LANES, codes.shape[1]
-    runs = np.ascontiguousarray(codes).view(f"<u{_GROUPS[format][1]}").reshape(panels, LANES, groups, -1)
+    runs = np.ascontiguousarray(codes).view(f"<u{GROUPS[format][1]}").reshape(panels, LANES, groups, -1)
     fields: list[NDArray[Any]] = [runs.transpose(0, 2, 3, 1)]
     if headers is not None:
         fields.append(headers.reshape(panels, LANES, groups).transpose(0, 2, 1))

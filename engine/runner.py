@@ -3,18 +3,18 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from layerswarm.engine import transformer
 from layerswarm.engine.cpu.backend import CpuBackend
 from layerswarm.engine.cpu.program import MAX_ROWS
-from layerswarm.engine.cpu.sampling import Sampler
+from layerswarm.engine.cpu.sampling import Draw, Sampler
+from layerswarm.engine.devices import BackendKind
 from layerswarm.engine.kv import Extension, KvCache
 from layerswarm.engine.steering import likeliest, steer
 from layerswarm.engine.weights import Weights
-from layerswarm.model.formats import kv_token_bytes
 from layerswarm.protocol.messages import Sampling, Top
 from layerswarm.protocol.tensors import Floats
 from layerswarm.protocol.units import Range
@@ -22,11 +22,13 @@ from layerswarm.protocol.units import Range
 MAX_PASS_TOKENS = MAX_ROWS
 HEAD_TOKENS = 24  # logits are large, so the head takes only so many tokens at a time
 
-BackendKind = Literal["kernels", "torch"]
+__all__ = ["HEAD_TOKENS", "MAX_PASS_TOKENS", "Backend", "BackendKind", "Engine", "Job", "Outcome"]
 
 
 class Backend(Protocol):
     name: str
+
+    def new_cache(self, layers: Range) -> KvCache: ...
 
     def run_layers(self, layers: Range, extensions: Sequence[Extension], hidden: Floats) -> Floats: ...
 
@@ -50,6 +52,13 @@ class Job:
     earlier: Sequence[int] = ()  # for penalties: the answer's ids before `position`
     mask: bytes | None = None  # the tokens that may be sampled, a bit for each
 
+    @property
+    def is_plain(self) -> bool:
+        """A backend with a `draw` method samples for such a job itself."""
+        sampling = self.sampling
+        is_cut = sampling.temperature and (sampling.top_k or sampling.top_p < 1)
+        return not (is_cut or sampling.revision or self.mask or self.targets is not None)
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -62,15 +71,23 @@ class Outcome:
 class Engine:
     """Not thread-safe, but for `new_cache`."""
 
-    def __init__(self, weights: Weights, threads: int, backend: BackendKind | None = None) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        threads: int,
+        backend: BackendKind | None = None,
+        device: str = "cpu",
+        low_bits: bool | None = None,
+    ) -> None:
+        """`low_bits` says whether the torch backend uses torch's own narrow products, as on a GPU by default."""
         self.spec, self.layers, self.precision = weights.spec, weights.layers, weights.precision
         self._weights = weights
-        self.backend = _make_backend(weights, threads, backend)
+        self.backend = _make_backend(weights, threads, backend, device, low_bits)
         self._sampler = Sampler(self.spec.vocab_size)
         self.backend_name = self.backend.name
 
     def new_cache(self, layers: Range) -> KvCache:
-        return KvCache(layers, kv_token_bytes(self.spec, self.precision))
+        return self.backend.new_cache(layers)
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Run up to `MAX_PASS_TOKENS` tokens of different streams."""
@@ -107,6 +124,13 @@ class Engine:
             for job, outcome in zip(jobs, outcomes, strict=True)
             for row in range(len(job.ids) - job.predict, len(job.ids))
         ]
+        if (draw := getattr(self.backend, "draw", None)) and (plain := [each for each in wanted if each[0].is_plain]):
+            hidden = np.stack([outcome.hidden[row] for _, outcome, row in plain])
+            draws = [Draw.of(job.sampling, job.position + row + 1) for job, _, row in plain]
+            for (_, outcome, _), (token, logprob) in zip(plain, draw(hidden, draws), strict=True):
+                outcome.ids.append(token)
+                outcome.logprobs.append(logprob)
+            wanted = [each for each in wanted if not each[0].is_plain]
         for first in range(0, len(wanted), HEAD_TOKENS):
             some = wanted[first : first + HEAD_TOKENS]
             all_logits = self.backend.run_head(np.stack([outcome.hidden[row] for _, outcome, row in some]))
@@ -126,9 +150,15 @@ class Engine:
         self.backend.close()
 
 
-def _make_backend(weights: Weights, threads: int, kind: BackendKind | None) -> Backend:
-    if kind != "torch" and weights.precision != "float32":
+def _make_backend(
+    weights: Weights, threads: int, kind: BackendKind | None, device: str, low_bits: bool | None
+) -> Backend:
+    if kind == "triton":
+        from layerswarm.engine.cuda.backend import CudaBackend
+
+        return CudaBackend(weights, device)
+    if kind != "torch" and weights.precision != "float32" and device == "cpu":
         return CpuBackend(weights, threads)
     from layerswarm.engine.torch_backend import TorchBackend  # torch takes seconds and 200 MB to import
 
-    return TorchBackend(weights, threads)
+    return TorchBackend(weights, threads, device, low_bits)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from layerswarm.engine.packing import Bytes, Matrix
-from layerswarm.model.formats import format_for, part_bytes
-from layerswarm.model.layout import parts_of
+from layerswarm.model.formats import format_for, part_bytes, unit_bytes
+from layerswarm.model.layout import layer_unit, parts_of
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.tensors import Floats
@@ -38,3 +38,11 @@ class Weights:
     layers: Range
     precision: Precision
     units: dict[str, Unit]
+
+
+def made_up_layer(spec: ModelSpec, precision: Precision) -> Weights:
+    """Return the last layer without the head, for timing. Its bytes are small numbers in every format."""
+    index = spec.layer_count - 1
+    packed = np.full(unit_bytes(spec, layer_unit(index), precision), 0x30, np.uint8)
+    unit = Unit.over(packed, spec, layer_unit(index), precision)
+    return Weights(spec, (index, index + 1), precision, {layer_unit(index): unit})

@@ -11,8 +11,9 @@ from layerswarm.engine.cpu import attention
 from layerswarm.engine.cpu.crew import Crew
 from layerswarm.engine.cpu.program import MAX_ROWS, TOKEN
 from layerswarm.engine.cpu.recorder import Buffer, Recorder, row_stride
-from layerswarm.engine.kv import Extension
+from layerswarm.engine.kv import Extension, KvCache
 from layerswarm.engine.weights import Weights
+from layerswarm.model.formats import kv_token_bytes
 from layerswarm.protocol.tensors import Floats
 from layerswarm.protocol.units import Range
 
@@ -35,12 +36,15 @@ class CpuBackend:
             programs.append(recorder.finish())
         self._program = np.concatenate(programs).astype(programs[0].dtype)
         self._starts = [0, *itertools.accumulate(map(len, programs))]
-        if weights.layers[1] == spec.layer_count:
+        if "head" in weights.units:
             self._logits = recorder.view(transformer.run_head(recorder, weights, residual))
             self._head = recorder.finish()
         group = spec.heads // spec.kv_heads
         self._span_tokens = max(1, attention.QUERIES_PER_TASK // group)
         self._crew = Crew(threads, attention.scratch_bytes(self._span_tokens * group, spec.head_dim))
+
+    def new_cache(self, layers: Range) -> KvCache:
+        return KvCache(layers, kv_token_bytes(self._weights.spec, self._weights.precision))
 
     def run_layers(self, layers: Range, extensions: Sequence[Extension], hidden: Floats) -> Floats:
         tokens: list[tuple[int, int, int]] = []

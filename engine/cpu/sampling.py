@@ -4,7 +4,7 @@ Sampling is the Gumbel-max trick with noise that is a function of (seed, positio
 so any node that takes over a stream samples what the old one would have.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,19 @@ from layerswarm.protocol.tensors import Floats
 _GREEDY_BELOW = 1e-6
 _SPARE = 16  # sums read this far past the end
 _OUT = np.float32(-np.inf)
+
+
+class Draw(NamedTuple):
+    """All that sampling needs if no option rules tokens out."""
+
+    temperature: float  # 0 is greedy
+    key_low: int
+    key_high: int
+
+    @classmethod
+    def of(cls, sampling: Sampling, position: int) -> "Draw":
+        key = _mix(_mix(sampling.seed) + position)
+        return cls(sampling.temperature * (sampling.temperature >= _GREEDY_BELOW), key & 0xFFFFFFFF, key >> 32)
 
 
 class Sampler:
@@ -37,9 +50,9 @@ class Sampler:
             self._logits[logits < edge] = _OUT
             tied_room = sampling.top_k - np.count_nonzero(logits > edge)
             self._logits[np.flatnonzero(logits == edge)[tied_room:]] = _OUT
-        key = _mix(_mix(sampling.seed) + position)
+        _, key_low, key_high = Draw.of(sampling, position)
         temperature, top_p = np.float32(sampling.temperature), np.float32(sampling.top_p)
-        _perturb(self._logits, temperature, key & 0xFFFFFFFF, key >> 32, self._weights, self._scores)
+        _perturb(self._logits, temperature, key_low, key_high, self._weights, self._scores)
         if sampling.min_p:
             self._scores[self._weights < np.float32(sampling.min_p)] = _OUT
         while True:  # the best score among the allowed tokens is a sample of the allowed tokens

@@ -1,0 +1,1 @@
+"""The fast path for NVIDIA cards: Triton kernels, replayed as CUDA graphs."""

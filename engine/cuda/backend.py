@@ -1,0 +1,125 @@
+"""The transformer on a CUDA card. Each layer is captured once for each batch size, so any sub-range can be replayed."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from layerswarm.engine import transformer
+from layerswarm.engine.cpu.program import MAX_ROWS
+from layerswarm.engine.cpu.sampling import Draw
+from layerswarm.engine.cuda.matmul import Tiles
+from layerswarm.engine.cuda.operations import CudaOperations, Rows
+from layerswarm.engine.cuda.sampling import draw
+from layerswarm.engine.kv import Extension, KvCache
+from layerswarm.engine.torch_device import DeviceCache, Resident, computing_on, give_back_memory
+from layerswarm.engine.weights import Weights
+from layerswarm.model.formats import kv_token_bytes
+from layerswarm.protocol.tensors import Floats
+from layerswarm.protocol.units import Range
+
+BATCH_SIZES = (1, 4, 16, 32, 64, MAX_ROWS)
+_PADDING = (-1, 0, 0)
+
+
+class _Staged:
+    """A tensor that stays where it is, as graphs need, with a pinned twin through which it crosses the bus."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, *shape: int) -> None:
+        self.there = torch.zeros(shape, dtype=dtype, device=device)
+        self._pinned = torch.zeros(shape, dtype=dtype, pin_memory=device.type == "cuda")
+        self.here = self._pinned.numpy()
+
+    def send(self, rows: int) -> None:
+        self.there[:rows].copy_(self._pinned[:rows], non_blocking=True)
+
+    def fetch(self, source: Tensor) -> Floats:
+        """Wait for all work so far. The result is valid until the next call."""
+        self._pinned[: len(source)].copy_(source)
+        return self.here[: len(source)]
+
+
+class CudaBackend:
+    """On the device "cpu" it runs under Triton's interpreter, without graphs."""
+
+    name = "cuda-triton/1"
+
+    def __init__(self, weights: Weights, device: str) -> None:
+        spec, self._weights, self._device = weights.spec, weights, torch.device(device)
+        self._graphs: dict[tuple[int, int], Callable[[], None]] = {}
+        with computing_on(self._device):
+            resident = Resident(weights, self._device, partial(Tiles.of, device=self._device))
+            self._hidden = _Staged(self._device, torch.float32, MAX_ROWS, spec.hidden_size)
+            self._table = _Staged(self._device, torch.int64, MAX_ROWS, 3)
+            self._draws, self._drawn = (_Staged(self._device, torch.float64, MAX_ROWS, n) for n in (3, 2))
+            self._operations = CudaOperations(spec, resident, self._table.there, self._hidden.there)
+            if self._device.type == "cuda":
+                self._capture()
+
+    def _run_layer(self, index: int, rows: int) -> None:
+        transformer.run_layer(self._operations, self._weights, index, Rows(self._hidden.there[None, :rows]))
+
+    def _capture(self) -> None:
+        """All graphs share one pool, which is safe since each leaves its result outside it."""
+        self._table.here[:] = _PADDING
+        self._table.send(MAX_ROWS)
+        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for rows in reversed(BATCH_SIZES):
+                for index in range(*self._weights.layers):
+                    self._run_layer(index, rows)  # compiles its kernels, and brings its vectors over
+                    stream.synchronize()
+                    graph = torch.cuda.CUDAGraph()
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    try:
+                        self._run_layer(index, rows)
+                    finally:
+                        graph.capture_end()
+                    self._graphs[index, rows] = graph.replay
+        torch.cuda.synchronize()
+        give_back_memory(self._device)
+
+    def new_cache(self, layers: Range) -> KvCache:
+        return DeviceCache(layers, kv_token_bytes(self._weights.spec, self._weights.precision), self._device)
+
+    def _send_hidden(self, hidden: Floats, rows: int) -> None:
+        self._hidden.here[: len(hidden)], self._hidden.here[len(hidden) : rows] = hidden, 0
+        self._hidden.send(rows)
+
+    def run_layers(self, layers: Range, extensions: Sequence[Extension], hidden: Floats) -> Floats:
+        rows, table = next(size for size in BATCH_SIZES if size >= len(hidden)), []
+        for cache, position, count in extensions:
+            assert isinstance(cache, DeviceCache) and cache.table is not None
+            table += [(position + offset, cache.table.data_ptr(), cache.layers[0]) for offset in range(count)]
+        with computing_on(self._device):
+            self._table.here[:rows] = table + [_PADDING] * (rows - len(table))
+            self._table.send(rows)
+            self._send_hidden(hidden, rows)
+            for index in range(*layers):
+                (self._graphs.get((index, rows)) or partial(self._run_layer, index, rows))()
+            return self._hidden.fetch(self._hidden.there[: len(hidden)]).copy()
+
+    def _logits(self, hidden: Floats) -> Tensor:
+        self._send_hidden(hidden, len(hidden))
+        return transformer.run_head(
+            self._operations, self._weights, Rows(self._hidden.there[None, : len(hidden)])
+        ).whole()
+
+    def run_head(self, hidden: Floats) -> Floats:
+        with computing_on(self._device):
+            return self._logits(hidden).cpu().numpy()
+
+    def draw(self, hidden: Floats, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+        with computing_on(self._device):
+            self._draws.here[: len(draws)] = draws
+            self._draws.send(len(draws))
+            logits = self._logits(hidden)
+            draw[(len(draws),)](logits, self._draws.there, self._drawn.there, logits.shape[1], 4096, num_warps=16)
+            return [
+                (int(token), logprob) for token, logprob in self._drawn.fetch(self._drawn.there[: len(draws)]).tolist()
+            ]
+
+    def close(self) -> None:
+        self._graphs.clear()

@@ -1,0 +1,125 @@
+"""Rows times a matrix, whose weights are unpacked in registers.
+
+A matrix lies in tiles of 64 outputs by 64 inputs, and the tiles of the same outputs follow each other, so a program
+reads memory from front to back. Decoding has too few outputs to fill a card, so the inputs are split among programs
+too. The split depends only on the matrix, and the next kernel adds the parts up, so a row's batch changes nothing.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from layerswarm.engine.cuda.common import dot, narrow
+from layerswarm.engine.packing import Matrix
+from layerswarm.engine.torch_device import gather
+from layerswarm.model.formats import BLOCK, Format
+
+_PROGRAMS, _MAX_PARTS, _LEAST_STEPS = 512, 8, 2
+
+
+@triton.jit
+def _bf16_scale(header: tl.tensor) -> tl.tensor:
+    return (header.to(tl.int32) << 16).to(tl.float32, bitcast=True)[:, None]
+
+
+@triton.jit
+def _four_bits(levels: tl.tensor, header: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT == "int4":
+        bits = header.to(tl.int32)
+        scale = (((bits & 0xFFC0) << 12) + (103 << 23)).to(tl.float32, bitcast=True)[:, None]
+        zero = (bits & 63).to(tl.float32)[:, None] * 0.25
+        # These bits are the float 16 + level. A conversion from integers would run at an eighth of the rate.
+        values = (levels << 19 | 0x41800000).to(tl.float32, bitcast=True) * scale - (zero + 16.0) * scale
+    else:
+        size = levels & 7
+        size = tl.where(size < 2, size.to(tl.float32) * 0.5, ((size + 252) << 22).to(tl.float32, bitcast=True))
+        values = tl.where(levels > 7, -size, size) * _bf16_scale(header)
+    return narrow(values)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _multiply(
+    x: tl.tensor,
+    codes: tl.tensor,
+    headers: tl.tensor,
+    bias: tl.tensor,
+    experts: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    tiles: tl.constexpr = (OUTPUTS + 63) // 64
+    steps: tl.constexpr = (INPUTS + 63) // 64
+    share: tl.constexpr = (steps + PARTS - 1) // PARTS
+    block, tile, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    lanes, halves = tl.arange(0, 64), tl.arange(0, 32)
+    if experts is None:
+        row, copy = block * ROWS + tl.arange(0, ROWS), 0
+        is_row = row < rows
+    else:  # each row has its own expert, and so its own program
+        row, copy = block + tl.arange(0, ROWS), tl.load(experts + block)
+        is_row = row == block
+    first = (copy * tiles + tile).to(tl.int64) * steps
+    inputs = x + row[None, :] * INPUTS
+    total = tl.zeros((64, ROWS), tl.float32)
+    for step in range(part * share, tl.minimum(steps, (part + 1) * share)):
+        at = first + step
+        if FORMAT == "bf16" or FORMAT == "int8":
+            weights = tl.load(codes + at * 4096 + lanes[:, None] * 64 + lanes[None, :])
+            if FORMAT == "int8":
+                weights = narrow(weights.to(tl.float32) * _bf16_scale(tl.load(headers + at * 64 + lanes)))
+            column = step * 64 + lanes[:, None]
+            total = dot(weights, tl.load(inputs + column, is_row[None, :] & (column < INPUTS), 0.0), total)
+        else:
+            pairs = tl.load(codes + at * 2048 + lanes[:, None] * 32 + halves[None, :]).to(tl.int32)
+            for half in tl.static_range(2):
+                header = tl.load(headers + at * 128 + lanes * 2 + half)
+                weights = _four_bits(pairs >> 4 * half & 15, header, FORMAT)
+                column = step * 64 + 32 * half + halves[:, None]
+                total = dot(weights, tl.load(inputs + column, is_row[None, :] & (column < INPUTS), 0.0), total)
+    output = tile * 64 + lanes[:, None]
+    if bias is not None:
+        total += tl.load(bias + copy * OUTPUTS + output, (output < OUTPUTS) & (part == 0), 0.0)
+    tl.store(out + (part * rows + row[None, :]) * OUTPUTS + output, total, is_row[None, :] & (output < OUTPUTS))
+
+
+@dataclass(frozen=True)
+class Tiles:
+    format: Format
+    outputs: int
+    inputs: int
+    codes: Tensor
+    headers: Tensor
+
+    @classmethod
+    def of(cls, matrix: Matrix, device: torch.device) -> "Tiles":
+        steps = triton.cdiv(matrix.columns, BLOCK)
+
+        def into_tiles(rows: Tensor) -> Tensor:
+            return rows.view(-1, BLOCK, steps, rows.shape[1] // steps).transpose(1, 2)
+
+        return cls(matrix.format, matrix.rows, matrix.columns, *gather(matrix, device, into_tiles))
+
+    @property
+    def parts(self) -> int:
+        tiles, steps = triton.cdiv(self.outputs, BLOCK), triton.cdiv(self.inputs, BLOCK)
+        return max(1, min(triton.cdiv(_PROGRAMS, tiles), _MAX_PARTS, steps // _LEAST_STEPS))
+
+
+def multiply(x: Tensor, matrix: Tiles, bias: Tensor | None, experts: Tensor | None) -> Tensor:
+    """Return [parts, rows, outputs] in float32, for contiguous bfloat16 rows."""
+    rows, parts = len(x), matrix.parts
+    block = 16 if rows <= 16 or experts is not None else 32
+    out = x.new_empty(parts, rows, matrix.outputs, dtype=torch.float32)
+    grid = triton.cdiv(rows, block) if experts is None else rows, triton.cdiv(matrix.outputs, BLOCK), parts
+    headers = matrix.headers if matrix.headers.numel() else None
+    shape = matrix.outputs, matrix.inputs, matrix.format, parts, block
+    _multiply[grid](x, matrix.codes, headers, bias, experts, out, rows, *shape, num_warps=4, num_stages=4)
+    return out

@@ -1,0 +1,126 @@
+"""The transformer's operations as kernel launches. Sums and rotations wait for the next kernel, which does them too."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import triton
+from torch import Tensor
+
+from layerswarm.engine import transformer
+from layerswarm.engine.cuda import attention, rowwise
+from layerswarm.engine.cuda.matmul import Tiles, multiply
+from layerswarm.engine.packing import Matrix
+from layerswarm.engine.rope import frequencies, magnitude
+from layerswarm.engine.torch_backend import Choices, choose_experts, mix_experts
+from layerswarm.engine.torch_device import Resident
+from layerswarm.model.formats import LANES, round_up
+from layerswarm.model.spec import Activation, Experts, ModelSpec, Rope
+from layerswarm.protocol.messages import MAX_CONTEXT
+from layerswarm.protocol.tensors import Floats
+
+_BLOCK = 512
+
+
+@dataclass
+class Rows:
+    parts: Tensor  # [parts, rows, width], to be added up
+    residual: Tensor | None = None  # [rows, width], to be added too
+    rope: Rope | None = None
+
+    @property
+    def source(self) -> tuple[Tensor, int, int, int]:
+        return self.parts, self.parts.stride(1), self.parts.stride(0), len(self.parts)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.parts.shape[1], self.parts.shape[2]
+
+    def whole(self) -> Tensor:
+        total = self.parts[0]
+        for part in (*self.parts[1:], *([] if self.residual is None else [self.residual])):
+            total = total + part
+        return total
+
+    def like(self, dtype: torch.dtype) -> Tensor:
+        return self.parts.new_empty(self.shape, dtype=dtype)
+
+
+class CudaOperations:
+    """No launch depends on a value, so a layer can be captured as a graph. `settle` writes to `residual`."""
+
+    def __init__(self, spec: ModelSpec, resident: Resident[Tiles], table: Tensor, residual: Tensor) -> None:
+        self._spec, self._resident, self._table, self._residual = spec, resident, table, residual
+
+    def _vector(self, values: Floats | None) -> Tensor | None:
+        return None if values is None else self._resident.vector(values)
+
+    def norm(self, x: Rows, weight: Floats, bias: Floats | None) -> Rows:
+        (rows, width), run, out = x.shape, weight.shape[1], x.like(torch.bfloat16)
+        sums, block = None if x.residual is None else x.like(torch.float32), triton.next_power_of_2(run)
+        vectors, sizes = (self._vector(weight), self._vector(bias)), (width, run, block)
+        rowwise.norm[rows, width // run](
+            *x.source,
+            x.residual,
+            sums,
+            *vectors,
+            out,
+            self._spec.norm_eps,
+            *sizes,
+            num_warps=min(16, max(1, block // 256)),
+        )
+        if sums is not None:
+            x.parts, x.residual = sums[None], None
+        return Rows(out[None])
+
+    def linear(self, x: Rows, matrix: Matrix, bias: Floats | None, choices: Choices | None = None) -> Rows:
+        experts = None if choices is None else choices.experts.flatten()
+        return Rows(multiply(x.whole(), self._resident.matrix(matrix), self._vector(bias), experts))
+
+    def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
+        return [Rows(parts) for parts in torch.split(x.parts, list(widths), -1)]
+
+    def rotate(self, x: Rows, rope: Rope) -> Rows:
+        return replace(x, rope=rope)
+
+    def attend(self, q: Rows, k: Rows, v: Rows, layer: int, sinks: Floats | None) -> Rows:
+        spec, rows, rope, splits = self._spec, q.shape[0], q.rope, attention.SPLITS.value
+        block, group = max(16, triton.next_power_of_2(spec.head_dim)), spec.heads // spec.kv_heads
+        place = self._table, layer, spec.heads, spec.kv_heads, spec.head_dim, round_up(spec.head_dim, LANES), block
+        turn = (self._vector(frequencies(rope)), magnitude(rope), rope.dims // 2) if rope else (None, 1.0, 0)
+        queries, out = q.like(torch.bfloat16), q.like(torch.bfloat16)
+        sums, states = (out.new_empty(rows * spec.heads * splits, n, dtype=torch.float32) for n in (block, 2))
+        attention.remember[rows, spec.heads](*q.source, *k.source, *v.source, *turn, queries, *place, num_warps=1)
+        reach = transformer.score_scale(spec), spec.layers[layer].window or MAX_CONTEXT + 1
+        attention.attend[rows, spec.kv_heads, splits](
+            queries, sums, states, *reach, max(16, triton.next_power_of_2(group)), *place, num_stages=1 + (block <= 128)
+        )
+        attention.combine[(rows * spec.heads,)](
+            sums, states, self._vector(sinks), out, spec.heads, spec.head_dim, block
+        )
+        return Rows(out[None])
+
+    def activate(self, x: Rows, up: Rows | None, activation: Activation) -> Rows:
+        (rows, width), out = x.shape, x.like(torch.bfloat16)
+        rowwise.activate[rows, triton.cdiv(width, _BLOCK)](*x.source, up and up.parts, out, activation, width, _BLOCK)
+        return Rows(out[None])
+
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        return Rows(cap * torch.tanh(x.whole() / cap)[None])
+
+    def add(self, x: Rows, y: Rows) -> Rows:
+        return Rows(y.parts, x.whole())
+
+    def settle(self, x: Rows) -> Rows:
+        rows, width = x.shape
+        rowwise.settle[rows, triton.cdiv(width, _BLOCK)](*x.source, x.residual, self._residual, width, _BLOCK)
+        return Rows(self._residual[None, :rows])
+
+    def choose(self, scores: Rows, experts: Experts) -> Choices:
+        return choose_experts(scores.whole(), experts)
+
+    def spread(self, x: Rows, choices: Choices) -> Rows:
+        return Rows(x.whole()[:, None].expand(-1, choices.experts.shape[1], -1).flatten(0, 1).contiguous()[None])
+
+    def mix(self, x: Rows, choices: Choices) -> Rows:
+        return Rows(mix_experts(x.whole(), choices)[None])
