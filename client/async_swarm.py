@@ -1,12 +1,12 @@
 """The client, for asyncio."""
 
 import asyncio
+import dataclasses
 import math
 import os
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -26,7 +26,7 @@ from layerswarm.client.session import Session, Switchboard
 from layerswarm.client.speculation import Odds, Speculation
 from layerswarm.client.stream import AsyncStream, Generation, Token
 from layerswarm.client.trust import Trust, read_trust
-from layerswarm.client.warmth import Warm, Warmth
+from layerswarm.client.warmth import Warmth
 from layerswarm.client.watch import Timing
 from layerswarm.model.cache import resolve_cache
 from layerswarm.model.checkpoint import Checkpoint, open_checkpoint
@@ -50,7 +50,7 @@ Prompt = str | Sequence[int]
 DEFAULT_AUDIT = 0.05
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Started:
     spec: ModelSpec
     tokenizer: Tokenizer
@@ -227,7 +227,7 @@ class AsyncSwarm:
         if board.connection.rng.random() < self._audit_share:
             generation: Generation = AuditedGeneration(start, self.tokenizer, ending, is_strict=self._audit_share == 1)
         else:
-            session, matcher = start((), ())
+            session, matcher = start((), (), ())
             generation = Generation(session, self.tokenizer, ending, matcher)
         task = self._tasks.spawn(generation.run())
         task.add_done_callback(lambda _: self._remember(generation.session))
@@ -241,6 +241,7 @@ class AsyncSwarm:
         expected_tokens: int,
         answer: Sequence[int],
         shunned: Collection[str],
+        second_choice: Collection[str],
     ) -> tuple[Session, Matcher | None]:
         """Make the session that goes on after the part of an answer that is already known."""
         ids, matcher = [*prompt, *answer], unused and unused.copy()
@@ -253,7 +254,9 @@ class AsyncSwarm:
             odds = self._odds[sampling.temperature == 0]
             request.speculation = Speculation(self._new_drafter(sampling), odds, ids, self.spec.vocab_size)
         warm = self._warmth.find(ids, asyncio.get_running_loop().time())
-        return self._session(request, (0, self.spec.layer_count), expected_tokens, warm, shunned), matcher
+        wish = self._wish(request, (0, self.spec.layer_count), expected_tokens)
+        wish = dataclasses.replace(wish, warm=warm, shunned=frozenset(shunned), second_choice=frozenset(second_choice))
+        return Session(self._ready.switchboard, request, wish), matcher
 
     def _remember(self, session: Session) -> None:
         self._warmth.remember(session.request.ids, session.route, asyncio.get_running_loop().time())
@@ -316,29 +319,19 @@ class AsyncSwarm:
         """Return the ids that `generate` would send."""
         return read_ids(self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt, self.spec)
 
-    def _session(
-        self,
-        request: Request,
-        layers: Range,
-        expected_tokens: int,
-        warm: Warm | None = None,
-        shunned: Collection[str] = (),
-    ) -> Session:
+    def _wish(self, request: Request, layers: Range, expected_tokens: int) -> Wish:
         request.wire, is_narrow, is_masked = self._wire, self._wire == "int8", request.mask is not None
-        wish = Wish(
+        return Wish(
             layers,
             expected_tokens,
             self._wait_s,
             self._min_precision,
-            warm,
             ring=self._timing.ring and request.goal == "generate" and not is_masked,
             row_bytes=self.spec.hidden_size * (1 if is_narrow else 2),
             revision=max(request.sampling.revision, is_narrow, is_masked),
             is_narrow=is_narrow,
-            shunned=frozenset(shunned),
             wants_twins=self._audit_share == 1 and request.goal == "generate",
         )
-        return Session(self._ready.switchboard, request, wish)
 
     async def _complete(self, request: Request, layers: Range) -> None:
         async def run() -> SwarmError | None:
@@ -348,7 +341,7 @@ class AsyncSwarm:
                 return error
             return None
 
-        session = self._session(request, layers, len(request.ids))
+        session = Session(self._ready.switchboard, request, self._wish(request, layers, len(request.ids)))
         task = self._tasks.spawn(run())  # so that `close` ends it
         try:
             await asyncio.wait([task])

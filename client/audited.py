@@ -15,6 +15,7 @@ from layerswarm.client.request import Claim
 from layerswarm.client.session import Session
 from layerswarm.client.stream import FinishReason, Generation, Token
 from layerswarm.client.verdict import Grade
+from layerswarm.client.witness import CrampedError
 from layerswarm.model.tokenizer import Tokenizer
 from layerswarm.protocol.errors import SwarmError
 
@@ -24,15 +25,15 @@ BATCH = 24  # tokens that a witness checks in one pass, unless a reader waits fo
 LEAD = 16  # how far the route may run ahead of the checked tokens
 LEAST_PATIENCE_S = 10.0
 
-# Given the answer so far and the nodes to shun, returns a session that goes on from there.
-Start = Callable[[Sequence[int], Collection[str]], tuple[Session, Matcher | None]]
+# Given the answer so far, the nodes to shun and those of second choice, returns a session that goes on from there.
+Start = Callable[[Sequence[int], Collection[str], Collection[str]], tuple[Session, Matcher | None]]
 
 
 class AuditedGeneration(Generation):
     """With `is_strict`, no token is given out unchecked. Otherwise only the last one waits, and not for long."""
 
     def __init__(self, start: Start, tokenizer: Tokenizer, ending: Ending, *, is_strict: bool) -> None:
-        session, matcher = start((), ())
+        session, matcher = start((), (), ())
         super().__init__(session, tokenizer, ending, matcher, lead=LEAD * is_strict)
         self._start, self._is_strict = start, is_strict
         wish = session.wish if is_strict else replace(session.wish, wait_s=0)
@@ -70,10 +71,16 @@ class AuditedGeneration(Generation):
             self._ending_token = token, reason
 
     async def _generate(self) -> None:
+        cramped_at = None
         while True:
+            second_choice = set[str]()
             try:
                 await self._run_beside_audit()
                 break
+            except CrampedError:  # the route and its witness may fit the other way round
+                if cramped_at == (cramped_at := len(self._checked)):
+                    raise
+                second_choice = {hop.peer_id for hop in self._unchecked[0][0].route}
             except CaughtError as caught:
                 is_out = caught.position is not None and caught.position < self.prompt_tokens - 1 + self.worded
                 if is_out or not self._is_strict:
@@ -81,7 +88,7 @@ class AuditedGeneration(Generation):
                     raise
             failovers, began_at = self.session.failovers, self.session.began_at
             self._unchecked.clear()
-            self._adopt(*self._start(self._checked, self._audit.dismissed))
+            self._adopt(*self._start(self._checked, self._audit.dismissed, second_choice))
             self.session.failovers, self.session.began_at = failovers + 1, began_at
         if self._ending_token is not None:
             ending, self._ending_token = self._ending_token, None

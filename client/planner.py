@@ -23,7 +23,7 @@ from layerswarm.routing.twins import with_twins
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 1.0
 SPREAD = 0.08  # each stream sees each node as up to this much slower, so that clients do not all choose alike
-_CLEARLY = 0.8
+_CLEARLY, _RELUCTANCE = 0.8, 1000.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Wish:
     is_narrow: bool = False  # the wire is int8, so results depend on the cuts
     shunned: frozenset[str] = frozenset()
     wants_twins: bool = False  # a route that can be audited exactly comes before a faster one
+    second_choice: frozenset[str] = frozenset()  # nodes to use only where no other will do
 
 
 def _numerics(route: Route, is_narrow: bool) -> list[tuple[Precision, str, bool]]:
@@ -133,7 +134,7 @@ class Planner:
 
     def _choose_any(self, before: Route, tokens: int) -> Route | None:
         """Try again what failed longest ago, so that one broken route cannot hide another that has healed."""
-        count = sum(map(len, self._directory.avoided()))
+        count = sum(len(each) for each in self._directory.avoided())
         steps = sorted({*range(min(count, 8)), count})
         return next(filter(None, (self._choose(before, tokens, forgiven=each) for each in steps)), None)
 
@@ -179,11 +180,16 @@ class Planner:
         warm, (peers, pairs) = self._wish.warm, self._directory.avoided(forgiven)
         left_out, rng = peers | self._full | {without}, self._directory.rng
         familiar = {hop.peer_id for hop in (*before, *(warm.route if warm else ()))}
-        usable = [
-            replace(server, slowness=server.slowness * (1 + SPREAD * rng.random() * (server.peer_id not in familiar)))
-            for server in self._allowed(tokens)
-            if server.peer_id not in left_out
-        ]
+
+        def drag(peer_id: str) -> float:
+            return (
+                _RELUCTANCE
+                if peer_id in self._wish.second_choice
+                else 1 + SPREAD * rng.random() * (peer_id not in familiar)
+            )
+
+        allowed = (server for server in self._allowed(tokens) if server.peer_id not in left_out)
+        usable = [replace(server, slowness=server.slowness * drag(server.peer_id)) for server in allowed]
         return usable, pairs | self._disputes
 
     def _choose(self, before: Route, tokens: int, *, forgiven: int = 0, without: str = "") -> Route | None:

@@ -21,6 +21,10 @@ from layerswarm.routing.route import Hop, Route, choose_route
 from layerswarm.routing.twins import are_twins, can_seal
 
 
+class CrampedError(NoRouteError):
+    """The only nodes that could stand in have no room for so many cuts."""
+
+
 class Summons(NamedTuple):
     """Who may stand in for each hop of a route."""
 
@@ -81,6 +85,8 @@ class _StandInPlanner(Planner):
             return super()._explain(tokens)
         layers = format_ranges(*missing)
         old = " Nodes of an earlier release cannot check others." * any(not can_seal(each) for each in allowed)
+        if self._doubled & self._banned:
+            return CrampedError(f"No further node has room for layers {layers} of {self._directory.name}.", missing)
         return NoRouteError(f"No further node serves layers {layers} of {self._directory.name}.{old}", missing)
 
 
