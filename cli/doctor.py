@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import platform
 import sys
+import threading
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -88,3 +89,18 @@ def _check_machine(home: Path | None) -> "Iterator[Finding]":
         yield Finding("device", "warn", device, "A node needs more: close programs, or choose a disk with --cache.")
     else:
         yield Finding("device", "ok", device)
+    yield from _check_gpus()
+
+
+def _check_gpus() -> "Iterator[Finding]":
+    from layerswarm.client.checkup import Finding
+    from layerswarm.engine.probe import SAMPLE_TRIAL, find_gpus, may_have_gpu
+
+    if not may_have_gpu():
+        return
+    findings = find_gpus(SAMPLE_TRIAL, threading.Event())
+    if findings.problem:
+        yield Finding("GPU", "warn", "a node here would compute on the CPU", findings.problem)
+    for gpu in findings.gpus:
+        memory = "shared memory" if gpu.free_bytes is None else f"{format_size(gpu.free_bytes)} free"
+        yield Finding("GPU", "warn" if gpu.remark else "ok", f"{gpu}, {memory}", gpu.remark and f"It {gpu.remark}.")

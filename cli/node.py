@@ -18,7 +18,7 @@ from layerswarm.cli.console import track
 from layerswarm.cli.options import option
 from layerswarm.model.cache import resolve_cache
 from layerswarm.protocol.address import DEFAULT_PORT, Address
-from layerswarm.protocol.errors import LocalError, printable
+from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.home import resolve_home
 from layerswarm.protocol.units import format_ranges, parse_range, parse_rate, parse_size
 
@@ -35,6 +35,7 @@ _LEAST_RELAY_BYTES_PER_S = 125_000
 class BackendName(StrEnum):
     kernels = "kernels"
     torch = "torch"
+    triton = "triton"
 
 
 def node(
@@ -49,11 +50,13 @@ def node(
         options.PrecisionName | None,
         option("--precision", "Default: bf16 with --layers, else the best that covers the model."),
     ] = None,
-    memory: Annotated[str | None, option("--memory", "The most that the whole process may use.", "8GB")] = None,
+    memory: Annotated[
+        str | None, option("--memory", "The most that the process may use, or on a GPU the card.", "8GB")
+    ] = None,
     context: Annotated[int | None, option("--context", "The longest stream to hold, in tokens.", "N", min=1)] = None,
     threads: options.Threads = None,
-    device: Annotated[str, option("--device", "Where to compute.", "auto|cpu")] = "auto",
-    backend: Annotated[BackendName | None, option("--backend", "Default: torch for float32, else kernels.")] = None,
+    device: Annotated[str, option("--device", "Where to compute.", "auto|cpu|cuda[:N]|mps")] = "auto",
+    backend: Annotated[BackendName | None, option("--backend", "Default: the fastest that the device has.")] = None,
     listen: Annotated[str, option("--listen", "Port 0 is any free port.", "HOST:PORT")] = f"0.0.0.0:{DEFAULT_PORT}",
     announce: options.Announce = None,
     join: options.Join = None,
@@ -76,12 +79,12 @@ def node(
     ] = None,
 ) -> None:
     """Serve layers of a model to the swarm. Without a model, only help peers to find and reach each other."""
+    from layerswarm.engine.devices import read_device
     from layerswarm.node.addresses import is_wildcard
     from layerswarm.node.settings import Serving, Settings
     from layerswarm.protocol.secret import read_secret
 
-    if device not in ("auto", "cpu"):
-        raise LocalError(f"This version computes only on the CPU, not on '{printable(device)}'. Use --device cpu.")
+    device = read_device(device)
     if model is None and layers is not None:
         raise LocalError("--layers needs a model: layerswarm node MODEL --layers A:B")
     if (uplink_bytes_per_s := None if uplink is None else min(parse_rate(uplink), 1e12)) == 0:
@@ -103,6 +106,7 @@ def node(
             threads=threads or options.default_threads(),
             idle_timeout_s=idle_timeout,
             uplink_bytes_per_s=uplink_bytes_per_s,
+            device=device,
         )
     if (listening := Address.parse(listen)).scheme:
         raise LocalError("--listen takes HOST:PORT. Give the reverse proxy's URL to --announce.")

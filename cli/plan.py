@@ -50,7 +50,7 @@ def plan(
         from layerswarm.sim_net.plots import plot_speed
 
         plot_speed({f"{printable(name, 60)} at {made.precision}": made}, links, plot)
-    note = "\n\nThis release computes only on the CPU: the figures for GPUs are what their hardware would allow."
+    note = "\n\nThe GPU path has not been measured: the figures for GPUs are what their hardware would allow."
     print(json.dumps(facts, indent=2) if as_json else _format(facts) + note * any(each.is_gpu for each in machines))
 
 

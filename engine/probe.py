@@ -21,7 +21,7 @@ import platformdirs
 from filelock import FileLock
 
 from layerswarm.engine.devices import NO_CUDA_TORCH, BackendKind, Device, Findings, choose_device
-from layerswarm.model.spec import ModelSpec
+from layerswarm.model.spec import LayerSpec, ModelSpec, Rope
 from layerswarm.model.stopping import check_stop
 from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.messages import Precision
@@ -38,6 +38,10 @@ class Trial(msgspec.Struct):
     threads: int
     asked: str = "auto"
     backend: BackendKind | None = None
+
+
+_SAMPLE = ModelSpec("llama", (LayerSpec(Rope(1e4, 64)),), 256, 64, 512, 8, 8, 64, 1024, 1e-5, tied_head=True)
+SAMPLE_TRIAL = Trial(_SAMPLE, "int4", 1)
 
 
 def has_nvidia_card() -> bool:
@@ -156,15 +160,15 @@ def try_gpu(trial: Trial, device: Device) -> Device:
 
 
 def look(trial: Trial) -> Findings:
-    if importlib.util.find_spec("torch") is None:
+    if not all(map(importlib.util.find_spec, ("torch", "numba"))):
         return Findings(problem='A GPU needs the [node] extra. In layerswarm\'s folder: pip install ".[node]"')
-    import torch
+    from layerswarm.engine.torch_device import has_cuda
 
     if not (listed := list(_list_gpus(trial))) and has_nvidia_card():
         unusable = (
             "This machine has an NVIDIA card that torch cannot use. Update its driver, or check CUDA_VISIBLE_DEVICES."
         )
-        return Findings(problem=unusable if torch.version.cuda else NO_CUDA_TORCH)
+        return Findings(problem=unusable if has_cuda() else NO_CUDA_TORCH)
     gpus = [
         try_gpu(trial, gpu) if trial.asked in ("auto", gpu.name, gpu.name.partition(":")[0]) else gpu for gpu in listed
     ]

@@ -27,6 +27,10 @@ M = TypeVar("M")
 _SLAB_VALUES = 1 << 23
 
 
+def has_cuda() -> bool:
+    return bool(torch.version.cuda)
+
+
 def free_bytes(device: str) -> int | None:
     """Return a card's free memory, or None if it shares the machine's."""
     if not device.startswith("cuda"):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from layerswarm.engine.devices import BackendKind
 from layerswarm.model.formats import (
     PAGE_TOKENS,
     TORCH_QUERY_TOKENS,
@@ -21,6 +22,7 @@ from layerswarm.protocol.units import Range, format_ranges, format_size
 PROCESS_BYTES = 230_000_000  # Python, the libraries, the compiled kernels and the links' buffers
 LAN_BYTES = 15_000_000  # for mDNS and UPnP: their libraries, and what they hear
 TORCH_BYTES = 300_000_000
+GPU_BYTES = 500_000_000  # for its context, its graphs, and what its allocator cannot use
 DEFAULT_STREAMS = 16  # without --memory, room for at most this many streams of full length
 _BOOKKEEPING_BYTES = 384  # for each position: its id, its hashes, and Python's share of its row
 _PASS_TOKENS, _HEAD_TOKENS = 96, 32
@@ -54,13 +56,23 @@ def working_bytes(spec: ModelSpec, uses_torch: bool) -> int:
     return PROCESS_BYTES + scratch + (TORCH_BYTES + scratch) * uses_torch
 
 
+def _fixed_bytes(spec: ModelSpec, uses_torch: bool, uses_lan: bool, gpu: BackendKind | None) -> int:
+    """`gpu` is the backend on a GPU, if the node has one."""
+    return working_bytes(spec, uses_torch) + LAN_BYTES * uses_lan + GPU_BYTES * bool(gpu)
+
+
 def _torch_token_bytes(spec: ModelSpec) -> int:
     """For each token of a stream, torch holds a few copies of its scores, and of one layer's keys and values."""
     return 16 * (TORCH_QUERY_TOKENS * spec.heads + 2 * spec.kv_heads * spec.head_dim)
 
 
 def footprint(
-    spec: ModelSpec, precision: Precision, uses_torch: bool, context: int, uses_lan: bool = False
+    spec: ModelSpec,
+    precision: Precision,
+    uses_torch: bool,
+    context: int,
+    uses_lan: bool = False,
+    gpu: BackendKind | None = None,
 ) -> Footprint:
     """Return the least that `plan_memory` needs, with every layer counted as the largest."""
     count, tokens = spec.layer_count, round_up(context, PAGE_TOKENS)
@@ -68,8 +80,8 @@ def footprint(
     layer = max(unit_bytes(spec, layer_unit(index), precision) for index in kinds.values())
     first, last = set(units_for(spec, (0, 0))), set(units_for(spec, (count, count)))
     ends = [sum(unit_bytes(spec, unit, precision) for unit in units) for units in (first, last, first & last)]
-    base = working_bytes(spec, uses_torch) + session_bytes(spec, (0, 0), precision, tokens)
-    base += tokens * _torch_token_bytes(spec) * uses_torch + LAN_BYTES * uses_lan
+    base = _fixed_bytes(spec, uses_torch, uses_lan, gpu) + session_bytes(spec, (0, 0), precision, tokens)
+    base += tokens * _torch_token_bytes(spec) * (uses_torch and gpu != "triton")
     return Footprint(base, layer + tokens * kv_token_bytes(spec, precision), *ends)
 
 
@@ -88,11 +100,12 @@ def plan_memory(
     free_bytes: int,
     context: int | None,
     uses_lan: bool = False,
+    gpu: BackendKind | None = None,
 ) -> Budget:
     check_context(spec, context)
-    weights, working = weight_bytes(spec, layers, precision), working_bytes(spec, uses_torch) + LAN_BYTES * uses_lan
+    weights, working = weight_bytes(spec, layers, precision), _fixed_bytes(spec, uses_torch, uses_lan, gpu)
     longest = context or spec.context
-    token_bytes = _torch_token_bytes(spec) * uses_torch
+    token_bytes = _torch_token_bytes(spec) * (uses_torch and gpu != "triton")
     page_bytes = session_bytes(spec, layers, precision, PAGE_TOKENS) + PAGE_TOKENS * token_bytes
     least = round_up(context or 1, PAGE_TOKENS) // PAGE_TOKENS * page_bytes
     room = (free_bytes if limit_bytes is None else limit_bytes) - weights - working
@@ -107,7 +120,7 @@ def plan_memory(
             f"Choose {remedies} or a higher --memory."
         )
     if limit_bytes is None:
-        room = max(least, room // 2)
+        room = max(least, room * 9 // 10 if gpu else room // 2)
     longest = min(longest, room // page_bytes * PAGE_TOKENS)
     working += (attention_bytes := round_up(longest, PAGE_TOKENS) * token_bytes)
     room, one_stream = room - attention_bytes, session_bytes(spec, layers, precision, longest)

@@ -11,8 +11,11 @@ import psutil
 from msgspec.structs import replace
 
 from layerswarm.engine.cpu.precompile import call_every_kernel
+from layerswarm.engine.devices import Device
 from layerswarm.engine.loading import Loader
+from layerswarm.engine.probe import Trial, take_device
 from layerswarm.engine.runner import Engine
+from layerswarm.engine.selfcheck import start_checked
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.progress import Track
 from layerswarm.model.stopping import StoppedError
@@ -64,7 +67,9 @@ class Service:
         """Refuse what cannot work, before any weights are read."""
         serving = self._serving
         checkpoint = open_checkpoint(serving.model, serving.cache)
-        self._sizing = sizing = Sizing(checkpoint.spec, serving, psutil.virtual_memory().available, self.uses_lan)
+        trial = Trial(checkpoint.spec, serving.precision or "int4", serving.threads, serving.device, serving.backend)
+        self._spec = checkpoint.spec
+        sizing = self._size_for(take_device(trial, self._stop))
         self._name = serving.name or checkpoint.source.name
         self._target, placing = sizing.first_share()
         budget = sizing.budget(self._target)
@@ -86,6 +91,11 @@ class Service:
             revision=REVISION,
             public_key=self._peers.identity.public_key,
         )
+
+    def _size_for(self, device: Device) -> Sizing:
+        self._device = device
+        self._sizing = Sizing(self._spec, self._serving, psutil.virtual_memory().available, self.uses_lan, device)
+        return self._sizing
 
     async def plan(self) -> Offer:
         self.offer = await self._compute(self._plan)
@@ -162,16 +172,28 @@ class Service:
             self._update(state="loading", start=share.start, stop=share.stop, precision=share.precision)
             self._peers.handle(Open, _refuse_while_loading)
             self.on_change()
-            engine = await self._compute(partial(self._load, loader, layers))
+            engine, device = await self._compute(partial(self._load, loader, layers))
         except StoppedError:
             return False
+        if device != self._device:
+            budget = self._fall_back_to(device, share)
         await self._serve(engine, budget, tasks)
         return True
 
-    def _load(self, loader: Loader, layers: Range) -> Engine:
-        weights = loader.load(layers)
+    def _load(self, loader: Loader, layers: Range) -> tuple[Engine, Device]:
+        weights, device = loader.load(layers, for_gpu=not self._device.is_cpu), self._device
         call_every_kernel()
-        return Engine(weights, self._serving.threads, self._serving.backend)
+        if device.is_cpu:
+            return Engine(weights, self._serving.threads, device.backend), device
+        return start_checked(weights, self._serving.threads, device)
+
+    def _fall_back_to(self, device: Device, share: Share) -> Budget:
+        """Another backend needs other memory, and the CPU has other memory."""
+        sizing, placing = self._size_for(device), self.offer and self.offer.placing
+        self._update(
+            footprints=sizing.footprints, placing=placing and replace(placing, memory_bytes=sizing.memory_bytes)
+        )
+        return sizing.budget(share)
 
     async def _serve(self, engine: Engine, budget: Budget, tasks: asyncio.TaskGroup) -> None:
         station = self._station = Station(engine, budget.cache_bytes, self._compute, self.tenancy)

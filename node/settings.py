@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
+from layerswarm.engine.devices import BackendKind
 from layerswarm.protocol.address import DEFAULT_PORT, Address
 from layerswarm.protocol.limits import Limits
 from layerswarm.protocol.messages import Precision
@@ -20,12 +20,13 @@ class Serving:
     layers: Range | None = None  # None lets the node choose, and move
     name: str | None = None
     precision: Precision | None = "bf16"  # None lets a node without `layers` choose
-    backend: Literal["kernels", "torch"] | None = None
+    backend: BackendKind | None = None
     memory_bytes: int | None = None
     context: int | None = None
     threads: int = 1
     idle_timeout_s: float = 30.0  # after which a silent client's session is dropped
     uplink_bytes_per_s: float | None = None  # None offers what has been measured
+    device: str = "cpu"  # or auto, cuda, cuda:N, mps
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,18 @@
 
 from dataclasses import replace
 
+from layerswarm.engine.devices import Device
 from layerswarm.model.formats import round_up
 from layerswarm.model.spec import ModelSpec
-from layerswarm.node.budget import DEFAULT_STREAMS, Budget, check_context, footprint, plan_memory, session_bytes
+from layerswarm.node.budget import (
+    DEFAULT_STREAMS,
+    GPU_BYTES,
+    Budget,
+    check_context,
+    footprint,
+    plan_memory,
+    session_bytes,
+)
 from layerswarm.node.settings import Serving
 from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.messages import Placing, Precision, Share
@@ -14,26 +23,37 @@ from layerswarm.routing.placement import place_newcomers
 
 DEFAULT_CONTEXT = 32_768
 DEFAULT_SHARE = 0.7  # of the memory that is free, for a node that chooses its layers and has no --memory
+CARD_SHARE = 0.9
 
 
 class Sizing:
-    def __init__(self, spec: ModelSpec, serving: Serving, free_bytes: int, uses_lan: bool = False) -> None:
+    def __init__(
+        self, spec: ModelSpec, serving: Serving, free_bytes: int, uses_lan: bool = False, device: Device = Device()
+    ) -> None:
+        """`free_bytes` is the machine's. A card with memory of its own counts that instead."""
         check_context(spec, serving.context)
         if (serving.backend, serving.precision) == ("kernels", "float32"):
             raise LocalError("The CPU kernels do not run float32. Leave out --backend, or choose another --precision.")
+        if device.free_bytes is not None:
+            free_bytes = device.free_bytes + GPU_BYTES  # it was measured beside a context, which counts below
+            serving = replace(serving, memory_bytes=serving.memory_bytes and min(serving.memory_bytes, free_bytes))
         self._spec, self._serving, self._free_bytes = spec, serving, free_bytes
+        self._gpu, self._share = (
+            None if device.is_cpu else device.backend,
+            CARD_SHARE if device.free_bytes else DEFAULT_SHARE,
+        )
         self._uses_lan = uses_lan
         self._context = serving.context or min(DEFAULT_CONTEXT, spec.context)
-        limit_bytes = int(DEFAULT_SHARE * free_bytes) if serving.memory_bytes is None else serving.memory_bytes
-        self._memory_bytes = min(2**50, limit_bytes)
+        limit_bytes = int(self._share * free_bytes) if serving.memory_bytes is None else serving.memory_bytes
+        self.memory_bytes = min(2**50, limit_bytes)
         self._precisions = (serving.precision,) if serving.precision else LADDER
         self.footprints = {
-            each: footprint(spec, each, self._uses_torch(each), self._context, uses_lan)
+            each: footprint(spec, each, self._uses_torch(each), self._context, uses_lan, self._gpu)
             for each in dict.fromkeys((*LADDER, *self._precisions))
         }
 
     def _uses_torch(self, precision: Precision) -> bool:
-        return self._serving.backend == "torch" or precision == "float32"
+        return self._serving.backend == "torch" or precision == "float32" or self._gpu is not None
 
     def first_share(self) -> tuple[Share, Placing | None]:
         """Return the layers given, or those that the node would take if it were alone."""
@@ -42,10 +62,10 @@ class Sizing:
             check_range(serving.layers, count)
             return Share(*serving.layers, serving.precision or LADDER[0]), None
         allowed = {each: self.footprints[each] for each in self._precisions}
-        (placed,) = place_newcomers([Holder("", count, None, None, self._memory_bytes, allowed, is_new=True)])
+        (placed,) = place_newcomers([Holder("", count, None, None, self.memory_bytes, allowed, is_new=True)])
         if placed.share is None:
             raise self._too_small()
-        return placed.share, Placing(self._memory_bytes, self._precisions, placed.share, is_new=True)
+        return placed.share, Placing(self.memory_bytes, self._precisions, placed.share, is_new=True)
 
     def _too_small(self) -> LocalError:
         precision = self._precisions[-1]
@@ -54,7 +74,7 @@ class Sizing:
         least_mb = round_up(least_bytes, 10**6) // 10**6
         have = "--memory allows less"
         if self._serving.memory_bytes is None:
-            have = f"this node takes only {DEFAULT_SHARE:.0%} of the {format_size(self._free_bytes)} that is free"
+            have = f"this node takes only {self._share:.0%} of the {format_size(self._free_bytes)} that is free"
         lower = ", a lower --precision" * (precision != "int4")
         return LocalError(
             f"One layer at {precision} and its cache for {self._context} tokens need at least {least_mb}MB of memory, "
@@ -68,10 +88,11 @@ class Sizing:
             layers,
             share.precision,
             uses_torch=self._uses_torch(share.precision),
-            limit_bytes=serving.memory_bytes if serving.layers else self._memory_bytes,
+            limit_bytes=serving.memory_bytes if serving.layers else self.memory_bytes,
             free_bytes=self._free_bytes,
             context=serving.context,
             uses_lan=self._uses_lan,
+            gpu=self._gpu,
         )
         if serving.memory_bytes is not None:
             return budget

@@ -13,6 +13,7 @@ from layerswarm.model.formats import dtype_for
 from layerswarm.node.hop import Work
 from layerswarm.node.scheduler import MIN_PROMPT_TOKENS, Demand, expects_more, plan_pass, share_out
 from layerswarm.node.seats import Seat, Seats
+from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.host import Compute
 from layerswarm.protocol.tensors import join_rows, pack, split_rows, unpack
 from layerswarm.protocol.waiting import wait_for_event
@@ -21,13 +22,14 @@ log = logging.getLogger(__name__)
 
 _GATHER_SHARE = 0.04  # of the last pass: how long a gap between steps may be before a batch leaves without the rest
 _MIN_GATHER_S = 0.001
+MAX_FAILED_PASSES = 5
 _TIMED_TOKENS = 8
 _GUESSES_PER_PASS = 3  # so many take about as long as one token does
 
 
 class Worker:
     def __init__(self, engine: Engine, seats: Seats, compute: Compute) -> None:
-        self.passes = self.tokens_computed = 0
+        self.passes = self.tokens_computed = self._failed_passes = 0
         self.layer_s = 0.0  # one layer, one token
         self.head_s = 0.0
         self._engine, self._seats, self._compute = engine, seats, compute
@@ -105,10 +107,9 @@ class Worker:
         try:
             outcomes = await self._compute(partial(self._engine.run, [self._job(*each) for each in works.items()]))
         except Exception as error:
-            log.exception("A pass failed. Its sessions will move to other nodes.")
-            for seat in filter(self._seats.__contains__, works):
-                self._seats.evict(seat, "compute", f"failed to compute ({type(error).__name__})")
+            self._give_up(list(filter(self._seats.__contains__, works)), error)
             return
+        self._failed_passes = 0
         self._last_pass_s, tokens = self._now() - began, sum(plan.values())
         self.passes += 1
         self.tokens_computed += tokens
@@ -117,6 +118,25 @@ class Worker:
         for (seat, work), outcome in zip(works.items(), outcomes, strict=True):
             if seat in self._seats:
                 self._finish(seat, work, outcome)
+
+    def _give_up(self, seats: list[Seat], error: Exception) -> None:
+        if isinstance(error, MemoryError):
+            log.warning(
+                "A pass ran out of memory. Its %d sessions will move on. A lower --memory avoids that.", len(seats)
+            )
+            for seat in seats:
+                seat.report("refused", "ran out of memory")  # so it may come back if there is no other node
+                self._seats.free(seat, keep=False)
+            self._seats.prefixes.shrink(0, self._now())
+            return
+        log.error("A pass failed. Its sessions will move to other nodes.", exc_info=error)
+        for seat in seats:
+            self._seats.evict(seat, "compute", f"failed to compute ({type(error).__name__})")
+        self._failed_passes += 1
+        if self._failed_passes >= MAX_FAILED_PASSES and "cuda" in self._engine.backend_name:  # such faults last
+            raise LocalError(
+                f"The GPU failed {MAX_FAILED_PASSES} passes in a row ({printable(repr(error))}). Start again."
+            )
 
     def _job(self, seat: Seat, work: Work) -> Job:
         plan, engine = seat.hop.plan, self._engine

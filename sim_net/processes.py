@@ -123,7 +123,9 @@ class LocalSwarm:
         number, serves = len(self.nodes), options.pop("volunteer", False) or layers
         flags: dict[str, object] = {"listen": "127.0.0.1:0", "home": self.folder / f"node-{number}"}
         flags |= {"join": self.addresses[:3], "cache": self._cache}
-        flags |= ({"layers": format_ranges(layers)} if layers else {}) | ({"threads": 1} if serves else {})
+        flags |= ({"layers": format_ranges(layers)} if layers else {}) | (
+            {"threads": 1, "device": "cpu"} if serves else {}
+        )
         model, module = options.pop("model", self._model), cast(Sequence[str], options.pop("module", _CLI))
         arguments = [
             f"--{flag.replace('_', '-')}={each}"

@@ -17,6 +17,7 @@ def home(tmp_path_factory):
         patch.setenv("LAYERSWARM_HOME", str(folder))
         patch.setenv("LAYERSWARM_NO_MDNS", "1")  # multicast is for network namespaces only
         patch.setenv("LAYERSWARM_NO_PORT_MAP", "1")
+        patch.setenv("LAYERSWARM_DEVICE", "cpu")
         yield folder
 
 

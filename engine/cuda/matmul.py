@@ -26,17 +26,20 @@ def _bf16_scale(header: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _four_bits(levels: tl.tensor, header: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+def _four_bits(pairs: tl.tensor, header: tl.tensor, FORMAT: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     if FORMAT == "int4":
-        bits = header.to(tl.int32)
-        scale = (((bits & 0xFFC0) << 12) + (103 << 23)).to(tl.float32, bitcast=True)[:, None]
-        zero = (bits & 63).to(tl.float32)[:, None] * 0.25
-        # These bits are the float 16 + level. A conversion from integers would run at an eighth of the rate.
-        values = (levels << 19 | 0x41800000).to(tl.float32, bitcast=True) * scale - (zero + 16.0) * scale
+        scale = (((header & 0xFFC0) << 12) + (103 << 23)).to(tl.float32, bitcast=True)[:, None]
+        zero = (header & 63).to(tl.float32)[:, None] * 0.25
+        # Under the bits of a large power of two, a level is a float already. A conversion would be far slower.
+        if HALF == 0:
+            levels = (pairs & 0x0F | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+        else:
+            levels = (pairs & 0xF0 | 0x49000000).to(tl.float32, bitcast=True) - 524288.0
+        values = levels * scale - zero * scale
     else:
-        size = levels & 7
-        size = tl.where(size < 2, size.to(tl.float32) * 0.5, ((size + 252) << 22).to(tl.float32, bitcast=True))
-        values = tl.where(levels > 7, -size, size) * _bf16_scale(header)
+        code = pairs >> 4 * HALF
+        size = tl.where(code & 6 == 0, (code & 1) * 0x3F000000, ((code & 7) + 252) << 22)
+        values = (size | (code & 8) << 28).to(tl.float32, bitcast=True) * _bf16_scale(header)
     return narrow(values)
 
 
@@ -66,24 +69,24 @@ def _multiply(
     else:  # each row has its own expert, and so its own program
         row, copy = block + tl.arange(0, ROWS), tl.load(experts + block)
         is_row = row == block
-    first = (copy * tiles + tile).to(tl.int64) * steps
-    inputs = x + row[None, :] * INPUTS
-    total = tl.zeros((64, ROWS), tl.float32)
-    for step in range(part * share, tl.minimum(steps, (part + 1) * share)):
-        at = first + step
-        if FORMAT == "bf16" or FORMAT == "int8":
-            weights = tl.load(codes + at * 4096 + lanes[:, None] * 64 + lanes[None, :])
+    first, begin = (copy * tiles + tile).to(tl.int64) * steps, part * share
+    end, inputs, total = tl.minimum(steps, begin + share), x + row[None, :] * INPUTS, tl.zeros((64, ROWS), tl.float32)
+    width: tl.constexpr = 64 if FORMAT == "bf16" or FORMAT == "int8" else 32
+    codes += first * 64 * width
+    for step in tl.range(begin, end, num_stages=4):  # said here, it makes the headers load ahead too
+        weights = tl.load(codes + (step * 64 + lanes[:, None]) * width + tl.arange(0, width)[None, :])
+        if headers is not None:
+            header = tl.load(headers + (first + step) * 64 + lanes)
+        if width == 64:
             if FORMAT == "int8":
-                weights = narrow(weights.to(tl.float32) * _bf16_scale(tl.load(headers + at * 64 + lanes)))
+                weights = narrow(weights.to(tl.float32) * _bf16_scale(header))
             column = step * 64 + lanes[:, None]
             total = dot(weights, tl.load(inputs + column, is_row[None, :] & (column < INPUTS), 0.0), total)
         else:
-            pairs = tl.load(codes + at * 2048 + lanes[:, None] * 32 + halves[None, :]).to(tl.int32)
             for half in tl.static_range(2):
-                header = tl.load(headers + at * 128 + lanes * 2 + half)
-                weights = _four_bits(pairs >> 4 * half & 15, header, FORMAT)
+                unpacked = _four_bits(weights.to(tl.int32), header >> 16 * half, FORMAT, half)
                 column = step * 64 + 32 * half + halves[:, None]
-                total = dot(weights, tl.load(inputs + column, is_row[None, :] & (column < INPUTS), 0.0), total)
+                total = dot(unpacked, tl.load(inputs + column, is_row[None, :] & (column < INPUTS), 0.0), total)
     output = tile * 64 + lanes[:, None]
     if bias is not None:
         total += tl.load(bias + copy * OUTPUTS + output, (output < OUTPUTS) & (part == 0), 0.0)
@@ -96,7 +99,7 @@ class Tiles:
     outputs: int
     inputs: int
     codes: Tensor
-    headers: Tensor
+    headers: Tensor | None  # for a row of a tile: one int16, or with four bits two in an int32
 
     @classmethod
     def of(cls, matrix: Matrix, device: torch.device) -> "Tiles":
@@ -105,7 +108,9 @@ class Tiles:
         def into_tiles(rows: Tensor) -> Tensor:
             return rows.view(-1, BLOCK, steps, rows.shape[1] // steps).transpose(1, 2)
 
-        return cls(matrix.format, matrix.rows, matrix.columns, *gather(matrix, device, into_tiles))
+        codes, headers = gather(matrix, device, into_tiles)
+        wide = None if matrix.format == "bf16" else headers if matrix.format == "int8" else headers.view(torch.int32)
+        return cls(matrix.format, matrix.rows, matrix.columns, codes, wide)
 
     @property
     def parts(self) -> int:
@@ -119,7 +124,6 @@ def multiply(x: Tensor, matrix: Tiles, bias: Tensor | None, experts: Tensor | No
     block = 16 if rows <= 16 or experts is not None else 32
     out = x.new_empty(parts, rows, matrix.outputs, dtype=torch.float32)
     grid = triton.cdiv(rows, block) if experts is None else rows, triton.cdiv(matrix.outputs, BLOCK), parts
-    headers = matrix.headers if matrix.headers.numel() else None
     shape = matrix.outputs, matrix.inputs, matrix.format, parts, block
-    _multiply[grid](x, matrix.codes, headers, bias, experts, out, rows, *shape, num_warps=4, num_stages=4)
+    _multiply[grid](x, matrix.codes, matrix.headers, bias, experts, out, rows, *shape, num_warps=4)
     return out

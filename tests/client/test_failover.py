@@ -230,7 +230,7 @@ async def test_s21_other_weights_under_the_same_name_get_no_work(tiny, home, tmp
 async def test_a_node_that_answers_heartbeats_but_cannot_compute_is_left(tiny, home, trouble, caplog):
     async def compute(_work):
         if trouble == "raises":
-            raise MemoryError
+            raise ArithmeticError
         await asyncio.Event().wait()
 
     expected = await reference(tiny, home)
@@ -238,7 +238,7 @@ async def test_a_node_that_answers_heartbeats_but_cannot_compute_is_left(tiny, h
         route, _ = await thirds(swarm)
         route[1].node._service._station.worker._compute = compute
         assert await collect(ask(await swarm.add_client())) == expected
-    assert ("stopped computing" if trouble == "hangs" else "MemoryError") in caplog.text
+    assert ("stopped computing" if trouble == "hangs" else "ArithmeticError") in caplog.text
     caplog.clear()
 
 

@@ -6,66 +6,84 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from layerswarm.engine import selfcheck
+from layerswarm.engine.cpu.sampling import Sampler
 from layerswarm.engine.loading import Loader
+from layerswarm.engine.packing import Matrix, pack
 from layerswarm.engine.runner import Engine, Job
+from layerswarm.engine.weights import made_up_layer
 from layerswarm.model.checkpoint import open_checkpoint
+from layerswarm.model.shapes import built_in
 from layerswarm.protocol.messages import Sampling
+
+REAL_SIZE = [("bf16", 32), ("int4", 1)]
 
 
 def load(model, cache, precision, layers):
     return Loader(open_checkpoint(model, Path(cache)), precision, Path(cache)).load(layers)
 
 
-def interpret(model, cache, precision):
-    """Two layers and the head: a stream that crosses a page, others beside it, and one that borrows its page."""
-    weights, results = load(model, cache, precision, (4, 6)), {}
-    inputs = np.random.default_rng(0).normal(0, 1, (69, weights.spec.hidden_size)).astype(np.float32)
-    rows = 69 if not weights.spec.layers[5].experts else 26  # the interpreter takes long over each expert's row
-    for backend in ("torch", "triton"):
-        engine = Engine(weights, 1, backend)
-        long, short, copy = engine.new_cache((4, 6)), engine.new_cache((5, 6)), engine.new_cache((4, 6))
-        held = rows - 3
-        start = engine.run([Job(long, 0, [0] * held, inputs[:held])])
-        copy.borrow(long, held)
-        jobs = [Job(long, held, [0] * 2, inputs[held : held + 2], 2, Sampling(1.0, seed=3))]
-        together = engine.run(
-            [
-                Job(short, 0, [0], inputs[:1], 1),
-                *jobs,
-                Job(engine.new_cache((4, 6)), 0, [0], inputs[1:2], 1, Sampling(1.0, 5)),
-            ]
+def _pass_beside_others(engine, filled, held, inputs):
+    """Three tokens of a long stream whose pages are borrowed, between two new streams on other ranges."""
+    long = engine.new_cache((4, 6))
+    long.borrow(filled, held)
+    long.pages = [torch.as_tensor(page) for page in long.pages] if engine.backend_name != "torch-cpu" else long.pages
+    asks = [Sampling(), Sampling(1.0, seed=3), Sampling(1.0, top_k=5)]
+    jobs = [
+        Job(engine.new_cache((5, 6)), 0, [0], inputs[:1], 1, asks[0]),
+        Job(long, held, [0] * 3, inputs[1:4], 2, asks[1]),
+    ]
+    return [*jobs, Job(engine.new_cache((4, 6)), 0, [0], inputs[4:5], 1, asks[2])]
+
+
+def interpret(cache, *cases):
+    reports = {}
+    for case in cases:
+        model, precision, held = case.rsplit(",", 2)
+        weights, held = load(model, cache, precision, (4, 6)), int(held)
+        plain, fast = Engine(weights, 1, "torch"), Engine(weights, 1, "triton")
+        inputs = np.random.default_rng(0).normal(0, 1, (held, weights.spec.hidden_size)).astype(np.float32)
+        plain.run([Job(filled := plain.new_cache((4, 6)), 0, [0] * held, inputs)])
+        wanted, outcomes = (each.run(jobs := _pass_beside_others(each, filled, held, inputs)) for each in (plain, fast))
+        wanted, hidden = (np.concatenate([each.hidden for each in some]) for some in (wanted, outcomes))
+        logits, plain_logits = fast.logits(hidden[[0, 2, 3, 4]]), plain.logits(hidden[[0, 2, 3, 4]])
+        places = [(job.sampling, job.position + len(job.ids) - n) for job in jobs for n in reversed(range(job.predict))]
+        sampler, said = (
+            Sampler(weights.spec.vocab_size),
+            [p for o in outcomes for p in zip(o.ids, o.logprobs, strict=True)],
         )
-        (alone,) = engine.run([Job(copy, held, [0], inputs[held : held + 1], 1, Sampling(1.0, seed=3))])
-        results[backend] = np.concatenate([each.hidden for each in (*start, *together)])
-        if backend == "triton":
-            hidden = np.concatenate([each.hidden for each in together])
-            logits, plain_logits = engine.logits(hidden), Engine(weights, 1, "torch").logits(hidden)
-            sampler, asks = (
-                engine._sampler,
-                [(Sampling(), 1), *[(jobs[0].sampling, held + n) for n in (1, 2)], (Sampling(1.0, 5), 1)],
+        (alone,) = fast.run([Job(fast.new_cache((5, 6)), 0, [0], inputs[:1])])
+        reports[case] = {
+            "rows": (np.linalg.norm(hidden - wanted, axis=1) / np.linalg.norm(wanted, axis=1)).tolist(),
+            "logits": float(np.abs(logits - plain_logits).max() / plain_logits.std()),
+            "same_tokens": [sampler.sample(row, *at) for row, at in zip(logits, places, strict=True)]
+            == [t for t, _ in said],
+            "logprobs": max(
+                abs(sampler.logprob(row, t) - logprob) for row, (t, logprob) in zip(logits, said, strict=True)
+            ),
+            "batch_changes": float(np.abs(alone.hidden[0] - hidden[0]).max()),
+        }
+    return reports
+
+
+def multiply_each_format():
+    """Rows of the identity read each weight back, over several blocks of rows, tiles and parts."""
+    from layerswarm.engine.cuda.matmul import Tiles, multiply
+
+    rng, errors = np.random.default_rng(0), {}
+    for format in ("bf16", "int8", "int4", "mxfp4"):
+        values = rng.normal(0, 1, (70, 288)).astype(np.float32)
+        if format == "mxfp4":
+            values = np.concatenate([rng.integers(0, 256, (70, 9, 16)), rng.integers(120, 130, (70, 9, 1))], 2).astype(
+                "u1"
             )
-            tokens = [sampler.sample(row, *ask) for row, ask in zip(logits, asks, strict=True)]
-            report = {
-                "logits": float(np.abs(logits - plain_logits).max() / plain_logits.std()),
-                "same_tokens": tokens == [token for each in together for token in each.ids],
-                "logprobs": max(
-                    abs(sampler.logprob(row, t) - p)
-                    for row, t, p in zip(logits, tokens, [p for each in together for p in each.logprobs], strict=True)
-                ),
-                "batch_changes": float(np.abs(alone.hidden[0] - together[1].hidden[0]).max()),
-            }
-    errors = np.linalg.norm(results["triton"] - results["torch"], axis=1) / np.linalg.norm(results["torch"], axis=1)
-    return report | {"rows": sorted(errors.tolist())}
-
-
-def self_check(model, cache, precision):
-    weights = load(model, cache, precision, (5, 6))
-    selfcheck.compare(Engine(weights, 1, "triton"), selfcheck.expect(weights, 1))
-    return "passed"
+        matrix = Matrix(format, 70, 288, pack(values, format)[None])
+        parts = multiply(torch.eye(288, dtype=torch.bfloat16), Tiles.of(matrix, torch.device("cpu")), None, None)
+        errors[format] = len(parts), float((parts.sum(0).T - torch.from_numpy(matrix.unpack()).bfloat16()).abs().max())
+    return errors
 
 
 def compile_ahead(capability, cache, *models):
@@ -83,17 +101,13 @@ def compile_ahead(capability, cache, *models):
         return launch
 
     triton.runtime.jit.JITFunction.__getitem__ = only_compile
-    for model, precision, rows in (each.rsplit(",", 2) for each in models):
-        last = open_checkpoint(model, Path(cache)).spec.layer_count
-        engine = Engine(load(model, cache, precision, (last - 1, last)), 1, "triton")
-        hidden = np.zeros((int(rows), engine.spec.hidden_size), np.float32)
-        engine.run([Job(engine.new_cache(engine.layers), 0, [0] * len(hidden), hidden, 1)])
+    runs = [(made_up_layer(built_in("llama-3.1-8b")[1], precision), rows) for precision, rows in REAL_SIZE]
+    for weights, rows in runs + [(load(model, cache, "int8", (5, 6)), 1) for model in models]:
+        engine, hidden = Engine(weights, 1, "triton"), np.zeros((rows, weights.spec.hidden_size), np.float32)
+        engine.run([Job(engine.new_cache(engine.layers), 0, [0] * rows, hidden, int("head" in weights.units))])
     return list(compiled.values())
 
 
 if __name__ == "__main__":
-    print(
-        json.dumps(
-            {"interpret": interpret, "self-check": self_check, "compile": compile_ahead}[sys.argv[1]](*sys.argv[2:])
-        )
-    )
+    programs = {"interpret": interpret, "multiply": multiply_each_format, "compile": compile_ahead}
+    print(json.dumps(programs[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,199 @@
+"""Choosing a device, and surviving its faults. The device "cpu:0" takes a GPU's way through the code, on the CPU."""
+
+import logging
+import os
+import sys
+import threading
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from msgspec.structs import replace
+
+from layerswarm.client import LocalError
+from layerswarm.engine import probe, runner, selfcheck
+from layerswarm.engine.devices import INSTALL_CUDA_TORCH, Device, Findings, choose_device, read_device
+from layerswarm.engine.loading import Loader
+from layerswarm.engine.runner import Engine
+from layerswarm.engine.torch_backend import TorchBackend, TorchOperations
+from layerswarm.model.checkpoint import open_checkpoint
+from layerswarm.model.shapes import built_in
+from layerswarm.node import service
+from layerswarm.node.settings import Serving
+from layerswarm.node.sizing import Sizing
+from layerswarm.sim_net.audits import ALMOST_ALL
+from layerswarm.sim_net.virtual import VirtualSwarm
+from support import engines, families
+from support.swarms import SAMPLED, alone, collect, error_of, run_command, some_ids, take, virtual
+
+FAST = Device("cuda:0", "triton", "RTX 4090", 24 * 10**9, 0.001)
+OLD = Device("cuda:1", "torch", "GTX 1080", 8 * 10**9, 0.004, "has compute capability 6.1, below 8.0")
+STAND_IN = Device("cpu:0", "triton", "a stand-in", 2 * 10**9)
+
+
+def weights_of(model, home, precision, **options):
+    return Loader(open_checkpoint(model, home / "cache"), precision, home / "cache").load((0, 6), **options)
+
+
+@pytest.mark.parametrize(
+    ("asked", "findings", "taken", "chosen", "reason"),
+    [
+        ("auto", Findings((OLD, FAST), 0.0001), (), "cuda:0", "the fast path"),
+        ("auto", Findings((OLD,), 0.01), (), "cuda:1", "4.00 ms on cuda:1 and 10.00 ms on the CPU; it has compute"),
+        ("auto", Findings((OLD,), 0.002), (), "cpu", "2.00 ms on the CPU"),
+        ("auto", Findings(), (), "cpu", "No GPU"),
+        ("cuda", Findings((FAST, replace(FAST, name="cuda:1"))), ("cuda:0",), "cuda:1", "the fast path"),
+        ("cuda", Findings((FAST,)), ("cuda:0",), "cuda:0", "another node uses it"),
+        ("cuda:1", Findings((FAST, OLD)), (), "cuda:1", "--device says so"),
+    ],
+)
+def test_the_choice_of_a_device_comes_with_its_reason(asked, findings, taken, chosen, reason):
+    device, why = choose_device(asked, None, findings, taken)
+    assert (device.name, reason in why) == (chosen, True)
+
+
+def test_a_device_that_is_mistyped_or_absent_is_refused():
+    assert read_device(" CUDA:1 ") == "cuda:1"
+    with pytest.raises(LocalError, match="not a device"):
+        read_device("gpu")
+    with pytest.raises(LocalError, match=r"There is only cuda:0 \(RTX 4090\)"):
+        choose_device("cuda:3", None, Findings((FAST,)))
+
+
+def test_nodes_on_one_machine_each_take_their_own_card(monkeypatch, tmp_path):
+    cards = replace(FAST, uuid="a"), replace(FAST, name="cuda:1", uuid="b")
+    monkeypatch.setattr(probe, "find_gpus", lambda *_: Findings(cards))
+    monkeypatch.setattr(probe.platformdirs, "user_cache_dir", lambda *_, **__: tmp_path)
+    trial = replace(probe.SAMPLE_TRIAL, asked="cuda")
+    assert [probe.take_device(trial, threading.Event()).name for _ in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
+
+
+def test_a_device_on_which_triton_fails_is_timed_with_plain_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "layerswarm.engine.cuda.backend", None)
+    tried = probe.try_gpu(probe.SAMPLE_TRIAL, STAND_IN)
+    assert (tried.backend, tried.layer_s > 0, "failed with Triton" in tried.remark) == ("torch", True, True)
+
+
+@pytest.mark.skipif(sys.platform == "win32" or bool(torch.version.cuda), reason="it needs sh, and torch without CUDA")
+def test_beside_an_nvidia_card_a_torch_without_cuda_gets_the_install_command(tiny, local, tmp_path):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA GeForce RTX 3090'\n")
+    program.chmod(0o755)
+    path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    node = local.start((0, 6), path, device="auto")
+    assert ("Computing on the CPU" in node.log, INSTALL_CUDA_TORCH in node.log) == (True, True)
+    assert INSTALL_CUDA_TORCH in run_command("doctor", "--join", node.address, env=path).stdout
+    assert INSTALL_CUDA_TORCH in error_of(run_command("node", tiny, "--device=cuda", "--listen=127.0.0.1:0", env=path))
+
+
+def test_placement_counts_a_cards_memory_and_shared_memory_once(tmp_path):
+    spec, serving = built_in("llama-3.1-70b")[1], Serving("", tmp_path, precision="int4", context=8192)
+
+    def layers(device, host_gb, **changes):
+        share, _ = Sizing(spec, Serving(**vars(serving) | changes), host_gb * 10**9, device=device).first_share()
+        return share.stop - share.start
+
+    assert 35 < layers(FAST, 4) == layers(FAST, 999) < layers(FAST, 4, memory_bytes=10**12) < 48
+    assert layers(Device(), 64) - 4 <= layers(Device("mps", "torch"), 64) < layers(Device(), 64)
+
+
+@pytest.mark.parametrize("low_bits", [False, True])
+@pytest.mark.parametrize("precision", ["float32", "bf16", "int8", "int4"])
+@pytest.mark.parametrize("family", ["llama", "gpt-oss-mxfp4"])
+def test_weights_that_were_brought_to_a_device_give_what_the_reference_does(
+    family, precision, low_bits, home, tmp_path
+):
+    weights = weights_of(families.save(family, tmp_path)[0], home, precision, for_gpu=True)
+    plain, brought = (
+        engines.scores(Engine(weights, 1, "torch", *where), some_ids(70)) for where in ((), ("cpu:0", low_bits))
+    )
+    assert np.median(np.abs(plain - brought)) < (0.05 if low_bits and precision != "float32" else 0.005)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's maps")
+def test_weights_on_a_device_are_not_held_by_the_host_too(tiny, tmp_path):
+    def resident_bytes():
+        return sum(each.rss for each in psutil.Process().memory_maps() if each.path.startswith(str(tmp_path)))
+
+    engine, _ = selfcheck.start_checked(
+        weights_of(tiny, tmp_path, "bf16", for_gpu=True), 1, replace(STAND_IN, backend="torch")
+    )
+    with_device, held = resident_bytes(), weights_of(tiny, tmp_path, "bf16")
+    assert (engine.layers, with_device < resident_bytes() / 4) == (held.layers, True)
+
+
+class Faulty(TorchBackend):
+    fault = None
+
+    def run_layers(self, layers, extensions, hidden):
+        rows = super().run_layers(layers, extensions, hidden)
+        if self.fault == "raises":
+            raise RuntimeError("CUDA error: an illegal memory access")
+        if self.fault == "NaN" or (self.fault == "wrong when decoding" and len(hidden) == 1):
+            rows[:, ::2] = np.nan if self.fault == "NaN" else 0
+        return rows
+
+    def run_head(self, hidden):
+        return np.roll(super().run_head(hidden), int(self.fault == "wrong head"), 1)
+
+    def draw(self, hidden, draws):
+        sampler, logits = runner.Sampler(260), self.run_head(hidden)
+        seeds = range(len(draws)) if self.fault != "wrong noise" else range(99, 99 + len(draws))
+        asks = [runner.Sampling(draw.temperature, seed=seed) for draw, seed in zip(draws, seeds, strict=True)]
+        return [
+            (token := sampler.sample(row, ask, 1), sampler.logprob(row, token))
+            for row, ask in zip(logits, asks, strict=True)
+        ]
+
+
+@pytest.mark.parametrize("fault", [None, "raises", "NaN", "wrong when decoding", "wrong head", "wrong noise"])
+def test_a_fault_in_the_fast_path_is_told_and_the_plain_one_serves(tiny, home, monkeypatch, caplog, fault):
+    make = runner._make_backend
+    monkeypatch.setattr(Faulty, "fault", fault)
+    monkeypatch.setattr(
+        runner, "_make_backend", lambda w, n, kind, *rest: Faulty(w, n) if kind == "triton" else make(w, n, kind, *rest)
+    )
+    engine, device = selfcheck.start_checked(weights_of(tiny, home, "int4"), 1, STAND_IN)
+    assert (device.backend, isinstance(engine.backend, Faulty)) == (("torch", False) if fault else ("triton", True))
+    assert ("self-check of Triton on cpu:0 failed" in caplog.text) == bool(fault)
+
+
+@virtual
+async def test_a_node_whose_device_is_wrong_in_every_way_serves_from_the_cpu(tiny, home, monkeypatch, caplog):
+    def ask(client):
+        return collect(client.generate([5], max_tokens=9, **SAMPLED))
+
+    expected, activate = await alone(tiny, home, ask), TorchOperations.activate
+    monkeypatch.setattr(service, "take_device", lambda *_: replace(STAND_IN, backend="torch"))
+    monkeypatch.setattr(
+        TorchOperations, "activate", lambda ops, *a: activate(ops, *a) * (ops._resident.device.index != 0)
+    )
+    assert await alone(tiny, home, ask) == expected
+    assert [each.levelno for each in caplog.records] == [logging.WARNING] * 3
+
+
+@pytest.mark.parametrize("has_spare", [True, False])
+@virtual
+async def test_out_of_memory_moves_the_sessions_of_that_step_and_the_node_goes_on(tiny, home, monkeypatch, has_spare):
+    async with VirtualSwarm(tiny, home) as swarm:
+        await swarm.add_node((0, 3))
+        for _ in range(2 * has_spare):
+            await swarm.add_node((0, 6), compute_s=0.2)
+        monkeypatch.setattr(service, "take_device", lambda *_: replace(STAND_IN, backend="torch"))
+        gpu, client = await swarm.add_node((3, 6)), await swarm.add_client(audit=ALMOST_ALL)
+        struck, resting = (client.generate([token], max_tokens=20, **SAMPLED) for token in (5, 6))
+        await take(resting, 1), await take(struck, 9)
+        assert [hop.server.offer.backend for hop in struck.route] == ["cpu-kernels/1", "torch-cpu"]
+
+        def run_out(*_):
+            monkeypatch.undo()
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+        monkeypatch.setattr(TorchOperations, "activate", run_out)
+        assert [len(await collect(stream)) for stream in (struck, resting)] == [11, 19]
+        assert (struck.failovers, resting.failovers, resting.route[1].peer_id) == (1, 0, gpu.peer_id)
+        assert (struck.route[-1].peer_id != gpu.peer_id, resting.audited) == (
+            has_spare,
+            "rough" if has_spare else "none",
+        )
+        assert not client.is_barred(gpu.peer_id)

@@ -1,0 +1,70 @@
+"""A tiny checkpoint of every family and RoPE kind."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from support import checkpoints
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+SHORT = {"original_max_position_embeddings": 64}
+WINDOW = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 3}
+LONGROPE = {"short_factor": [1 + n / 4 for n in range(9)], "long_factor": [9.0] * 9, "partial_rotary_factor": 0.75}
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 9000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+}
+GEMMA = {"head_dim": 32, "sliding_window": 20, "query_pre_attn_scalar": 50, "rope_parameters": GEMMA_ROPE}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+GPT_OSS = {"head_dim": 16, "sliding_window": 20, "num_local_experts": 5, "num_experts_per_tok": 3}
+CASES = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 40}),
+    "llama-linear": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4} | rope("linear", factor=4.0)),
+    "llama-llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
+    "llama-yarn": ("llama", rope("yarn", factor=8.0, **SHORT)),
+    "llama-yarn-mscale": ("llama", rope("yarn", factor=8.0, mscale=0.7, mscale_all_dim=1.3, beta_fast=4.0, **SHORT)),
+    "mistral": ("mistral", {"sliding_window": 70, "num_key_value_heads": 1}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen2": ("qwen2", WINDOW),
+    "qwen3": ("qwen3", WINDOW | {"head_dim": 32}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 20}),
+    "qwen3-moe-renormalised": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "decoder_sparse_step": 2}),
+    "gemma3-text": ("gemma3_text", GEMMA | {"final_logit_softcapping": 3.0}),
+    "gemma3-multimodal": ("gemma3", {"text_config": checkpoints.SIZES | GEMMA, "vision_config": VISION}),
+    "phi3": ("phi3", {"sliding_window": 20}),
+    "phi3-longrope": ("phi3", {"original_max_position_embeddings": 256} | rope("longrope", **LONGROPE)),
+    "gpt-oss": ("gpt_oss", GPT_OSS | rope("yarn", factor=8.0, truncate=False, **SHORT)),
+    "gpt-oss-mxfp4": ("gpt_oss", GPT_OSS | rope("yarn", factor=8.0, truncate=False, **SHORT)),
+    "gpt2": ("gpt2", {"vocab_size": 260, "n_embd": 96, "n_layer": 6, "n_head": 4, "n_positions": 256}),
+}
+
+
+def store_experts_as_mxfp4(model, folder):
+    """Give the model random MXFP4 experts: packed in the folder, and in memory as transformers unpacks them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        count, columns, rows = tensors.pop(name).shape
+        blocks = tensors[f"{name}_blocks"] = torch.randint(256, (count, rows, columns // 32, 16), dtype=torch.uint8)
+        scales = tensors[f"{name}_scales"] = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+        model.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def save(name, parent):
+    """Return the folder, and the model as transformers runs it."""
+    model_type, settings = CASES[name]
+    model = checkpoints.random_model(model_type, **settings)
+    folder = checkpoints.save(model, parent / name)
+    if name.endswith("mxfp4"):
+        store_experts_as_mxfp4(model, folder)
+    return folder, model
