@@ -7,9 +7,9 @@ import threading
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 from benchmarks.measure import (
-    CACHE,
     GREEDY,
     PAIRS,
     THREADS,
@@ -29,14 +29,15 @@ MODEL, LAYERS = smol("360M"), 32
 WHOLE = [(0, LAYERS)]
 
 
-def joint_rate(local: LocalSwarm, streams: int, tokens: int = 40) -> float:
+def joint_rate(local: LocalSwarm, streams: int, tokens: int = 40, model: str | Path = MODEL) -> float:
     """Return the tokens per second of all streams together, from when the last has begun until the first ends."""
 
     async def times_of(client: AsyncSwarm) -> list[float]:
-        return [time.perf_counter() async for _ in client.generate(fresh_ids(4), max_tokens=tokens, **GREEDY)]
+        ids = [token % client.spec.vocab_size for token in fresh_ids(4)]
+        return [time.perf_counter() async for _ in client.generate(ids, max_tokens=tokens, **GREEDY)]
 
     async def main() -> list[list[float]]:
-        async with AsyncSwarm(MODEL, local.addresses, home=local.folder / "client", cache=CACHE) as client:
+        async with AsyncSwarm(model, local.addresses, home=local.folder / "client", cache=local.cache) as client:
             return await asyncio.gather(*(times_of(client) for _ in range(streams)))
 
     everyone = asyncio.run(main())

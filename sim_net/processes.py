@@ -97,7 +97,7 @@ class LocalSwarm:
         self._model = str(model)
         self._temporary = tempfile.TemporaryDirectory(prefix="layerswarm-", ignore_cleanup_errors=True)
         self.folder = Path(self._temporary.name)
-        self._cache = cache or self.folder / "cache"
+        self.cache = cache or self.folder / "cache"
 
     def __enter__(self) -> Self:
         return self
@@ -122,7 +122,7 @@ class LocalSwarm:
         """
         number, serves = len(self.nodes), options.pop("volunteer", False) or layers
         flags: dict[str, object] = {"listen": "127.0.0.1:0", "home": self.folder / f"node-{number}"}
-        flags |= {"join": self.addresses[:3], "cache": self._cache}
+        flags |= {"join": self.addresses[:3], "cache": self.cache}
         flags |= ({"layers": format_ranges(layers)} if layers else {}) | (
             {"threads": 1, "device": "cpu"} if serves else {}
         )

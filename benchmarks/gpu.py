@@ -1,0 +1,176 @@
+"""Every check and timing of the CUDA path, on generated weights in the shape of Llama 3.1 8B, with no network.
+
+It needs a card with 24 GB, and 40 GB of disk. `gpu-rehearsal` takes the same steps with a tiny model on the CPU.
+"""
+
+import multiprocessing
+import statistics
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from benchmarks.generated import LLAMA_8B, TINY, generate
+from benchmarks.measure import GREEDY, PAIRS, WORK, decode_rate
+from benchmarks.report import Row
+from benchmarks.streams import joint_rate
+from layerswarm.client import Swarm
+from layerswarm.engine.devices import Device
+from layerswarm.engine.loading import Loader
+from layerswarm.engine.selfcheck import start_checked
+from layerswarm.model.checkpoint import open_checkpoint
+from layerswarm.model.formats import unit_bytes, weight_bytes
+from layerswarm.sim_net.processes import LocalSwarm, even_ranges
+
+TOKENS = 128
+SHARES = {"bf16": 70, "int4": 50}  # of the card's bandwidth
+
+
+def _pack(folder: Path, precision: str, layers: tuple[int, int]) -> None:
+    Loader(open_checkpoint(folder, folder / "cache"), precision, folder / "cache").prepare(layers)
+
+
+def _seconds(work, device: str) -> float:
+    torch.get_device_module(device).synchronize()
+    began = time.perf_counter()
+    work()
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter() - began
+
+
+def _bandwidth(device: str, size_bytes: int) -> float:
+    """Return the better of reading alone and of copying, which reads and writes."""
+    source, target = (torch.ones(size_bytes // 4, device=device) for _ in range(2))
+    rates = [size_bytes / _seconds(source.sum, device) for _ in range(10)]
+    return max(rates + [2 * size_bytes / _seconds(lambda: target.copy_(source), device) for _ in range(10)])
+
+
+def _transformers_rate(config: dict, device: str) -> float:
+    import transformers
+
+    with torch.device(device):
+        settings = transformers.AutoConfig.for_model(**config)
+        model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).eval()
+
+    def seconds(tokens: int) -> float:
+        ids = torch.arange(8, device=device)[None]
+        return _seconds(
+            lambda: model.generate(ids, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False), device
+        )
+
+    seconds(4)
+    return statistics.median(TOKENS / (seconds(TOKENS + 1) - seconds(1)) for _ in range(PAIRS))
+
+
+def _passes_self_check(folder: Path, precision: str, device: Device) -> bool:
+    checkpoint = open_checkpoint(folder, folder / "cache")
+    last = checkpoint.spec.layer_count
+    weights = Loader(checkpoint, precision, folder / "cache").load((last - 1, last))
+    return start_checked(weights, 4, device)[1] == device
+
+
+def _apart(function, *arguments):
+    """Run it in a process of its own, which gives the card's memory back."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+@contextmanager
+def _nodes(folder: Path, ranges, device: Device, precision: str) -> Iterator[tuple[LocalSwarm, Swarm]]:
+    with LocalSwarm(folder, folder / "cache") as local:
+        local.start(None)
+        for node in [local.launch(layers, **_options(folder, layers, device, precision)) for layers in ranges]:
+            node.wait_until_ready()
+        with Swarm(folder, local.addresses, home=local.folder, cache=folder / "cache", audit=0, draft=None) as client:
+            stream = client.generate([1], max_tokens=2, **GREEDY)
+            if (
+                list(stream)
+                and device.backend == "triton"
+                and {h.server.offer.backend for h in stream.route} != {"cuda-triton/1"}
+            ):
+                raise RuntimeError(f"A node has fallen back:\n{''.join(node.log for node in local.nodes)}")
+            yield local, client
+
+
+def _options(folder: Path, layers: tuple[int, int], device: Device, precision: str) -> dict:
+    """Nodes that share a card must each be told their part of it."""
+    weights = weight_bytes(open_checkpoint(folder, folder / "cache").spec, layers, precision)
+    memory = f"{(weights + 40_000_000 * (layers[1] - layers[0])) // 10**6 + 1300}MB"
+    return {
+        "device": device.name.replace("cpu:0", "cpu"),
+        "precision": precision,
+        "memory": memory,
+        "context": 256,
+        "threads": 2,
+    }
+
+
+def _rate(client: Swarm) -> float:
+    return statistics.median(decode_rate(client, [number + 1] * 8, TOKENS) for number in range(PAIRS))
+
+
+def _failovers(local: LocalSwarm, client: Swarm, folder: Path, device: Device) -> Iterator[Row]:
+    expected = list(client.generate([7] * 8, max_tokens=24, **GREEDY))
+    for name, spare in (("another process on the card", device), ("a CPU node", Device())):
+        stream = client.generate([7] * 8, max_tokens=24, **GREEDY)
+        tokens, hop = [next(stream) for _ in range(8)], stream.route[1]
+        local.start(hop.layers, **_options(folder, hop.layers, spare, "int4"))
+        local.by_id(hop.peer_id).kill()
+        tokens += stream
+        detail = f"{stream.failovers} failover; {sum(a == b for a, b in zip(tokens, expected, strict=False))} with the same bits as without"
+        yield Row(
+            f"tokens of 24 through a failover to {name}", len(tokens) * bool(stream.failovers), "", 24, detail=detail
+        )
+
+
+def run(rehearsal: str = "") -> Iterator[Row]:
+    if not rehearsal and not torch.cuda.is_available():
+        raise SystemExit("There is no CUDA card here. `gpu-rehearsal` tries the steps without one.")
+    config, device = (TINY, Device("cpu:0", "torch")) if rehearsal else (LLAMA_8B, Device("cuda:0", "triton"))
+    began = time.perf_counter()
+    WORK.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=WORK) as temporary:
+        folder = generate(Path(temporary), config)
+        (checkpoint := open_checkpoint(folder, folder / "cache")).weights()
+        spec, count = checkpoint.spec, checkpoint.spec.layer_count
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+            jobs = [
+                pool.submit(_pack, folder, p, (layer, layer + 1)) for layer in reversed(range(count)) for p in SHARES
+            ]
+            for job in jobs:
+                job.result()
+        passed = sum(_apart(_passes_self_check, folder, precision, device) for precision in ("bf16", "int8", "int4"))
+        yield Row("precisions that pass the self-check", passed, "", at_least=3)
+        bandwidth = _apart(_bandwidth, device.name, 1 << (24 if rehearsal else 31))
+        yield Row(
+            "memory bandwidth", bandwidth / 1e9, "GB/s", detail="" if rehearsal else _apart(torch.cuda.get_device_name)
+        )
+        baseline = _apart(_transformers_rate, config, device.name)
+        for precision, share in SHARES.items():
+            read_bytes = weight_bytes(spec, (0, count), precision) - unit_bytes(spec, "embedding", precision)
+            with _nodes(folder, [(0, count)], device, precision) as (local, client):
+                one, many = _rate(client), joint_rate(local, 32, TOKENS, folder)
+            yield Row(
+                f"{precision}: decoding, of the bandwidth",
+                100 * one * read_bytes / bandwidth,
+                "%",
+                share,
+                detail=f"{one:.1f} tokens/s",
+            )
+            yield Row(
+                f"{precision}: decoding, to transformers at bfloat16",
+                one / baseline,
+                "x",
+                2,
+                detail=f"{baseline:.1f} tokens/s",
+            )
+            yield Row(f"{precision}: 32 streams to one", many / one, "x", 15, detail=f"{many:.0f} tokens/s")
+            with _nodes(folder, even_ranges(count, 4), device, precision) as (local, client):
+                yield Row(f"{precision}: four processes to one", _rate(client) / one, "x", 0.8)
+                if precision == "int4":
+                    yield from _failovers(local, client, folder, device)
+    yield Row("this suite takes", (time.perf_counter() - began) / 60, "min", at_most=10)
