@@ -27,13 +27,14 @@ def main() -> None:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"any of {', '.join(SUITES)} (default: all); speed-1.7B-bf16 takes one precision",
+        help=f"any of {', '.join(SUITES)} (default: all of those), or gpu; speed-1.7B-bf16 takes one precision",
     )
     suites = parser.parse_args().suites or SUITES
-    if unknown := {re.sub(r"(?<=^speed-....)-(bf16|int8|int4)$|(?<=^chaos)-\d+$", "", each) for each in suites} - set(
-        SUITES
-    ):
-        parser.error(f"there is no suite {unknown.pop()}")
+    for suite in suites:
+        if suite not in SUITES and not re.fullmatch(
+            r"speed-(360M|1.7B)-(bf16|int8|int4)|chaos-\d+|gpu(-rehearsal)?", suite
+        ):
+            parser.error(f"there is no suite {suite}")
     logging.getLogger("layerswarm").setLevel(logging.ERROR)
     RESULTS.mkdir(exist_ok=True)
     versions = [f"{each.name} {each.version}" for each in metadata.distributions(name="llama-cpp-python")]

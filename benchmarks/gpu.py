@@ -121,7 +121,7 @@ def _failovers(local: LocalSwarm, client: Swarm, folder: Path, device: Device) -
         local.start(hop.layers, **_options(folder, hop.layers, spare, "int4"))
         local.by_id(hop.peer_id).kill()
         tokens += stream
-        detail = f"{stream.failovers} failover; {sum(a == b for a, b in zip(tokens, expected, strict=False))} with the same bits as without"
+        detail = f"{sum(a == b for a, b in zip(tokens, expected, strict=False))} with the same bits as without it"
         yield Row(
             f"tokens of 24 through a failover to {name}", len(tokens) * bool(stream.failovers), "", 24, detail=detail
         )
