@@ -18,6 +18,7 @@ from benchmarks.generated import LLAMA_8B, TINY, generate
 from benchmarks.measure import GREEDY, PAIRS, WORK, decode_rate
 from benchmarks.report import Row
 from benchmarks.streams import joint_rate
+from layerswarm.cli.options import default_threads
 from layerswarm.client import Swarm
 from layerswarm.engine.devices import Device
 from layerswarm.engine.loading import Loader
@@ -137,7 +138,7 @@ def run(rehearsal: str = "") -> Iterator[Row]:
         folder = generate(Path(temporary), config)
         (checkpoint := open_checkpoint(folder, folder / "cache")).weights()
         spec, count = checkpoint.spec, checkpoint.spec.layer_count
-        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(min(16, default_threads()), multiprocessing.get_context("spawn")) as pool:
             jobs = [
                 pool.submit(_pack, folder, p, (layer, layer + 1)) for layer in reversed(range(count)) for p in SHARES
             ]

@@ -12,7 +12,8 @@ BackendKind = Literal["kernels", "torch", "triton"]
 
 INSTALL_CUDA_TORCH = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu130"
 NO_CUDA_TORCH = (
-    f"This machine has an NVIDIA card, but torch was built without CUDA. To use the card: {INSTALL_CUDA_TORCH}"
+    "This machine has an NVIDIA card, but torch was built without CUDA. "
+    f"To use the card (before the RTX 20 series, with cu126): {INSTALL_CUDA_TORCH}"
 )
 
 
@@ -28,6 +29,11 @@ class Device(Struct, frozen=True):
     @property
     def is_cpu(self) -> bool:
         return self.name == "cpu"
+
+    @property
+    def is_card(self) -> bool:
+        """It has memory of its own."""
+        return self.free_bytes is not None
 
     def __str__(self) -> str:
         where = self.label if self.is_cpu else f"{self.name} ({self.label})"

@@ -19,6 +19,7 @@ from pathlib import Path
 import msgspec
 import platformdirs
 from filelock import FileLock
+from msgspec.structs import replace
 
 from layerswarm.engine.devices import NO_CUDA_TORCH, BackendKind, Device, Findings, choose_device
 from layerswarm.model.spec import LayerSpec, ModelSpec, Rope
@@ -28,7 +29,8 @@ from layerswarm.protocol.messages import Precision
 
 log = logging.getLogger(__name__)
 
-TIMEOUT_S = 600.0
+TIMEOUT_S = 300.0
+_WAYS: tuple[tuple[BackendKind, bool | None], ...] = (("triton", None), ("torch", True), ("torch", False))
 _held: list[FileLock] = []  # a card's lock, for as long as the process lives
 
 
@@ -58,6 +60,18 @@ def may_have_gpu() -> bool:
 
 
 def find_gpus(trial: Trial, stop: threading.Event) -> Findings:
+    """A fault in a kernel can spoil or end the process, so after one plain torch gets a process of its own."""
+    findings = _ask_child(trial, stop)
+    is_spoilt = findings is None or any(gpu.remark and gpu.layer_s is None for gpu in findings.gpus)
+    if is_spoilt and trial.backend is None and (plain := _ask_child(replace(trial, backend="torch"), stop)):
+        remarks = {gpu.name: gpu.remark for gpu in findings.gpus} if findings else {}
+        failed = [replace(gpu, remark=remarks.get(gpu.name, "crashed with Triton")) for gpu in plain.gpus]
+        good = {gpu.name: gpu for gpu in (findings.gpus if findings else ()) if gpu.layer_s is not None}
+        return replace(plain, gpus=tuple(good.get(gpu.name, gpu) for gpu in failed))
+    return findings or Findings(problem="Trying the GPU crashed or hung. `layerswarm --verbose` shows its last words.")
+
+
+def _ask_child(trial: Trial, stop: threading.Event) -> Findings | None:
     command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
     with subprocess.Popen([*command, msgspec.json.encode(trial).decode()], stdout=pipe, stderr=pipe) as child:
         deadline = time.monotonic() + TIMEOUT_S
@@ -68,14 +82,15 @@ def find_gpus(trial: Trial, stop: threading.Event) -> Findings:
                     output, errors = child.communicate(timeout=0.2)
                     break
             else:
-                return Findings(problem=f"The GPU did not answer within {TIMEOUT_S:g} s.")
+                return None
         finally:
             child.kill()
     try:
         return msgspec.json.decode(output.strip().rpartition(b"\n")[2], type=Findings)
     except msgspec.DecodeError:
         last_words = errors.decode(errors="replace").strip().rpartition("\n")[2]
-        return Findings(problem=f"Trying the GPU ended with status {child.returncode}: {printable(last_words)}")
+        log.debug("Trying the GPU ended with status %d: %s", child.returncode, printable(last_words))
+        return None
 
 
 def take_device(trial: Trial, stop: threading.Event) -> Device:
@@ -108,7 +123,7 @@ def _claim(device: Device) -> bool:
     return True
 
 
-def time_layer(trial: Trial, device: Device) -> float:
+def time_layer(trial: Trial, device: Device, low_bits: bool | None = None) -> float:
     """Return one token's time in a made-up layer of the model's shape."""
     import numpy as np
 
@@ -116,7 +131,7 @@ def time_layer(trial: Trial, device: Device) -> float:
     from layerswarm.engine.weights import made_up_layer
 
     weights = made_up_layer(trial.spec, trial.precision)
-    engine, times = Engine(weights, trial.threads, device.backend, device.name), []
+    engine, times = Engine(weights, trial.threads, device.backend, device.name, low_bits), []
     try:
         job = Job(engine.new_cache(weights.layers), 0, [0], np.ones((1, trial.spec.hidden_size), np.float32))
         for _ in range(6):
@@ -144,19 +159,22 @@ def _list_gpus(trial: Trial) -> Iterator[Device]:
             "lacks Triton": importlib.util.find_spec("triton") is None,
         }
         remark = next((text for text, applies in objections.items() if applies), "")
-        yield msgspec.structs.replace(device, backend="torch" if remark else "triton", remark=remark)
+        yield replace(device, backend="torch" if remark else "triton", remark=remark)
 
 
 def try_gpu(trial: Trial, device: Device) -> Device:
     from layerswarm.engine.torch_device import free_bytes
 
-    try:
-        device = msgspec.structs.replace(device, free_bytes=free_bytes(device.name))
-        return msgspec.structs.replace(device, layer_s=time_layer(trial, device))
-    except Exception as error:
-        why = f"failed with {'Triton' if device.backend == 'triton' else 'torch'} ({printable(repr(error), 200)})"
-        failed = msgspec.structs.replace(device, backend="torch", remark=why)
-        return try_gpu(trial, failed) if device.backend == "triton" else failed
+    remark = device.remark
+    for backend, low_bits in _WAYS[device.backend != "triton" :]:
+        device = replace(device, backend=backend, remark=remark)
+        try:
+            device = replace(device, free_bytes=device.free_bytes or free_bytes(device.name))
+            return replace(device, layer_s=time_layer(trial, device, low_bits))
+        except Exception as error:
+            if not low_bits:  # many cards lack those products
+                remark = f"failed with {'Triton' if backend == 'triton' else 'torch'} ({printable(repr(error), 200)})"
+    return replace(device, remark=remark)
 
 
 def look(trial: Trial) -> Findings:

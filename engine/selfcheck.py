@@ -17,13 +17,17 @@ from layerswarm.engine.weights import Weights
 from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.messages import Sampling
 from layerswarm.protocol.tensors import Floats, from_bf16, to_bf16
+from layerswarm.protocol.units import Range, format_ranges
 
 log = logging.getLogger(__name__)
 
-CHUNKS = (34, 17, 5, 4, 1, 1, 1, 3, 4)  # every batch size of the graphs but the largest, and the edge of a page
-TOKENS = sum(CHUNKS)
-TOLERANCE = 0.1  # of what a layer adds to a row; rounding to bfloat16 comes to about a tenth of that
-_LEAST_GOOD = 0.8  # of the rows; a near tie between experts, or between keys, can fall either way
+# Each pass, as tokens of a long stream and of a short one beside it. They use every batch size of the graphs, and
+# the long one has more pages than attention has splits.
+PASSES = (*[(88, 8)] * 6, (30, 4), (17, 0), (5, 2), (3, 1), (1, 0), (1, 0), (1, 0), (1, 1))
+TOKENS = sum(long for long, _ in PASSES)
+TOLERANCE = 0.1  # of what the layers add to a row; rounding to bfloat16 comes to about a tenth of that
+# A near tie between keys can fall either way, and one between experts more often and with more effect.
+_OUTLIERS = {False: (0.08, 7.0), True: (0.25, 20.0)}  # their share, and how many tolerances each may be off
 _HEAD_ROWS = 20
 
 
@@ -33,40 +37,54 @@ class MismatchError(Exception):
 
 class Expected(NamedTuple):
     inputs: Floats
-    outputs: dict[int, Floats]  # by layer
+    outputs: dict[Range, Floats]
     logits: Floats | None
 
 
 def expect(weights: Weights, threads: int) -> Expected:
-    """Run one layer of each kind that the node holds, and the head."""
-    spec, plain = weights.spec, Engine(weights, threads, "torch")
+    """Run the last two layers that the node holds, one of each other kind, and the head."""
+    spec, plain, (start, stop) = weights.spec, Engine(weights, threads, "torch"), weights.layers
     inputs = from_bf16(to_bf16(np.random.default_rng(0).normal(0, 0.1, (TOKENS, spec.hidden_size)).astype(np.float32)))
-    kinds = {spec.layers[index]: index for index in range(*weights.layers)}
-    outputs = {index: _run_in_chunks(plain, index, inputs, (TOKENS,)) for index in kinds.values()}
+    pair = max(start, stop - 2), stop
+    kinds = {
+        spec.layers[n]: (n, n + 1) for n in range(start, stop) if spec.layers[n] not in spec.layers[pair[0] : stop]
+    }
+    jobs = (Job(plain.new_cache(layers), 0, [0] * TOKENS, inputs) for layers in (pair, *kinds.values()))
+    outputs = {job.cache.layers: plain.run([job])[0].hidden for job in jobs}
     logits = plain.logits(inputs[:_HEAD_ROWS]) if "head" in weights.units else None
     for matrix in (matrix for unit in weights.units.values() for matrix in unit.matrices.values()):
         release(matrix.packed)
     return Expected(inputs, outputs, logits)
 
 
-def _run_in_chunks(engine: Engine, layer: int, inputs: Floats, chunks: tuple[int, ...]) -> Floats:
-    cache, outputs, at = engine.new_cache((layer, layer + 1)), [], 0
-    for size in chunks:
-        outputs.append(engine.run([Job(cache, at, [0] * size, inputs[at : at + size])])[0].hidden)
-        at += size
-    return np.concatenate(outputs)
+def _errors_by_pass(engine: Engine, layers: Range, inputs: Floats, outputs: Floats) -> Iterator[Floats]:
+    """Yield each row's error, in tolerances. Both streams have the same inputs."""
+    allowed = TOLERANCE * size(outputs - inputs) + 0.01 * size(outputs)
+    caches, held = [engine.new_cache(layers) for _ in range(2)], [0, 0]
+    for counts in PASSES:
+        spans = {n: slice(held[n], held[n] + count) for n, count in enumerate(counts) if count}
+        jobs = [Job(caches[n], span.start, [0] * counts[n], inputs[span]) for n, span in spans.items()]
+        results = zip(engine.run(jobs), spans.values(), strict=True)
+        yield np.concatenate([size(outcome.hidden - outputs[span]) / allowed[span] for outcome, span in results])
+        held = [at + count for at, count in zip(held, counts, strict=True)]
+
+
+def size(rows: Floats) -> Floats:
+    return np.asarray(np.linalg.norm(rows, axis=1))
 
 
 def compare(engine: Engine, expected: Expected) -> None:
     """Raise `MismatchError` unless the engine gives what was expected, in every size of batch."""
-    size = partial(np.linalg.norm, axis=1)
-    for layer, outputs in expected.outputs.items():
-        allowed = TOLERANCE * size(outputs - expected.inputs) + 0.01 * size(outputs)
-        for chunks in (CHUNKS, (TOKENS,)):
-            is_good = size(_run_in_chunks(engine, layer, expected.inputs, chunks) - outputs) <= allowed
-            batch = np.repeat(chunks, chunks)
-            if is_good.mean() < _LEAST_GOOD or any(is_good[batch == each].mean() < 0.5 for each in chunks):
-                raise MismatchError(f"{np.sum(~is_good)} of {TOKENS} rows of layer {layer} differ from plain torch's")
+    for layers, outputs in expected.outputs.items():
+        share, worst = _OUTLIERS[any(layer.experts for layer in engine.spec.layers[layers[0] : layers[1]])]
+        passes = list(_errors_by_pass(engine, layers, expected.inputs, outputs))
+        errors, batch = np.concatenate(passes), np.concatenate([[len(each)] * len(each) for each in passes])
+        batches_hold = all((errors[batch == rows] <= 1).mean() >= 0.5 for rows in set(batch))
+        if not (batches_hold and (errors <= worst).all() and (errors > 1).mean() <= share):
+            wrong = np.sum(~(errors <= 1))
+            raise MismatchError(
+                f"{wrong} of {len(errors)} rows of layers {format_ranges(layers)} differ from plain torch's"
+            )
     if expected.logits is not None:
         for rows in (1, _HEAD_ROWS):
             logits, wanted = engine.logits(expected.inputs[:rows]), expected.logits[:rows]
@@ -106,9 +124,12 @@ def _ways(weights: Weights, threads: int, device: Device) -> Iterator[tuple[str,
 
 def start_checked(weights: Weights, threads: int, device: Device) -> tuple[Engine, Device]:
     """Return an engine that has passed, and where it runs, which in the end is the CPU."""
+    from layerswarm.engine.torch_device import give_back_memory  # a CPU node never imports torch
+
     expected = cache(partial(expect, weights, threads))
     for name, way, start in _ways(weights, threads, device):
         try:
+            give_back_memory(device.name)  # that of earlier layers, or of the last way
             compare(engine := start(), expected())
         except MemoryError:
             raise LocalError(
@@ -121,6 +142,12 @@ def start_checked(weights: Weights, threads: int, device: Device) -> tuple[Engin
             log.info("The self-check of %s on %s passed.", name, device.name)
             return engine, way
         engine = None  # type: ignore[assignment]
-        gc.collect()  # the next way needs its memory
-    log.warning("Computing on the CPU, since nothing on %s gives right results.", device.name)
+        gc.collect()
+    give_back_memory(device.name)
+    advice = " A fault in Triton can spoil the process's whole use of a card, so try --backend torch."
+    log.warning(
+        "Computing on the CPU, since nothing on %s gives right results.%s",
+        device.name,
+        advice * (device.backend == "triton"),
+    )
     return Engine(weights, threads), Device()

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -50,9 +50,10 @@ def computing_on(device: torch.device) -> Iterator[None]:
         raise MemoryError(f"{device} is out of memory") from None
 
 
-def give_back_memory(device: torch.device) -> None:
-    if device.type in ("cuda", "mps"):
-        getattr(torch, device.type).empty_cache()
+def give_back_memory(device: str) -> None:
+    if (kind := torch.device(device).type) in ("cuda", "mps"):
+        with suppress(RuntimeError):  # a card that has faulted
+            getattr(torch, kind).empty_cache()
 
 
 class DeviceCache(KvCache):

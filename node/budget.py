@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from layerswarm.engine.devices import BackendKind
+from layerswarm.engine.devices import Device
 from layerswarm.model.formats import (
     PAGE_TOKENS,
     TORCH_QUERY_TOKENS,
@@ -10,7 +10,6 @@ from layerswarm.model.formats import (
     kv_token_bytes,
     round_up,
     unit_bytes,
-    weight_bytes,
 )
 from layerswarm.model.layout import layer_unit, units_for
 from layerswarm.model.spec import ModelSpec
@@ -22,7 +21,7 @@ from layerswarm.protocol.units import Range, format_ranges, format_size
 PROCESS_BYTES = 230_000_000  # Python, the libraries, the compiled kernels and the links' buffers
 LAN_BYTES = 15_000_000  # for mDNS and UPnP: their libraries, and what they hear
 TORCH_BYTES = 300_000_000
-GPU_BYTES = 500_000_000  # for its context, its graphs, and what its allocator cannot use
+GPU_BYTES = 700_000_000  # for its context, its graphs, and what its allocator cannot use
 DEFAULT_STREAMS = 16  # without --memory, room for at most this many streams of full length
 _BOOKKEEPING_BYTES = 384  # for each position: its id, its hashes, and Python's share of its row
 _PASS_TOKENS, _HEAD_TOKENS = 96, 32
@@ -56,9 +55,17 @@ def working_bytes(spec: ModelSpec, uses_torch: bool) -> int:
     return PROCESS_BYTES + scratch + (TORCH_BYTES + scratch) * uses_torch
 
 
-def _fixed_bytes(spec: ModelSpec, uses_torch: bool, uses_lan: bool, gpu: BackendKind | None) -> int:
-    """`gpu` is the backend on a GPU, if the node has one."""
-    return working_bytes(spec, uses_torch) + LAN_BYTES * uses_lan + GPU_BYTES * bool(gpu)
+def _fixed_bytes(spec: ModelSpec, uses_torch: bool, uses_lan: bool, device: Device) -> int:
+    if device.is_card:
+        return working_bytes(spec, uses_torch) - PROCESS_BYTES - TORCH_BYTES + GPU_BYTES
+    return working_bytes(spec, uses_torch) + LAN_BYTES * uses_lan + GPU_BYTES * (not device.is_cpu)
+
+
+def _units(spec: ModelSpec, layers: Range, device: Device) -> list[str]:
+    """A card holds the embedding only if it is the head too."""
+    is_head = spec.tied_head and layers[1] == spec.layer_count
+    on_disk = ["positions", *["embedding"] * (not is_head)] if device.is_card else []
+    return [unit for unit in units_for(spec, layers) if unit not in on_disk]
 
 
 def _torch_token_bytes(spec: ModelSpec) -> int:
@@ -72,16 +79,16 @@ def footprint(
     uses_torch: bool,
     context: int,
     uses_lan: bool = False,
-    gpu: BackendKind | None = None,
+    device: Device = Device(),
 ) -> Footprint:
     """Return the least that `plan_memory` needs, with every layer counted as the largest."""
     count, tokens = spec.layer_count, round_up(context, PAGE_TOKENS)
     kinds = {layer: index for index, layer in enumerate(spec.layers)}
     layer = max(unit_bytes(spec, layer_unit(index), precision) for index in kinds.values())
-    first, last = set(units_for(spec, (0, 0))), set(units_for(spec, (count, count)))
+    first, last = set(_units(spec, (0, 0), device)), set(_units(spec, (count, count), device))
     ends = [sum(unit_bytes(spec, unit, precision) for unit in units) for units in (first, last, first & last)]
-    base = _fixed_bytes(spec, uses_torch, uses_lan, gpu) + session_bytes(spec, (0, 0), precision, tokens)
-    base += tokens * _torch_token_bytes(spec) * (uses_torch and gpu != "triton")
+    base = _fixed_bytes(spec, uses_torch, uses_lan, device) + session_bytes(spec, (0, 0), precision, tokens)
+    base += tokens * _torch_token_bytes(spec) * (uses_torch and device.backend != "triton")
     return Footprint(base, layer + tokens * kv_token_bytes(spec, precision), *ends)
 
 
@@ -100,12 +107,14 @@ def plan_memory(
     free_bytes: int,
     context: int | None,
     uses_lan: bool = False,
-    gpu: BackendKind | None = None,
+    device: Device = Device(),
+    is_limit_chosen: bool = True,
 ) -> Budget:
     check_context(spec, context)
-    weights, working = weight_bytes(spec, layers, precision), _fixed_bytes(spec, uses_torch, uses_lan, gpu)
+    weights = sum(unit_bytes(spec, unit, precision) for unit in _units(spec, layers, device))
+    working = _fixed_bytes(spec, uses_torch, uses_lan, device)
     longest = context or spec.context
-    token_bytes = _torch_token_bytes(spec) * (uses_torch and gpu != "triton")
+    token_bytes = _torch_token_bytes(spec) * (uses_torch and device.backend != "triton")
     page_bytes = session_bytes(spec, layers, precision, PAGE_TOKENS) + PAGE_TOKENS * token_bytes
     least = round_up(context or 1, PAGE_TOKENS) // PAGE_TOKENS * page_bytes
     room = (free_bytes if limit_bytes is None else limit_bytes) - weights - working
@@ -120,10 +129,10 @@ def plan_memory(
             f"Choose {remedies} or a higher --memory."
         )
     if limit_bytes is None:
-        room = max(least, room * 9 // 10 if gpu else room // 2)
+        room = max(least, room * 9 // 10 if device.is_card else room // 2)
     longest = min(longest, room // page_bytes * PAGE_TOKENS)
     working += (attention_bytes := round_up(longest, PAGE_TOKENS) * token_bytes)
     room, one_stream = room - attention_bytes, session_bytes(spec, layers, precision, longest)
-    if limit_bytes is None:
+    if limit_bytes is None or not is_limit_chosen:
         room = min(room, DEFAULT_STREAMS * one_stream)
     return Budget(weights, working, room, longest)

@@ -193,7 +193,13 @@ class Service:
         self._update(
             footprints=sizing.footprints, placing=placing and replace(placing, memory_bytes=sizing.memory_bytes)
         )
-        return sizing.budget(share)
+        try:
+            return sizing.budget(share)
+        except LocalError:
+            raise LocalError(
+                f"Layers {format_ranges((share.start, share.stop))} fitted the way that failed, and do not "
+                f"fit {device}. Start again with {'--device cpu' if device.is_cpu else '--backend torch'}."
+            ) from None
 
     async def _serve(self, engine: Engine, budget: Budget, tasks: asyncio.TaskGroup) -> None:
         station = self._station = Station(engine, budget.cache_bytes, self._compute, self.tenancy)

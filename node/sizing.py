@@ -6,13 +6,10 @@ from layerswarm.engine.devices import Device
 from layerswarm.model.formats import round_up
 from layerswarm.model.spec import ModelSpec
 from layerswarm.node.budget import (
-    DEFAULT_STREAMS,
-    GPU_BYTES,
     Budget,
     check_context,
     footprint,
     plan_memory,
-    session_bytes,
 )
 from layerswarm.node.settings import Serving
 from layerswarm.protocol.errors import LocalError
@@ -24,6 +21,7 @@ from layerswarm.routing.placement import place_newcomers
 DEFAULT_CONTEXT = 32_768
 DEFAULT_SHARE = 0.7  # of the memory that is free, for a node that chooses its layers and has no --memory
 CARD_SHARE = 0.9
+_CONTEXT_BYTES = 300_000_000  # the least that CUDA took of a card before its free memory could be asked
 
 
 class Sizing:
@@ -35,25 +33,24 @@ class Sizing:
         if (serving.backend, serving.precision) == ("kernels", "float32"):
             raise LocalError("The CPU kernels do not run float32. Leave out --backend, or choose another --precision.")
         if device.free_bytes is not None:
-            free_bytes = device.free_bytes + GPU_BYTES  # it was measured beside a context, which counts below
+            free_bytes = device.free_bytes + _CONTEXT_BYTES
             serving = replace(serving, memory_bytes=serving.memory_bytes and min(serving.memory_bytes, free_bytes))
         self._spec, self._serving, self._free_bytes = spec, serving, free_bytes
-        self._gpu, self._share = (
-            None if device.is_cpu else device.backend,
-            CARD_SHARE if device.free_bytes else DEFAULT_SHARE,
-        )
+        self._device, self._share = device, CARD_SHARE if device.is_card else DEFAULT_SHARE
         self._uses_lan = uses_lan
         self._context = serving.context or min(DEFAULT_CONTEXT, spec.context)
         limit_bytes = int(self._share * free_bytes) if serving.memory_bytes is None else serving.memory_bytes
         self.memory_bytes = min(2**50, limit_bytes)
-        self._precisions = (serving.precision,) if serving.precision else LADDER
+        is_plain_gpu = not device.is_cpu and device.backend == "torch"  # where int8 is far slower than the other two
+        ladder = tuple(each for each in LADDER if each != "int8" or not is_plain_gpu)
+        self._precisions = (serving.precision,) if serving.precision else ladder
         self.footprints = {
-            each: footprint(spec, each, self._uses_torch(each), self._context, uses_lan, self._gpu)
+            each: footprint(spec, each, self._uses_torch(each), self._context, uses_lan, device)
             for each in dict.fromkeys((*LADDER, *self._precisions))
         }
 
     def _uses_torch(self, precision: Precision) -> bool:
-        return self._serving.backend == "torch" or precision == "float32" or self._gpu is not None
+        return self._serving.backend == "torch" or precision == "float32" or not self._device.is_cpu
 
     def first_share(self) -> tuple[Share, Placing | None]:
         """Return the layers given, or those that the node would take if it were alone."""
@@ -83,7 +80,7 @@ class Sizing:
 
     def budget(self, share: Share) -> Budget:
         serving, layers = self._serving, (share.start, share.stop)
-        budget = plan_memory(
+        return plan_memory(
             self._spec,
             layers,
             share.precision,
@@ -92,9 +89,6 @@ class Sizing:
             free_bytes=self._free_bytes,
             context=serving.context,
             uses_lan=self._uses_lan,
-            gpu=self._gpu,
+            device=self._device,
+            is_limit_chosen=serving.memory_bytes is not None,
         )
-        if serving.memory_bytes is not None:
-            return budget
-        enough = DEFAULT_STREAMS * session_bytes(self._spec, layers, share.precision, budget.context)
-        return replace(budget, cache_bytes=min(budget.cache_bytes, enough))

@@ -66,6 +66,7 @@ class CudaBackend:
         self._table.send(MAX_ROWS)
         stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
+        give_back_memory(str(self._device))
         with torch.cuda.stream(stream):
             for rows in reversed(BATCH_SIZES):
                 for index in range(*self._weights.layers):
@@ -79,7 +80,7 @@ class CudaBackend:
                         graph.capture_end()
                     self._graphs[index, rows] = graph.replay
         torch.cuda.synchronize()
-        give_back_memory(self._device)
+        give_back_memory(str(self._device))
 
     def new_cache(self, layers: Range) -> KvCache:
         return DeviceCache(layers, kv_token_bytes(self._weights.spec, self._weights.precision), self._device)
@@ -122,4 +123,4 @@ class CudaBackend:
             ]
 
     def close(self) -> None:
-        self._graphs.clear()
+        """A pass may still be running, so everything goes with this object."""

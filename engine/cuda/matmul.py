@@ -73,7 +73,7 @@ def _multiply(
     end, inputs, total = tl.minimum(steps, begin + share), x + row[None, :] * INPUTS, tl.zeros((64, ROWS), tl.float32)
     width: tl.constexpr = 64 if FORMAT == "bf16" or FORMAT == "int8" else 32
     codes += first * 64 * width
-    for step in tl.range(begin, end, num_stages=4):  # said here, it makes the headers load ahead too
+    for step in tl.range(begin, end, num_stages=4):  # said here, it makes 32-bit headers load ahead too
         weights = tl.load(codes + (step * 64 + lanes[:, None]) * width + tl.arange(0, width)[None, :])
         if headers is not None:
             header = tl.load(headers + (first + step) * 64 + lanes)

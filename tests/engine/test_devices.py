@@ -69,6 +69,26 @@ def test_nodes_on_one_machine_each_take_their_own_card(monkeypatch, tmp_path):
     assert [probe.take_device(trial, threading.Event()).name for _ in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
 
 
+def test_a_card_without_low_bit_products_is_timed_without_them(monkeypatch):
+    monkeypatch.delattr(torch, "_convert_weight_to_int4pack_for_cpu")
+    tried = probe.try_gpu(probe.SAMPLE_TRIAL, replace(STAND_IN, backend="torch", remark="is old"))
+    assert (tried.layer_s > 0, tried.remark) == (True, "is old")
+
+
+def test_after_a_crash_with_triton_plain_torch_gets_a_fresh_process(monkeypatch):
+    monkeypatch.setattr(probe, "_ask_child", lambda trial, _: Findings((OLD,)) if trial.backend == "torch" else None)
+    assert probe.find_gpus(probe.SAMPLE_TRIAL, threading.Event()).gpus == (replace(OLD, remark="crashed with Triton"),)
+
+
+@pytest.mark.parametrize(("free_gb", "precision"), [(23.5, "bf16"), (11.3, "int4")])
+def test_common_cards_hold_all_of_an_8b_model(tmp_path, free_gb, precision):
+    card = replace(FAST, free_bytes=int(free_gb * 1e9))
+    share, _ = Sizing(
+        built_in("llama-3.1-8b")[1], Serving("", tmp_path, precision=None), 10**9, device=card
+    ).first_share()
+    assert (share.start, share.stop, share.precision) == (0, 32, precision)
+
+
 def test_a_device_on_which_triton_fails_is_timed_with_plain_torch(monkeypatch):
     monkeypatch.setitem(sys.modules, "layerswarm.engine.cuda.backend", None)
     tried = probe.try_gpu(probe.SAMPLE_TRIAL, STAND_IN)
@@ -131,6 +151,13 @@ class Faulty(TorchBackend):
             raise RuntimeError("CUDA error: an illegal memory access")
         if self.fault == "NaN" or (self.fault == "wrong when decoding" and len(hidden) == 1):
             rows[:, ::2] = np.nan if self.fault == "NaN" else 0
+        far = np.concatenate([np.arange(each.tokens) + each.position > 512 for each in extensions])
+        wrong = {"last row": [-1], "late rows": slice(90, None), "far rows": far}
+        wrong |= {
+            "second stream": slice(extensions[0].tokens, None),
+            "second layer": slice(99 * (layers[1] - layers[0] > 1)),
+        }
+        rows[wrong.get(self.fault, [])] = 0
         return rows
 
     def run_head(self, hidden):
@@ -146,7 +173,22 @@ class Faulty(TorchBackend):
         ]
 
 
-@pytest.mark.parametrize("fault", [None, "raises", "NaN", "wrong when decoding", "wrong head", "wrong noise"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        None,
+        "raises",
+        "NaN",
+        "wrong when decoding",
+        "wrong head",
+        "wrong noise",
+        "last row",
+        "late rows",
+        "far rows",
+        "second stream",
+        "second layer",
+    ],
+)
 def test_a_fault_in_the_fast_path_is_told_and_the_plain_one_serves(tiny, home, monkeypatch, caplog, fault):
     make = runner._make_backend
     monkeypatch.setattr(Faulty, "fault", fault)
