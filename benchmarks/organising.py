@@ -38,7 +38,7 @@ def run() -> Iterator[Row]:
         for node in nodes:
             node.wait_until_ready()
         prompt = fresh_ids(20)
-        with Swarm(MODEL, local.addresses[:1], wait=90, home=local.folder / "client", cache=CACHE) as client:
+        with Swarm(MODEL, local.addresses[:1], wait=90, audit=0, home=local.folder / "client", cache=CACHE) as client:
             expected = list(client.generate(prompt, max_tokens=TOKENS, **GREEDY))
             stream = client.generate(prompt, max_tokens=TOKENS, **GREEDY)
             tokens = [next(stream) for _ in range(10)]

@@ -14,10 +14,16 @@ from layerswarm.protocol.units import format_ranges, format_size
 app = typer.Typer(no_args_is_help=True, help="Show and free the disk space that downloaded layers take.")
 
 
+def _existing_cache(cache: Path | None, home: Path | None) -> Path:
+    if cache is not None and not cache.expanduser().is_dir():
+        raise LocalError(f"{cache} is not a folder. Give --cache what you gave the node.")
+    return resolve_cache(cache, home)
+
+
 @app.command("list")
 def list_models(as_json: options.Json = False, home: options.Home = None, cache: options.Cache = None) -> None:
     """Show the layers on this machine's disk."""
-    folder = resolve_cache(cache, home)
+    folder = _existing_cache(cache, home)
     models = list_cached(folder)
     if as_json:
         rows = [{"name": m.name, "precision": m.precision, "layers": m.layers, "bytes": m.size_bytes} for m in models]
@@ -41,7 +47,7 @@ def remove(
     if (model is None) != everything:
         raise LocalError("Name one model to remove, or give --all. `layerswarm cache list` shows the names.")
     names = {model, Path(model).resolve().name if Path(model).is_dir() else model} if model else None
-    cached = list_cached(resolve_cache(cache, home))
+    cached = list_cached(_existing_cache(cache, home))
     chosen = [m for m in cached if (names is None or m.name in names) and precision in (None, m.precision)]
     if model and not chosen:
         wanted = printable(model) + (f" at {precision}" if precision else "")

@@ -45,7 +45,7 @@ def chat(
     draft: options.Draft = "ngram",
     wire: options.Wire = options.WireName.bf16,
     trust: options.Trust = None,
-    audit: options.Audit = 0.05,
+    audit: options.Audit = options.DEFAULT_AUDIT,
 ) -> None:
     """Ask the swarm. Every node on the route sees the prompt and the answer."""
     from layerswarm.client import Swarm

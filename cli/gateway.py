@@ -37,7 +37,9 @@ def gateway(
     allow_host: Annotated[
         list[str] | None, option("--allow-host", "A further name to answer to. May be repeated.", "NAME")
     ] = None,
-    max_streams: Annotated[int, option("--max-streams", "The most answers in flight.", "N", min=1)] = 128,
+    max_streams: Annotated[
+        int, option("--max-streams", "The most answers in flight.", "N", min=1)
+    ] = options.DEFAULT_MAX_STREAMS,
     wait: options.Wait = 10,
     min_precision: options.MinPrecision = None,
     draft: options.Draft = "ngram",
@@ -45,7 +47,7 @@ def gateway(
     secret_file: options.SecretFile = None,
     home: options.Home = None,
     trust: options.Trust = None,
-    audit: options.Audit = 0.05,
+    audit: options.Audit = options.DEFAULT_AUDIT,
 ) -> None:
     """Serve the swarm to any OpenAI client, with a dashboard. Every node on a route sees the prompt and the answer."""
     from layerswarm.client import AsyncSwarm

@@ -12,6 +12,10 @@ def option(flag: str, help: str, metavar: str | None = None, **settings: Any) ->
     return typer.Option(flag, help=help, metavar=metavar, envvar=variable, show_envvar=False, **settings)
 
 
+# The library's defaults, which `--help` must show without importing it. A test compares them.
+DEFAULT_AUDIT, DEFAULT_MAX_STREAMS = 0.05, 128
+
+
 class PrecisionName(StrEnum):
     bf16 = "bf16"
     int8 = "int8"

@@ -47,14 +47,15 @@ def sim(
     scenario: Annotated[str | None, typer.Argument(metavar="[SCENARIO]", help=_SCENARIO)] = None,
     report: Annotated[Path | None, option("--report", "Write a scenario's report as an HTML page.", "FILE")] = None,
     keep: Annotated[bool, option("--keep", "Leave the swarm up afterwards, for chat or gateway.")] = False,
+    context: typer.Context = None,  # type: ignore[assignment]
 ) -> None:
     """Run a swarm on this machine. Without a scenario, ask it something and kill a node in mid-answer."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     if scenario is not None:
         from layerswarm.sim_net.scenario import read_scenario
 
-        given = (nodes, prompt, max_tokens, temperature, precision, threads)
-        if given != (5, DEFAULT_PROMPT, 100, 0.0, options.PrecisionName.bf16, None):
+        names = ("nodes", "prompt", "max_tokens", "temperature", "precision", "threads")
+        if context and any(getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE" for name in names):
             raise LocalError("A scenario sets its own nodes and load. Beside it, give only --model and --seed.")
         script = read_scenario(scenario)
         script.seed = script.seed if seed is None else seed
@@ -92,9 +93,9 @@ def sim(
             show.line(f"\n{format_model(served)}\n")
         show.line("First an undisturbed run, to compare with...")
         # Two identities, so that the second run gets nothing from the first one's prefix cache.
-        with Swarm(model, local.addresses[:1], home=local.folder / "reference", cache=cache) as swarm:
+        with Swarm(model, local.addresses[:1], home=local.folder / "reference", cache=cache, audit=0) as swarm:
             reference = list(_ask(swarm, prompt, chosen))
-        with Swarm(model, local.addresses[:1], home=local.folder / "client", cache=cache) as swarm:
+        with Swarm(model, local.addresses[:1], home=local.folder / "client", cache=cache, audit=0) as swarm:
             show.line(f"\n> {prompt}\n")
             run = _run_disturbed(_ask(swarm, prompt, chosen), local, len(reference) // 2, show)
         _report(run, reference, show, as_json)

@@ -67,7 +67,8 @@ class Play:
         async with AsyncExitStack() as stack:
             homes = (folder / f"client-{number}" for number in range(load.clients))
             swarms = (
-                AsyncSwarm(self._model, self.cast.address, wait=load.wait, home=h, cache=self._cache) for h in homes
+                AsyncSwarm(self._model, self.cast.address, wait=load.wait, home=h, cache=self._cache, audit=0)
+                for h in homes
             )
             clients = [await stack.enter_async_context(swarm) for swarm in swarms]
             stack.push_async_callback((tasks := Tasks()).close)

@@ -1,5 +1,6 @@
 """What a user installs."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from layerswarm.client import Swarm
+from layerswarm.protocol import messages
 from support.swarms import error_of
 
 ROOT = Path(__file__).parents[1]
@@ -76,3 +79,33 @@ def test_the_product_uses_nothing_that_windows_lacks():
 def test_the_examples_run(local, tiny, name, output):
     command = [sys.executable, "-X", "utf8", ROOT / "examples" / name, tiny, local.start((0, 6)).address]
     assert output in subprocess.check_output(command, encoding="utf-8", timeout=120)
+
+
+def test_the_bare_client_gets_the_librarys_tokens(local, tiny):
+    node = local.start((0, 6))
+    said = subprocess.check_output(
+        [sys.executable, ROOT / "examples" / "bare_client.py", node.address, "5", "6"], timeout=120
+    )
+    with Swarm(tiny, node.address) as swarm:
+        tokens = swarm.generate([5, 6], max_tokens=8, temperature=0, ignore_eos=True)
+        assert [int(each) for each in said.split()] == [token.id for token in tokens]
+
+
+def test_the_manual_names_every_field_that_a_client_meets():
+    page = (ROOT / "docs" / "messages.md").read_text(encoding="utf-8")
+    kinds = "Find Found Contact Record Description Offer Fingerprint Refusal HopKey Open Successor Sampling Step Tensor"
+    kinds += " Results Budget Mask Facts Heartbeat Progress Failed Close"
+    fields = {field for kind in kinds.split() for field in getattr(messages, kind).__struct_fields__}
+    assert not {field for field in fields if f"`{field}`" not in page}
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
+                page.name,
+                anchor,
+            )

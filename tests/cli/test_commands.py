@@ -8,6 +8,9 @@ import sys
 import psutil
 import pytest
 
+from layerswarm.cli import options
+from layerswarm.client.async_swarm import DEFAULT_AUDIT
+from layerswarm.gateway.server import DEFAULT_MAX_STREAMS
 from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints
 from support.swarms import COMMAND, error_of, run_command, wait_until
@@ -126,3 +129,16 @@ def test_fingerprint_writes_a_manifest(tiny, tmp_path):
     assert re.fullmatch(r"[0-9a-f]{64}/[0-9a-f]{64}\n", run_command("fingerprint", folder).stdout)
     manifest = json.loads((folder / "layerswarm-manifest.json").read_text())
     assert sorted(manifest["files"]) == sorted(path.name for path in folder.glob("*.safetensors"))
+
+
+def test_the_commands_have_the_librarys_defaults():
+    assert (options.DEFAULT_AUDIT, options.DEFAULT_MAX_STREAMS) == (DEFAULT_AUDIT, DEFAULT_MAX_STREAMS)
+
+
+def test_a_mistyped_cache_folder_is_named_and_not_created(tmp_path):
+    assert "is not a folder" in error_of(run_command("cache", "list", "--cache", tmp_path / "typo"))
+    assert not (tmp_path / "typo").exists()
+
+
+def test_a_flag_that_a_scenario_would_ignore_is_refused_even_at_its_default():
+    assert "sets its own" in error_of(run_command("sim", "lan", "--precision", "bf16"))

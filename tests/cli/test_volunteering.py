@@ -58,7 +58,7 @@ def test_s13_a_volunteer_states_its_minimum_and_keeps_to_its_memory_and_one_core
     assert re.search(r"Layers 0:6 of tiny at bf16: up to \d+ MB of memory", node.log)
     process, peak = psutil.Process(node.process.pid), 0
     began, busy_s = time.monotonic(), sum(process.cpu_times()[:2])
-    with Swarm(tiny, local.addresses, wait=120) as client, ThreadPoolExecutor(40) as pool:
+    with Swarm(tiny, local.addresses, wait=120, audit=0) as client, ThreadPoolExecutor(40) as pool:
         for job in [pool.submit(client.score, some_ids(500, seed)) for seed in range(120)]:
             assert len(job.result()) == 499
             peak = max(peak, process.memory_info().rss)
@@ -120,7 +120,7 @@ def test_ipv6_and_host_names(local, tiny):
     local.start((0, 3), listen="[::1]:0")
     local.start((3, 6), announce="localhost:0")
     assert [re.sub(r"\d+$", "", node["address"]) for node in status_of(local)["nodes"]] == ["[::1]:", "localhost:"]
-    with Swarm(tiny, local.addresses[1]) as client:
+    with Swarm(tiny, local.addresses[1], audit=0) as client:
         assert len(client.score([5, 6])) == 1
 
 

@@ -34,7 +34,7 @@ def status_of(local):
 
 def test_s9_s10_s11_a_stream_outlives_sigstop_and_sigkill_until_no_spare_is_left(local, tiny, expected):
     local.start_all([*THIRDS, (2, 4), (2, 4), (0, 2)])
-    with Swarm(tiny, local.addresses[:1], wait=1, timing=Timing(step_timeout_s=2)) as client:
+    with Swarm(tiny, local.addresses[:1], wait=1, audit=0, timing=Timing(step_timeout_s=2)) as client:
         stream, tokens = ask(client), []
         for token in stream:
             tokens.append(token)
