@@ -56,7 +56,7 @@ def _rate_in_flood(local: LocalSwarm, client: Swarm) -> float:
         flooder.join()
 
 
-def run() -> Iterator[Row]:
+def _audits() -> Iterator[Row]:
     with running(smol("135M"), 2 * [(0, 17), (17, 30)], precision="int8") as (local, _):
         for audit, streams, target in ((0.05, 80, 0.9), (1, 24, None)):
             audited: list[bool] = []
@@ -64,6 +64,9 @@ def run() -> Iterator[Row]:
             ratio, ours, plain = side_by_side(partial(rate, audit, audited=audited), partial(rate, 0, audited=[]))
             detail = f"{ours:.0f} and {plain:.0f} tokens/s; {sum(audited)} of {len(audited)} streams audited"
             yield Row(f"throughput with `audit={audit}`, to none", ratio, at_least=target, detail=detail)
+
+
+def _floods() -> Iterator[Row]:
     with running(smol("360M"), [(0, 32)], precision="int8") as (local, client):
         ratio, flooded, calm = side_by_side(
             partial(_rate_in_flood, local, client), partial(decode_rate, client, tokens=100)
@@ -71,3 +74,7 @@ def run() -> Iterator[Row]:
         yield Row(
             "a stream in a flood, to one alone", ratio, at_least=0.5, detail=f"{flooded:.1f} and {calm:.1f} tokens/s"
         )
+
+
+def run(trial: str) -> Iterator[Row]:
+    return _audits() if trial == "audits" else _floods()

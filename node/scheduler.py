@@ -20,6 +20,7 @@ class Demand:
     served_at: float
     token_s: float  # what one more token adds to a pass
     client: str = ""
+    client_served_at: float = 0.0  # with any session, closed ones too
 
 
 def batch_size(demands: Sequence[Demand]) -> int:
@@ -53,7 +54,7 @@ def share_out(demands: Sequence[Demand], free_tokens: int) -> list[Demand]:
     ):
         others = total - running[each.client]
         tokens = min(each.waiting, max(free_tokens, others) - taken[each.client]) if others else each.waiting
-        shared[index] = replace(each, waiting=tokens, served_at=each.served_at + _BEHIND_S * turns[each.client])
+        shared[index] = replace(each, waiting=tokens, served_at=each.client_served_at + _BEHIND_S * turns[each.client])
         taken[each.client] += tokens
         turns[each.client] += tokens > 0
     return shared

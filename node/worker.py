@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _GATHER_SHARE = 0.04  # of the last pass: how long a gap between steps may be before a batch leaves without the rest
 _MIN_GATHER_S = 0.001
 MAX_FAILED_PASSES = 5
-_TIMED_TOKENS = 8
+_TIMED_TOKENS, _TURN_MEMORY_S = 8, 60.0
 _GUESSES_PER_PASS = 3  # so many take about as long as one token does
 
 
@@ -36,6 +36,7 @@ class Worker:
         self._now = asyncio.get_running_loop().time
         self._has_work = asyncio.Event()
         self._last_pass_s = 0.0
+        self._turns: dict[str, float] = {}  # when each client was last served
         self._effort_s = 1e-6  # the time of one layer for one token of a prompt, near its start
         self._free_tokens = _GUESSES_PER_PASS  # so many more make one token's pass about half as long again
         spec = engine.spec
@@ -62,7 +63,7 @@ class Worker:
         several_s = await time_pass(_TIMED_TOKENS)
         self._effort_s = max(1e-9, several_s / _TIMED_TOKENS)
         further_s = max(1e-9, several_s - self.layer_s) / (_TIMED_TOKENS - 1)
-        self._free_tokens = max(_GUESSES_PER_PASS, min(int(self.layer_s / 2 / further_s), MAX_PASS_TOKENS // 2))
+        self._free_tokens = max(1, min(round(self.layer_s / 2 / further_s), MAX_PASS_TOKENS // 2))
 
     def _effort(self, seat: Seat) -> float:
         key = seat.hop.plan.key
@@ -70,9 +71,15 @@ class Worker:
 
     def _demands(self) -> tuple[list[Seat], list[Demand]]:
         def demand(seat: Seat) -> Demand:
-            hop, token_s = seat.hop, self._effort(seat) * self._effort_s
+            hop, token_s, client = seat.hop, self._effort(seat) * self._effort_s, seat.hop.plan.key.client
             return Demand(
-                hop.waiting, hop.is_decoding, hop.plan.hop_count, seat.served_at, token_s, hop.plan.key.client
+                hop.waiting,
+                hop.is_decoding,
+                hop.plan.hop_count,
+                seat.served_at,
+                token_s,
+                client,
+                self._turns.get(client, 0.0),
             )
 
         seats = list(self._seats)
@@ -103,6 +110,8 @@ class Worker:
 
     async def _run_pass(self, plan: dict[Seat, int]) -> None:
         began, effort = self._now(), sum(self._effort(seat) * count for seat, count in plan.items())
+        self._turns = {client: at for client, at in self._turns.items() if at > began - _TURN_MEMORY_S}
+        self._turns |= dict.fromkeys((seat.hop.plan.key.client for seat in plan), began)
         works = {seat: seat.hop.take_work(count) for seat, count in plan.items()}
         try:
             outcomes = await self._compute(partial(self._engine.run, [self._job(*each) for each in works.items()]))

@@ -142,6 +142,16 @@ def test_a_greedy_client_gets_no_more_of_a_pass_than_costs_little():
     assert len(plan_pass(share_out(gateways, 3), 96)) == 32
 
 
+@virtual
+async def test_a_new_prompt_does_not_wait_behind_another_clients_many(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        node = await swarm.add_node((0, 6), compute_s=0.2, memory_bytes=10**9, idle_timeout_s=999)
+        await squat(swarm, node, 200, 300)
+        client, began = await swarm.add_client(), now()
+        await client.generate([5, 6, 7])
+        assert now() - began < 1
+
+
 def test_equal_clients_never_displace_each_other_with_a_new_stream():
     others = [Tenant(name, 10, 0, 0) for name in "abcd"]
     assert choose_who_yields(others, Tenant("e", 10, 5, 5), 40, is_running=False, among_strangers=True) is None
