@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -128,6 +129,7 @@ def node(
         metrics=Address.parse(metrics) if metrics else None,
     )
     settings = replace(settings, limits=(limits := settings.usual_limits.changed(limit or ())))
+    sys.setswitchinterval(0.0005)  # a pass takes the interpreter back several times, from however busy a loop
     _allow_open_files(2 * (limits.links + limits.handshakes) + 1024)
     asyncio.run(_serve(settings, resolve_home(home), exit_with_stdin))
 

@@ -131,6 +131,8 @@ class Seats:
 
     def _siblings(self, plan: Open) -> list[Seat]:
         """Return the other hops of the same route."""
+        if plan.hop_count == 1:
+            return []
         own = plan.key.client, plan.key.session, plan.epoch
         return [
             s

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 _GATHER_SHARE = 0.04  # of the last pass: how long a gap between steps may be before a batch leaves without the rest
 _MIN_GATHER_S = 0.001
 MAX_FAILED_PASSES = 5
+_PROMPTS_PER_CLIENT = 32
 _TIMED_TOKENS, _TURN_MEMORY_S = 8, 60.0
 _GUESSES_PER_PASS = 3  # so many take about as long as one token does
 
@@ -69,21 +71,21 @@ class Worker:
         key = seat.hop.plan.key
         return (key.stop - key.start) * (1 + seat.hop.computed / self._attention_horizon)
 
-    def _demands(self) -> tuple[list[Seat], list[Demand]]:
-        def demand(seat: Seat) -> Demand:
-            hop, token_s, client = seat.hop, self._effort(seat) * self._effort_s, seat.hop.plan.key.client
-            return Demand(
-                hop.waiting,
-                hop.is_decoding,
-                hop.plan.hop_count,
-                seat.served_at,
-                token_s,
-                client,
-                self._turns.get(client, 0.0),
-            )
+    def _demand(self, seat: Seat) -> Demand:
+        hop, token_s, client = seat.hop, self._effort(seat) * self._effort_s, seat.hop.plan.key.client
+        turn_at = self._turns.get(client, 0.0)
+        return Demand(hop.waiting, hop.is_decoding, hop.plan.hop_count, seat.served_at, token_s, client, turn_at)
 
-        seats = list(self._seats)
-        return seats, [demand(seat) for seat in seats]
+    def _contenders(self) -> list[Seat]:
+        """Return every running stream, and each client's few prompts that have waited longest."""
+        prompts, seats = Counter[str](), []
+        for seat in sorted(self._seats, key=lambda each: each.served_at):
+            if seat.hop.is_decoding:
+                seats.append(seat)
+            elif prompts[client := seat.hop.plan.key.client] < _PROMPTS_PER_CLIENT and seat.hop.waiting:
+                prompts[client] += 1
+                seats.append(seat)
+        return seats
 
     async def run_forever(self) -> None:
         while True:
@@ -92,7 +94,7 @@ class Worker:
                 await self._has_work.wait()
                 continue
             await self._gather()
-            seats, demands = self._demands()
+            demands = list(map(self._demand, seats := self._contenders()))
             if self._seats.tenancy.among_strangers:
                 demands = share_out(demands, self._free_tokens)
             if plan := plan_pass(demands, MAX_PASS_TOKENS):
@@ -102,7 +104,8 @@ class Worker:
         """Wait while steps keep arriving and the batch is not full, but never for long."""
         gap_s = max(_MIN_GATHER_S, _GATHER_SHARE * self._last_pass_s)
         deadline = self._now() + 5 * gap_s
-        while self._now() < deadline and expects_more(self._demands()[1]):
+        running = [seat for seat in self._seats if seat.hop.computed > len(seat.hop.plan.ids)]
+        while self._now() < deadline and expects_more([self._demand(seat) for seat in running]):
             await wait_for_event(self._has_work, gap_s)
             if not self._has_work.is_set():
                 return

@@ -48,6 +48,7 @@ class Limits:
         return replace(self, **changes)
 
 
+@lru_cache(4096)
 def origin_of(ip: str) -> str:
     """Return what counts as one address: an IPv4 address, or the /64 that any IPv6 host has to itself."""
     return _network_of(ip, 32, 64)
