@@ -89,7 +89,8 @@ def _multiply(
                 total = dot(unpacked, tl.load(inputs + column, is_row[None, :] & (column < INPUTS), 0.0), total)
     output = tile * 64 + lanes[:, None]
     if bias is not None:
-        total += tl.load(bias + copy * OUTPUTS + output, (output < OUTPUTS) & (part == 0), 0.0)
+        biased = tl.where(part == 0, OUTPUTS, 0)  # Triton 3.9's interpreter cannot put `part == 0` into a mask
+        total += tl.load(bias + copy * OUTPUTS + output, output < biased, 0.0)
     tl.store(out + (part * rows + row[None, :]) * OUTPUTS + output, total, is_row[None, :] & (output < OUTPUTS))
 
 
