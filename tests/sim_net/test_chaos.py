@@ -31,11 +31,16 @@ def test_a_seed_replays_exactly_in_another_process(chaos, tiny, home):
     assert chaos.run(3).trace == replayed != chaos.run(4).trace
 
 
+def free_all_but_a_byte(seats, *arguments, free=Seats.free, **options):
+    free(seats, *arguments, **options)
+    seats.used_bytes += 1
+
+
 @pytest.mark.parametrize(
     ("part", "method", "bug", "complaint"),
     [
         (Sessions, "_resume_sending", lambda *_: None, "beside a good route"),
-        (Seats, "free", lambda *_, **__: None, "a session is left"),
+        (Seats, "free", free_all_but_a_byte, "a session is left"),
         (Sampler, "sample", lambda *_: 5, "differs from its reference"),
     ],
 )
