@@ -99,6 +99,8 @@ class Chaos:
         logger.addHandler(crashes)
         try:
             outcome = run_in_virtual_time(_Run(self, seed).play())
+        except TimeoutError as error:
+            raise ChaosError(f"Seed {seed}: it hangs") from error
         except Exception as error:
             raise ChaosError(f"Seed {seed}: {error!r}") from error
         finally:
