@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from layerswarm.dht.census import describe
 from layerswarm.dht.kademlia import Dht, JoinError
@@ -96,13 +96,19 @@ class Connection:
         offers = await find_offers(self.dht, key)
         if offers and len(self.dht.table):
             return offers
-        with suppress(JoinError):  # every peer that we knew may have gone, and a first address come back
-            await self.join()
+        try:
+            await self.join()  # every peer that we knew may have gone, and a first address come back
+        except JoinError:
+            return offers
         return await find_offers(self.dht, key)
 
     async def describe(self, contact: Contact) -> tuple[Description, float]:
         """Ask a node how it is now. Also returns the round-trip time."""
-        return await describe(self.peers, contact)
+        try:
+            return await describe(self.peers, contact)
+        except PeerError as error:
+            self.dht.note_lost(contact, error)  # its offer may be all that we know of it, and vanish with its holders
+            raise
 
     async def close(self) -> None:
         self._known.save()

@@ -132,20 +132,31 @@ class Directory:
 
     async def _look_around(self) -> None:
         known = {peer_id: server.offer for peer_id, server in self._live.items()}
+        # Asked beside the lookup, since each can take a timeout when peers have fallen silent.
+        asked = {
+            each: self._start_probe(each, known[each]) for each in self._some_of(known) if not self.objection_to(each)
+        }
         offers = known | await self._connection.find_offers(self.config_key)
         self.problems = {peer_id: problem for peer_id, problem in self.problems.items() if peer_id in offers}
         for peer_id in [each for each in offers if self.objection_to(each)]:
             self.problems[peer_id] = offers.pop(peer_id), self.objection_to(peer_id)
             self._live.pop(peer_id, None)
         patience, (avoided, _) = Patience[str, bool](), self.avoided()
-        for peer_id in self._connection.rng.sample(list(offers), min(len(offers), MAX_PROBES)):
-            if peer_id not in self._probes:
-                self._probes[peer_id] = self._tasks.spawn(self._probe(peer_id, offers[peer_id]))
-            patience.add(peer_id, self._probes[peer_id], suspect=peer_id in avoided)
+        for peer_id in self._some_of(offers):
+            probe = asked.get(peer_id) or self._start_probe(peer_id, offers[peer_id])
+            patience.add(peer_id, probe, suspect=peer_id in avoided)
         while patience.is_waiting:
             for dawdler in (await patience.wait())[1]:
                 self._live.pop(dawdler, None)  # its probe puts it back, if it does answer
         self._refreshed_at = self._now()
+
+    def _some_of(self, offers: Mapping[str, Offer]) -> list[str]:
+        return self.rng.sample(list(offers), min(len(offers), MAX_PROBES))
+
+    def _start_probe(self, peer_id: str, stored: Offer) -> asyncio.Task[bool]:
+        if peer_id not in self._probes:
+            self._probes[peer_id] = self._tasks.spawn(self._probe(peer_id, stored))
+        return self._probes[peer_id]
 
     async def _probe(self, peer_id: str, stored: Offer) -> bool:
         own_before = self.own_streams[peer_id]

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from layerswarm.dht.lookup import Lookup
+from layerswarm.dht.lost import LostPeers
 from layerswarm.dht.records import RecordStore, sign, verify
-from layerswarm.dht.table import Table
+from layerswarm.dht.table import K, Table
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import PeerError, SwarmError, VersionError
 from layerswarm.protocol.identity import peer_id_of, short
@@ -46,6 +47,7 @@ class Dht:
         self._store = RecordStore(limits.records_per_address)
         self._sequences = itertools.count(peers.identity.starts << 32)
         self._suspects: dict[str, float] = {}
+        self._lost = LostPeers()
         self._tasks = Tasks()
         self._now = asyncio.get_running_loop().time
         peers.handle(Find, self._answer_find)
@@ -77,12 +79,18 @@ class Dht:
 
     def _see(self, link: Link, addresses: Iterable[str]) -> None:
         self._suspects.pop(link.peer_id, None)
+        self._lost.discard(link.peer_id)
         self.table.see(Contact(link.peer_id, tuple(dict.fromkeys(addresses))[:8]), subnet_of(link.origin))
 
     def suspect(self, peer_id: str) -> None:
         now = self._now()
         self._suspects = {peer: until for peer, until in self._suspects.items() if until > now}
         self._suspects[peer_id] = now + SUSPECT_S
+
+    def note_lost(self, contact: Contact, error: PeerError) -> None:
+        """Have later lookups try a peer again, unless what failed will not mend."""
+        if not isinstance(error, VersionError):
+            self._lost.add(contact, self._now())
 
     async def join(self, addresses: Sequence[Address]) -> None:
         """Return as soon as one of the addresses has answered. A node that is among them may be the first to start."""
@@ -169,11 +177,16 @@ class Dht:
     async def _look_up(self, target: str, collect: _Collect | None = None) -> list[Contact]:
         lookup = Lookup(target, self._peers.peer_id, self.table.closest(target, len(self.table)))
         patience: Patience[Contact, Found | None] = Patience()
+        if len(self.table) < K:
+            for contact in self._lost.take_due(self._now(), is_alone=not len(self.table)):
+                patience.add(contact, self._tasks.spawn(self._query(contact, target, collect)), suspect=True)
         while True:
             for contact in lookup.next_queries():
                 query = self._tasks.spawn(self._query(contact, target, collect))
                 patience.add(contact, query, suspect=self._suspects.get(contact.peer_id, 0) > self._now())
-            if not lookup.is_waiting:
+            # A client has nothing to do without the swarm, so it waits for lost peers. A node goes on alone.
+            is_stranded = not self._peers.addresses and patience.is_waiting and not lookup.closest()
+            if not lookup.is_waiting and not is_stranded:
                 return lookup.closest()
             answers, dawdlers = await patience.wait()
             for contact in dawdlers:
@@ -196,6 +209,7 @@ class Dht:
         except PeerError as error:
             level = logging.INFO if isinstance(error, VersionError) else logging.DEBUG
             log.log(level, "Peer %s %s.", short(contact.peer_id), error)
+            self.note_lost(contact, error)
             self.table.drop(contact)
             self.suspect(contact.peer_id)
             return None

@@ -113,6 +113,9 @@ class Lookup:
         return contacts
 
     def record_answer(self, contact: Contact, contacts: Iterable[Contact]) -> None:
+        """The peer may be one that this lookup did not ask."""
+        self._all.add(contact)
+        self._asked.add(contact)
         self._waiting.discard(contact)
         self._answered.setdefault(contact.peer_id, contact)
         for namer in self._namers[contact]:

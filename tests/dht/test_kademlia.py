@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import random
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from layerswarm.dht import records
 from layerswarm.dht.kademlia import Dht
 from layerswarm.dht.lookup import Lookup
+from layerswarm.dht.lost import GIVE_UP_S, LostPeers
 from layerswarm.dht.table import K, Table, distance
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.address import Address
@@ -170,3 +172,38 @@ def test_a_liar_that_fills_the_neighbourhood_with_accomplices_misleads_only_its_
         asked.append(waiting.pop(0))  # the honest peer answers last
         lookup.record_answer(asked[-1], knows.get(asked[-1], []))
     assert holder in asked
+
+
+@pytest.mark.parametrize("silently", [False, True])
+@virtual
+async def test_peers_that_were_all_cut_off_from_each_other_meet_again_without_a_first_address(silently):
+    async with dht_swarm(3) as (peers, add):
+        everyone, net = [*peers, await add(listens=False)], peers[0].machine.net
+        for one, other in itertools.combinations(everyone, 2):
+            net.cut(one.machine, other.machine, silently=silently, lasting=True)
+        while any(len(peer.dht.table) for peer in everyone):
+            await asyncio.gather(*(peer.dht.get(KEY) for peer in everyone))
+        await asyncio.sleep(2 * GIVE_UP_S)
+        net.partitions.clear()
+        await peers[2].dht.put(KEY, b"back")
+        assert await everyone[-1].dht.get(KEY) == {peers[2].peers.peer_id: b"back"}
+
+
+@virtual
+async def test_a_node_that_is_left_alone_does_not_wait_for_lost_peers():
+    async with dht_swarm(2) as ((alone, gone), _):
+        gone.machine.freeze()
+        await alone.dht.get(KEY)
+        began = now()
+        await alone.dht.put(KEY, b"here")
+        assert now() == began
+
+
+def test_a_lost_peer_is_tried_ever_more_rarely_and_then_no_more():
+    lost, contact = LostPeers(), m.Contact(KEY, ("10.0.0.1:1",))
+    lost.add(contact, 0)
+    tries = [now for now in range(3600) if lost.take_due(now, is_alone=False)]
+    assert tries[:3] == [1, 2, 3] and len(tries) < 25 and GIVE_UP_S / 2 < tries[-1] < GIVE_UP_S
+    assert lost.take_due(3600, is_alone=True) == [contact]
+    lost.discard(KEY)
+    assert lost.take_due(3601, is_alone=True) == []

@@ -25,6 +25,11 @@ def test_every_promise_holds(chaos, first):
     assert all(sum(getattr(each, name) for each in outcomes) for name in ("streams", "failovers", "audited"))
 
 
+@pytest.mark.parametrize("seed", [4888, 5686])
+def test_a_client_that_has_lost_every_first_address_finds_a_node_that_comes_back(chaos, seed):
+    assert chaos.run(seed).streams
+
+
 def test_a_seed_replays_exactly_in_another_process(chaos, tiny, home):
     command, environment = [sys.executable, "-P", "-c", REPLAY, tiny, home], os.environ | {"PYTHONHASHSEED": "77"}
     replayed = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.strip()
