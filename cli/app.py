@@ -10,7 +10,7 @@ import typer
 
 from layerswarm.cli import cache, chat, doctor, fingerprint, gateway, node, plan, reputation, secret, sim, status
 from layerswarm.cli.console import show_logs
-from layerswarm.protocol.errors import SwarmError
+from layerswarm.protocol.errors import SwarmError, explain_missing_extra
 
 _NODE_PACKAGES = {"numba", "llvmlite", "torch"}
 
@@ -58,9 +58,9 @@ def run() -> None:
         sys.exit(f"Error: {error}")
     except ModuleNotFoundError as error:
         if (package := (error.name or "").partition(".")[0]) == "matplotlib":
-            sys.exit('Error: Drawing needs the [plot] extra. In layerswarm\'s folder: pip install ".[plot]"')
+            sys.exit(f"Error: {explain_missing_extra('Drawing', 'plot')}")
         if package not in _NODE_PACKAGES:
             raise
-        sys.exit('Error: Running layers needs the [node] extra. In layerswarm\'s folder: pip install ".[node]"')
+        sys.exit(f"Error: {explain_missing_extra('Running layers')}")
     except OSError as error:
         sys.exit(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}.")

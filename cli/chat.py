@@ -15,7 +15,7 @@ from layerswarm.cli.console import track
 from layerswarm.cli.options import option
 from layerswarm.cli.text import format_hop_times, print_answer
 from layerswarm.model.cache import resolve_cache
-from layerswarm.protocol.errors import LocalError, SwarmError, printable
+from layerswarm.protocol.errors import LocalError, SwarmError
 
 if TYPE_CHECKING:
     from layerswarm.client import Stream, Swarm
@@ -151,7 +151,7 @@ async def _find_model(join: list[str], home: Path | None, secret_file: Path | No
     from layerswarm.client.connection import joined
     from layerswarm.client.survey import survey
     from layerswarm.client.trust import read_trust
-    from layerswarm.model.checkpoint import is_on_hub
+    from layerswarm.model.checkpoint import explain_not_on_hub, is_on_hub
 
     trusted = read_trust(trust)
     async with joined(join, home, secret_file) as connection:
@@ -164,10 +164,6 @@ async def _find_model(join: list[str], home: Path | None, secret_file: Path | No
     names = sorted({each.name for each in served[:20] if is_on_hub(each.name, each.fingerprint.config, cache)})
     if len(names) == 1:
         return names[0]
-    listed = ", ".join(printable(name, 100) for name in names or sorted({each.name for each in served}))
     if names:
-        raise LocalError(f"The swarm serves several models: {listed}. Choose one with --model.")
-    raise LocalError(
-        f"The swarm serves {listed}, whose tokenizer is not on the hub. "
-        "Give --model FOLDER; the folder needs the model's config and tokenizer, but no weights."
-    )
+        raise LocalError(f"The swarm serves several models: {', '.join(names)}. Choose one with --model.")
+    raise LocalError(explain_not_on_hub(sorted({each.name for each in served[:20]})))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 from layerswarm.cli import options
 from layerswarm.cli.options import option
 from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import LocalError, SwarmError
+from layerswarm.protocol.errors import LocalError, SwarmError, explain_missing_extra
 from layerswarm.protocol.units import format_size
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def _check_machine(home: Path | None) -> "Iterator[Finding]":
         yield Finding("install", "FAIL", installed, f"{error} Choose a folder that you may write to with --home.")
         return
     if importlib.util.find_spec("numba") is None:
-        advice = 'To serve layers, run this in layerswarm\'s folder: pip install ".[node]"'
+        advice = explain_missing_extra("Serving layers")
         yield Finding("install", "warn", f"{installed}, without the engine; it can ask and relay", advice)
     else:
         yield Finding("install", "ok", f"{installed}, with the engine; state is in {folder}")

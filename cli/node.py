@@ -1,34 +1,23 @@
 """`layerswarm node`."""
 
-import asyncio
-import logging
-import os
-import signal
-import sys
-import threading
-from contextlib import suppress
 from dataclasses import replace
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from layerswarm.cli import options
-from layerswarm.cli.console import track
+from layerswarm.cli.node_process import run_node
 from layerswarm.cli.options import option
 from layerswarm.model.cache import resolve_cache
 from layerswarm.protocol.address import DEFAULT_PORT, Address
 from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.home import resolve_home
-from layerswarm.protocol.units import format_ranges, parse_range, parse_rate, parse_size
+from layerswarm.protocol.units import parse_range, parse_rate, parse_size
 
 if TYPE_CHECKING:
-    from layerswarm.node.daemon import Ready
-    from layerswarm.node.settings import Settings
-    from layerswarm.protocol.identity import Identity
+    pass
 
-log = logging.getLogger(__name__)
 
 _LEAST_RELAY_BYTES_PER_S = 125_000
 
@@ -111,11 +100,8 @@ def node(
         )
     if (listening := Address.parse(listen)).scheme:
         raise LocalError("--listen takes HOST:PORT. Give the reverse proxy's URL to --announce.")
-    if (
-        0
-        < (relay_bytes_per_s := 0 if relay_limit.strip() == "0" else parse_rate(relay_limit))
-        < _LEAST_RELAY_BYTES_PER_S
-    ):
+    relay_bytes_per_s = 0 if relay_limit.strip() == "0" else parse_rate(relay_limit)
+    if 0 < relay_bytes_per_s < _LEAST_RELAY_BYTES_PER_S:
         raise LocalError("--relay-limit must be at least 1Mbit, or 0 to relay for nobody.")
     settings = Settings(
         serving,
@@ -128,77 +114,4 @@ def node(
         relay_bytes_per_s=relay_bytes_per_s,
         metrics=Address.parse(metrics) if metrics else None,
     )
-    settings = replace(settings, limits=(limits := settings.usual_limits.changed(limit or ())))
-    sys.setswitchinterval(0.0005)  # a pass takes the interpreter back several times, from however busy a loop
-    _allow_open_files(2 * (limits.links + limits.handshakes) + 1024)
-    asyncio.run(_serve(settings, resolve_home(home), exit_with_stdin))
-
-
-def _allow_open_files(count: int) -> None:
-    """Many systems start a process with room for 1,024, or 256."""
-    with suppress(ImportError, OSError, ValueError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < count:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard) if hard >= 0 else count, hard))
-
-
-async def _serve(settings: "Settings", home: Path, exit_with_stdin: bool) -> None:
-    serving, loop = asyncio.create_task(_run_node(settings, home)), asyncio.get_running_loop()
-
-    def stop(*_: object) -> None:
-        for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, signal.SIG_DFL)  # a second signal ends the process at once
-        loop.call_soon_threadsafe(log.info, "Stopping. A second signal stops at once.")
-        loop.call_soon_threadsafe(serving.cancel)
-
-    def stop_when_stdin_closes() -> None:
-        with suppress(OSError):
-            while os.read(0, 4096):
-                pass
-        with suppress(RuntimeError):  # the node has already stopped
-            loop.call_soon_threadsafe(serving.cancel)
-
-    for each in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(each, stop)
-    if exit_with_stdin:
-        threading.Thread(target=stop_when_stdin_closes, daemon=True).start()
-    with suppress(asyncio.CancelledError):
-        await serving
-
-
-async def _run_node(settings: "Settings", home: Path) -> None:
-    from layerswarm.node.twins import DuplicateIdentityError
-    from layerswarm.protocol.keystore import node_identity, retire
-
-    while True:
-        with node_identity(home) as identity:
-            try:
-                await _run_as(identity, settings)
-            except DuplicateIdentityError as error:
-                log.warning("%s This node takes a new identity.", error)
-                retire(identity)
-
-
-async def _run_as(identity: "Identity", settings: "Settings") -> None:
-    from layerswarm.cli.status_line import show_status_forever
-    from layerswarm.node.daemon import Node
-    from layerswarm.protocol.host import real_host
-    from layerswarm.protocol.tasks import Tasks
-
-    host, display = real_host(identity), Tasks()
-    try:
-        running = Node(settings, host, track)
-    except BaseException:
-        await host.network.close()
-        raise
-
-    def on_ready(ready: "Ready") -> None:
-        print(f"ready {ready.address}" + (f" layers {format_ranges(ready.layers)}" if ready.layers else ""), flush=True)
-        display.spawn(show_status_forever(running.describe))
-
-    try:
-        await running.run(on_ready)
-    finally:
-        await display.close()
+    run_node(replace(settings, limits=settings.usual_limits.changed(limit or ())), resolve_home(home), exit_with_stdin)

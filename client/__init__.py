@@ -2,7 +2,8 @@
 
 from layerswarm.client.async_swarm import AsyncSwarm
 from layerswarm.client.errors import AuditError, BusyError, ContextLengthError, NoRouteError
-from layerswarm.client.stream import AsyncStream, Token
+from layerswarm.client.generation import Token
+from layerswarm.client.stream import AsyncStream
 from layerswarm.client.swarm import Stream, Swarm
 from layerswarm.client.watch import Timing
 from layerswarm.dht.kademlia import JoinError

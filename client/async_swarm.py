@@ -18,13 +18,15 @@ from layerswarm.client.connection import Connection, Join, client_host, read_joi
 from layerswarm.client.directory import Directory
 from layerswarm.client.drafters import Drafter, NgramDrafter
 from layerswarm.client.errors import ContextLengthError
+from layerswarm.client.generation import Generation, Token
 from layerswarm.client.grammar import Grammars, Matcher
 from layerswarm.client.options import Options, check_number, read_activations, read_ids, read_options
-from layerswarm.client.planner import PRECISIONS, Wish
+from layerswarm.client.planner import Wish
 from layerswarm.client.request import Request
-from layerswarm.client.session import Session, Switchboard
+from layerswarm.client.session import Session
 from layerswarm.client.speculation import Odds, Speculation
-from layerswarm.client.stream import AsyncStream, Generation, Token
+from layerswarm.client.stream import AsyncStream
+from layerswarm.client.switchboard import Switchboard
 from layerswarm.client.trust import Trust, read_trust
 from layerswarm.client.warmth import Warmth
 from layerswarm.client.watch import Timing
@@ -35,9 +37,9 @@ from layerswarm.model.source import MissingWeightsError
 from layerswarm.model.spec import ModelSpec
 from layerswarm.model.template import Messages
 from layerswarm.model.tokenizer import Tokenizer
-from layerswarm.protocol.errors import LocalError, SwarmError
+from layerswarm.protocol.errors import LocalError, SwarmError, explain_missing_extra
 from layerswarm.protocol.host import Compute, Host
-from layerswarm.protocol.messages import MAX_TOP_LOGPROBS, Fingerprint, Precision, Sampling, Wire
+from layerswarm.protocol.messages import MAX_TOP_LOGPROBS, PRECISIONS, Fingerprint, Precision, Sampling, Wire
 from layerswarm.protocol.secret import read_secret
 from layerswarm.protocol.tasks import Tasks
 from layerswarm.protocol.tensors import Floats
@@ -137,9 +139,7 @@ class AsyncSwarm:
         try:
             from layerswarm.client.draft_model import DraftModel
         except ModuleNotFoundError:
-            raise LocalError(
-                'A draft model needs the [node] extra. In layerswarm\'s folder: pip install ".[node]"'
-            ) from None
+            raise LocalError(explain_missing_extra("A draft model")) from None
         try:
             return DraftModel(self._draft or "", tokenizer, resolve_cache(self._cache, self._home), self._track, stop)
         except LocalError as error:

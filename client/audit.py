@@ -10,7 +10,7 @@ from typing import NoReturn
 from layerswarm.client.errors import AuditError, NoRouteError
 from layerswarm.client.planner import Wish
 from layerswarm.client.request import Claim, Request
-from layerswarm.client.session import Switchboard
+from layerswarm.client.switchboard import Switchboard
 from layerswarm.client.verdict import (
     WINDOW,
     Grade,

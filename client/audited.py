@@ -9,15 +9,16 @@ from dataclasses import replace
 
 from layerswarm.client.audit import Audit, CaughtError
 from layerswarm.client.errors import AuditError, NoRouteError
+from layerswarm.client.generation import FinishReason, Generation, Token
 from layerswarm.client.grammar import Matcher
 from layerswarm.client.options import Ending
 from layerswarm.client.request import Claim
 from layerswarm.client.session import Session
-from layerswarm.client.stream import FinishReason, Generation, Token
 from layerswarm.client.verdict import Grade
 from layerswarm.client.witness import CrampedError
 from layerswarm.model.tokenizer import Tokenizer
 from layerswarm.protocol.errors import SwarmError
+from layerswarm.protocol.tasks import task_group
 
 log = logging.getLogger(__name__)
 
@@ -98,15 +99,13 @@ class AuditedGeneration(Generation):
         now = asyncio.get_running_loop().time
         began = now()
         try:
-            async with asyncio.TaskGroup() as tasks:
+            async with task_group() as tasks:
                 auditing = tasks.create_task(self._audit_all())
                 await self.session.run()
                 self._has_claims.set()
                 patience_s = None if self._is_strict else max(LEAST_PATIENCE_S, now() - began)
                 await asyncio.wait([auditing], timeout=patience_s)
                 auditing.cancel()
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
         finally:
             await self._audit.drop_witness()
 

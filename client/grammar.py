@@ -6,11 +6,8 @@ from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from layerswarm.model.checkpoint import Checkpoint
-from layerswarm.model.source import read_json
-from layerswarm.model.tokenizer import Tokenizer
+from layerswarm.model.tokenizer import Tokenizer, describe_tokenizer
 from layerswarm.protocol.errors import LocalError, printable
 
 if TYPE_CHECKING:
@@ -71,9 +68,8 @@ class Grammars:
 
         source, end_ids = self._checkpoint.source, sorted(self._tokenizer.end_ids)
         size = max(self._checkpoint.spec.vocab_size, max(self._tokenizer.vocabulary().values()) + 1)
-        description = (read_json(source, "tokenizer.json") or {}) | {"truncation": None, "padding": None}
         try:
-            return LLTokenizer(msgspec.json.encode(description).decode(), size, end_ids or None)
+            return LLTokenizer(describe_tokenizer(source), size, end_ids or None)
         except ValueError as error:
             raise GrammarError(f"Grammars cannot use the tokenizer of {source.name}: {printable(str(error))}") from None
 

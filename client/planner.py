@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import get_args
 
 from layerswarm.client.directory import Directory
 from layerswarm.client.errors import BusyError, ContextLengthError, NoRouteError
@@ -13,14 +12,14 @@ from layerswarm.client.warmth import Warm
 from layerswarm.client.watch import Failure
 from layerswarm.protocol.errors import SwarmError
 from layerswarm.protocol.identity import short
-from layerswarm.protocol.messages import Precision
+from layerswarm.protocol.messages import PRECISIONS, Precision
 from layerswarm.protocol.units import Range, format_ranges
 from layerswarm.routing.cost import TYPICAL_ANSWER_TOKENS, Need, Server
 from layerswarm.routing.coverage import missing_ranges
+from layerswarm.routing.holding import rank
 from layerswarm.routing.route import Hop, Route, answer_s, choose_route, offered_compute_s
 from layerswarm.routing.twins import with_twins
 
-PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 1.0
 SPREAD = 0.08  # each stream sees each node as up to this much slower, so that clients do not all choose alike
 _CLEARLY, _RELUCTANCE = 0.8, 1000.0
@@ -139,14 +138,14 @@ class Planner:
         return next(filter(None, (self._choose(before, tokens, forgiven=each) for each in steps)), None)
 
     def _allowed(self, tokens: int) -> list[Server]:
-        lowest = PRECISIONS.index(self._wish.min_precision or PRECISIONS[0])
+        lowest = rank(self._wish.min_precision or PRECISIONS[0])
         return [
             server
             for server in self._directory.servers()
             if server.peer_id not in self._banned
             and server.offer.context >= tokens
             and server.offer.revision >= self._wish.revision
-            and PRECISIONS.index(server.offer.precision) >= lowest
+            and rank(server.offer.precision) >= lowest
         ]
 
     def can_cover(self, tokens: int) -> bool:

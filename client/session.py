@@ -6,12 +6,11 @@ import logging
 from collections import Counter
 from functools import partial
 
-from layerswarm.client.connection import Connection
-from layerswarm.client.directory import Directory
 from layerswarm.client.epoch import Epoch
 from layerswarm.client.planner import Planner, Wish
 from layerswarm.client.request import Request
-from layerswarm.client.watch import Failure, Timing
+from layerswarm.client.switchboard import Switchboard
+from layerswarm.client.watch import Failure
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.link import Link
 from layerswarm.routing.cost import CONTEXT_DOUBLES_TIME
@@ -23,26 +22,6 @@ _SPARES_AGE_S = 15.0  # a running stream keeps its view of the spares at least t
 _SPARES_AGE_WHILE_DRAINING_S = 1.0
 SLOW_FACTOR, SLOW_BEATS = 3.0, 6  # a hop that is this many times as slow as it offered, for this long, may be left
 _SLOW_AT_LEAST_S = 0.02
-
-
-class Switchboard:
-    """Hands what nodes say to the session that it is about."""
-
-    def __init__(self, connection: Connection, directory: Directory, timing: Timing) -> None:
-        self.connection, self.directory, self.timing = connection, directory, timing
-        self.epochs: dict[bytes, Epoch] = {}
-        for kind in (m.Progress, m.Results, m.Step, m.Failed):
-            connection.peers.handle(kind, self._deliver)
-        connection.peers.on_link_closed(self._link_closed)
-
-    def _deliver(self, link: Link, message: m.HopMessage) -> None:
-        if (epoch := self.epochs.get(message.key.session)) is not None:
-            epoch.hear(link, message)
-
-    def _link_closed(self, link: Link) -> None:
-        for epoch in self.epochs.values():
-            if link in epoch.links:
-                epoch.end()
 
 
 class Session:

@@ -1,112 +1,16 @@
-"""An answer as it is generated."""
+"""An answer as its reader gets it."""
 
 import asyncio
-from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from layerswarm.client.grammar import Matcher
-from layerswarm.client.options import Ending
-from layerswarm.client.request import Claim
-from layerswarm.client.session import Session
+from layerswarm.client.generation import READ_AHEAD, FinishReason, Generation, Token
 from layerswarm.client.verdict import Grade
-from layerswarm.model.tokenizer import StopStrings, Tokenizer
-from layerswarm.protocol.errors import LocalError, SwarmError
+from layerswarm.protocol.errors import SwarmError
 from layerswarm.routing.route import Hop, HopTime
 
-FinishReason = Literal["stop", "length", "closed"]
-
-READ_AHEAD = 2  # tokens; nodes do not work far ahead of a reader who has paused
-
-
-@dataclass(frozen=True, slots=True)
-class Token:
-    id: int
-    text: str  # empty while held back
-    logprob: float  # under the model's own distribution
-    top: tuple[tuple[int, float], ...] = ()  # the `top_logprobs` likeliest tokens here, with theirs
-
-
-class Generation:
-    """Turns a session's tokens into text, and decides when the answer ends."""
-
-    def __init__(
-        self, session: Session, tokenizer: Tokenizer, ending: Ending, matcher: Matcher | None = None, lead: int = 0
-    ) -> None:
-        self.prompt_tokens = len(session.request.ids)
-        self.worded = 0  # tokens that have been turned into text
-        self.unread: deque[Token] = deque()
-        self.finish_reason: FinishReason | None = None
-        self.error: BaseException | None = None
-        self.has_news = asyncio.Event()
-        self._ending, self._lead = ending, lead
-        self._end_ids = frozenset() if ending.ignore_eos else tokenizer.end_ids
-        self._decoder, self._stops = tokenizer.decoder(session.request.ids), StopStrings(ending.stops)
-        self._adopt(session, matcher)
-
-    def _adopt(self, session: Session, matcher: Matcher | None) -> None:
-        self.session, self._matcher = session, matcher
-        session.request.on_token = self._take
-        if self._ending.max_tokens is not None:
-            session.request.longest = self.prompt_tokens + self._ending.max_tokens - 1
-        self._note_reading()
-
-    @property
-    def audited(self) -> Grade:
-        return "none"
-
-    async def run(self) -> None:
-        try:
-            await self._generate()
-        except Exception as error:  # the reader gets it
-            self.error = error
-
-    async def _generate(self) -> None:
-        await self.session.run()
-
-    def _take(self, token: int, _logprob: float) -> None:
-        request = self.session.request
-        held, ended = len(request.ids), token in self._end_ids
-        is_last = ended or held - self.prompt_tokens == self._ending.max_tokens or not self.session.can_hold(held)
-        if self._matcher is not None and not is_last and (problem := self._matcher.take(token)):
-            self.error, request.is_finished = LocalError(problem), True
-        request.is_finished |= is_last
-        self._pass_on(request.claims.pop(), is_last)
-
-    def _pass_on(self, claim: Claim, is_last: bool) -> None:
-        self._word(claim, is_last)
-
-    def _word(self, claim: Claim, is_last: bool) -> None:
-        ended = claim.token in self._end_ids
-        reason: FinishReason | None = None
-        text = "" if ended else self._decoder.step(claim.token)
-        text = self._stops.feed(text + self._decoder.release() if is_last else text)
-        if is_last or self._stops.matched:
-            text += self._stops.release()
-            reason = "stop" if ended or self._stops.matched else "length"
-            self.session.request.is_finished = True
-        self.worded += 1
-        self._give_out(Token(claim.token, text, claim.logprob, claim.top), reason)
-
-    def _give_out(self, token: Token, reason: FinishReason | None) -> None:
-        self.unread.append(token)
-        self.finish_reason = reason
-        self._note_reading()
-        self.has_news.set()
-
-    def _note_reading(self) -> None:
-        request = self.session.request
-        request.wanted = self.prompt_tokens + self.worded - len(self.unread) + READ_AHEAD + self._lead
-        if self.finish_reason is None and len(self.unread) <= READ_AHEAD:
-            request.is_wanted.set()
-        else:
-            request.is_wanted.clear()
-
-    def go_on(self) -> None:
-        self._note_reading()
-        self.session.carry_tokens()
+__all__ = ["READ_AHEAD", "AsyncStream", "FinishReason", "Generation", "Token"]
 
 
 class AsyncStream:

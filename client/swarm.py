@@ -9,8 +9,9 @@ from typing import Any, Self, TypeVar, Unpack
 
 from layerswarm.client.async_swarm import DEFAULT_AUDIT, AsyncSwarm, Prompt
 from layerswarm.client.connection import Join
+from layerswarm.client.generation import FinishReason, Token
 from layerswarm.client.options import Options
-from layerswarm.client.stream import AsyncStream, FinishReason, Token
+from layerswarm.client.stream import AsyncStream
 from layerswarm.client.trust import Trust
 from layerswarm.client.verdict import Grade
 from layerswarm.client.watch import Timing

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from layerswarm.node.prefixes import KEEP_S
 from layerswarm.protocol.prefix import agreement
 from layerswarm.routing.route import Route
 
 REMEMBERED_STREAMS = 64
-KEEP_S = 900.0
 
 
 class Warm(NamedTuple):

@@ -11,7 +11,8 @@ from layerswarm.client.directory import Directory
 from layerswarm.client.errors import NoRouteError
 from layerswarm.client.planner import Planner, Wish
 from layerswarm.client.request import Claim, Request
-from layerswarm.client.session import Session, Switchboard
+from layerswarm.client.session import Session
+from layerswarm.client.switchboard import Switchboard
 from layerswarm.client.verdict import WITNESS_TOPS
 from layerswarm.protocol.errors import SwarmError
 from layerswarm.protocol.units import format_ranges

@@ -1,4 +1,4 @@
-"""Where a node computes, and why. The choice is pure; `engine/probe.py` finds the facts."""
+"""Where a node computes, and why. The choice is pure; `engine/trial.py` finds the facts."""
 
 import re
 from collections.abc import Collection

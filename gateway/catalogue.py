@@ -10,7 +10,7 @@ from layerswarm.client.connection import Connection
 from layerswarm.client.survey import ModelStatus, survey
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.served import Served
-from layerswarm.model.checkpoint import is_on_hub
+from layerswarm.model.checkpoint import explain_not_on_hub, is_on_hub
 from layerswarm.protocol.errors import printable
 from layerswarm.protocol.tasks import Tasks
 
@@ -47,11 +47,7 @@ class Catalogue:
         if not self._models and (statuses := await self.statuses()):
             await self._take_up(statuses)
             if not self.served:
-                raise LocalError(
-                    f"The swarm serves {', '.join(printable(each.name, 100) for each in statuses[:MAX_MODELS])}, "
-                    "whose tokenizer is not on the hub. Give --model FOLDER; the folder needs the model's config and "
-                    "tokenizer, but no weights."
-                )
+                raise LocalError(explain_not_on_hub(each.name for each in statuses[:MAX_MODELS]))
 
     async def _open(self, model: str) -> None:
         swarm = await self._make_swarm(model).start()

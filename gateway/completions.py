@@ -8,6 +8,7 @@ from layerswarm.client import AsyncStream, Token
 from layerswarm.gateway.answers import Answers, Choice
 from layerswarm.gateway.bodies import CompletionBody
 from layerswarm.gateway.served import Served
+from layerswarm.protocol.tasks import gather_or_cancel
 
 DEFAULT_MAX_TOKENS = 16
 _SHORT_PROMPT = 1000
@@ -28,12 +29,7 @@ async def start(body: CompletionBody, answers: Answers) -> None:
     answers.prompt_tokens = sum(map(len, all_ids))
     wants_scores = body.echo and body.logprobs is not None
     # Scoring comes first, so that generating finds the prompt in the nodes' caches.
-    scoring = [asyncio.ensure_future(swarm.score_tokens(ids, body.logprobs or 0)) for ids in all_ids if wants_scores]
-    try:
-        scores = await asyncio.gather(*scoring)
-    finally:
-        for task in scoring:
-            task.cancel()
+    scores = await gather_or_cancel(swarm.score_tokens(ids, body.logprobs or 0) for ids in all_ids if wants_scores)
     for number, (prompt, ids) in enumerate(zip(prompts, all_ids, strict=True)):
         text = prompt if isinstance(prompt, str) else answers.served.bytes_of(ids).decode(errors="replace")
         scored = [Token(ids[0], "", 0.0), *scores[number]] if wants_scores else []

@@ -1,7 +1,7 @@
 """Sending answers: whole, or as server-sent events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from layerswarm.client import AsyncStream, SwarmError
 from layerswarm.gateway.answers import Answers, Choice
 from layerswarm.gateway.bodies import StreamOptions
 from layerswarm.gateway.errors import ApiError
+from layerswarm.protocol.tasks import gather_or_cancel
 
 KEEP_ALIVE_S = 5.0
 ROUTE_EVERY_S = 0.25
@@ -22,27 +23,17 @@ def json_response(content: Any) -> web.Response:
     return web.Response(body=msgspec.json.encode(content), content_type="application/json")
 
 
-async def _all_or_first_error(works: Iterable[Awaitable[Any]]) -> list[Any]:
-    tasks = [asyncio.ensure_future(work) for work in works]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-
 async def send_whole(answers: Answers) -> web.Response:
     async def collect(choice: AsyncGenerator[Choice]) -> Choice:
         return answers.join([chunk async for chunk in choice])
 
-    choices = await _all_or_first_error(map(collect, answers.choices))
+    choices = await gather_or_cancel(map(collect, answers.choices))
     return json_response(answers.envelope(choices, is_chunk=False) | {"usage": answers.usage()})
 
 
 async def send_streamed(request: web.Request, answers: Answers, options: StreamOptions) -> web.StreamResponse:
     """The status goes out only once every stream has a route, so that it can still tell of a failure."""
-    await _all_or_first_error(stream.wait_until_admitted() for stream in answers.streams)
+    await gather_or_cancel(stream.wait_until_admitted() for stream in answers.streams)
     response, now = web.StreamResponse(headers=_HEADERS), asyncio.get_running_loop().time
     written_at, no_usage = now(), {"usage": None} if options.include_usage else {}
 
@@ -71,7 +62,7 @@ async def send_streamed(request: web.Request, answers: Answers, options: StreamO
         await response.prepare(request)
         chatter = asyncio.create_task(_repeat(show_route if options.include_route else keep_alive))
         try:
-            await _all_or_first_error(map(send_choice, answers.choices))
+            await gather_or_cancel(map(send_choice, answers.choices))
         except SwarmError as error:
             await send(ApiError.of(error).body())  # with no [DONE]: a clean end would pass for a whole answer
             return response

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,13 @@ def _source(model: str, cache: Path) -> Source:
     from layerswarm.model.hub import HubModel  # slow to import, and a folder does not need it
 
     return HubModel(model, cache)
+
+
+def explain_not_on_hub(names: Iterable[str]) -> str:
+    return (
+        f"The swarm serves {', '.join(printable(name, 100) for name in names)}, whose tokenizer is not on the hub. "
+        "Give --model FOLDER; the folder needs the model's config and tokenizer, but no weights."
+    )
 
 
 def is_on_hub(name: str, config_key: str, cache: Path) -> bool:

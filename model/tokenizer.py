@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from layerswarm.model.checkpoint import Checkpoint
-from layerswarm.model.source import read_json
+from layerswarm.model.source import Source, read_json
 from layerswarm.model.template import ChatTemplate, special_tokens
 from layerswarm.protocol.errors import LocalError, printable
 
@@ -18,12 +18,18 @@ _BROKEN = "\ufffd"
 _COMPILES = hasattr(tokenizers, "CompiledTokenizer")  # from 1.0 on; transformers holds its users below that
 
 
+def describe_tokenizer(source: Source) -> str:
+    """Return `tokenizer.json` without the truncation and padding that training may have left in it."""
+    description = (read_json(source, "tokenizer.json") or {}) | {"truncation": None, "padding": None}
+    return msgspec.json.encode(description).decode()
+
+
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         source = checkpoint.source
-        description = (read_json(source, "tokenizer.json") or {}) | {"truncation": None, "padding": None}
+        description = describe_tokenizer(source)
         try:
-            loaded: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(description).decode())
+            loaded: Any = tokenizers.Tokenizer.from_str(description)
             self._tokenizer = loaded.compile() if _COMPILES else loaded
         except Exception as error:  # the library raises no narrower type
             raise LocalError(f"tokenizer.json of {source.name} is damaged: {printable(str(error))}.") from None

@@ -30,7 +30,7 @@ from layerswarm.protocol.address import Address
 from layerswarm.protocol.host import Host
 from layerswarm.protocol.messages import Describe, Description
 from layerswarm.protocol.peers import Peers
-from layerswarm.protocol.tasks import Tasks
+from layerswarm.protocol.tasks import Tasks, task_group
 from layerswarm.protocol.units import Range
 
 if TYPE_CHECKING:
@@ -113,12 +113,9 @@ class Node:
             await self._close(living)
 
     async def _live(self, on_ready: Callable[[Ready], None]) -> None:
-        try:
-            async with self._serve_metrics(), asyncio.TaskGroup() as tasks:
-                on_ready(await self._start(tasks))
-                await asyncio.Event().wait()
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        async with self._serve_metrics(), task_group() as tasks:
+            on_ready(await self._start(tasks))
+            await asyncio.Event().wait()
 
     def _serve_metrics(self) -> AbstractAsyncContextManager[object]:
         if self._settings.metrics is None:

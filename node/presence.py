@@ -13,6 +13,7 @@ from layerswarm.node.discovery import Discovery
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import LocalError, PeerError
 from layerswarm.protocol.messages import Offer
+from layerswarm.protocol.tasks import task_group
 from layerswarm.protocol.waiting import wait_for_event
 
 log = logging.getLogger(__name__)
@@ -45,19 +46,16 @@ class Presence:
         self._is_withdrawn = False
 
     async def keep_forever(self) -> None:
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                if self._discovery is not None:
-                    tasks.create_task(self._discovery.run_forever(self.joined, self._note_meeting))
-                await self._join_first()
-                await self._check_identity()
-                await self._dht.refresh()
-                self.joined.set()
-                for address in self._join:
-                    tasks.create_task(self._stay_known(address))
-                await self._republish_forever()
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        async with task_group() as tasks:
+            if self._discovery is not None:
+                tasks.create_task(self._discovery.run_forever(self.joined, self._note_meeting))
+            await self._join_first()
+            await self._check_identity()
+            await self._dht.refresh()
+            self.joined.set()
+            for address in self._join:
+                tasks.create_task(self._stay_known(address))
+            await self._republish_forever()
 
     async def _republish_forever(self) -> NoReturn:
         rounds = 0

@@ -19,7 +19,7 @@ class DuplicateIdentityError(LocalError):
 
 
 async def check_for_twin(peers: Peers, dht: Dht, describe: Callable[[], Description]) -> None:
-    """Before a node that has run earlier announces itself, this looks for a twin; later it follows up chance signs."""
+    """Look for a duplicate before a node that has run earlier announces itself, and later follow up chance signs."""
     if dht.is_unannounced:
         offers, _ = await asyncio.gather(find_offers(dht), dht.get(peers.peer_id))
         dht.note_own_id(offers[peers.peer_id].addresses if peers.peer_id in offers else ())

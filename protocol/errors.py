@@ -21,6 +21,10 @@ class SecretError(PeerError):
     """A peer does not share our secret, or only one of us has one."""
 
 
+def explain_missing_extra(what: str, extra: str = "node") -> str:
+    return f'{what} needs the [{extra}] extra. In layerswarm\'s folder: pip install ".[{extra}]"'
+
+
 def printable(text: str, limit: int = 300) -> str:
     """Return a peer's text as one short line that cannot steer a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:limit])

@@ -1,6 +1,6 @@
 """Every message that peers exchange. docs/protocol.md says how they are used."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
@@ -27,6 +27,7 @@ Addresses = Annotated[tuple[Text, ...], Meta(max_length=8)]
 Key = Annotated[bytes, Meta(max_length=32)]  # a public key or a SHA-256, or empty
 Seals = Annotated[tuple[Annotated[bytes, Meta(max_length=1 << 14)], ...], Meta(max_length=MAX_STEP_TOKENS)]
 Precision = Literal["int4", "int8", "bf16", "float32"]  # lowest first
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 Dtype = Literal["bf16", "float32"]
 Wire = Literal["bf16", "int8"]  # "bf16" is exact: it stands for float32 between float32 nodes
 Top = Annotated[tuple[tuple[TokenId, float], ...], Meta(max_length=MAX_TOP_LOGPROBS)]  # with log-probabilities

@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
-from layerswarm.protocol.messages import Footprint, Offer, Precision, Share
+from layerswarm.protocol.messages import PRECISIONS, Footprint, Offer, Precision, Share
 from layerswarm.protocol.units import Range
 
 LADDER: tuple[Precision, ...] = ("bf16", "int8", "int4")  # what a node chooses among, best first
-_RANKS: tuple[Precision, ...] = get_args(Precision)
 
 
 def rank(precision: Precision) -> int:
-    return _RANKS.index(precision)
+    return PRECISIONS.index(precision)
 
 
 def memory_needed(footprint: Footprint, layers: Range, layer_count: int) -> int:

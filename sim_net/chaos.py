@@ -119,7 +119,7 @@ class _Crashes(logging.Handler):
 
 class _Run:
     def __init__(self, chaos: Chaos, seed: int) -> None:
-        self._chaos, self._rng, self._seed = chaos, random.Random(seed), seed
+        self._chaos, self._rng = chaos, random.Random(seed)
         self._outcome, self._trace = Outcome(), hashlib.sha256()
         self._places: list[_Place] = []
         self._readers: list[_Reader] = []

@@ -1,0 +1,98 @@
+"""A node as a process: its signals, its identity and its ready line."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from layerswarm.cli.console import track
+from layerswarm.protocol.units import format_ranges
+
+if TYPE_CHECKING:
+    from layerswarm.node.daemon import Ready
+    from layerswarm.node.settings import Settings
+    from layerswarm.protocol.identity import Identity
+
+log = logging.getLogger(__name__)
+
+
+def run_node(settings: "Settings", home: Path, exit_with_stdin: bool) -> None:
+    limits = settings.limits or settings.usual_limits
+    sys.setswitchinterval(0.0005)  # a pass takes the interpreter back several times, from however busy a loop
+    _allow_open_files(2 * (limits.links + limits.handshakes) + 1024)
+    asyncio.run(_serve(settings, home, exit_with_stdin))
+
+
+def _allow_open_files(count: int) -> None:
+    """Many systems start a process with room for 1,024, or 256."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard) if hard >= 0 else count, hard))
+
+
+async def _serve(settings: "Settings", home: Path, exit_with_stdin: bool) -> None:
+    serving, loop = asyncio.create_task(_run_node(settings, home)), asyncio.get_running_loop()
+
+    def stop(*_: object) -> None:
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, signal.SIG_DFL)  # a second signal ends the process at once
+        loop.call_soon_threadsafe(log.info, "Stopping. A second signal stops at once.")
+        loop.call_soon_threadsafe(serving.cancel)
+
+    def stop_when_stdin_closes() -> None:
+        with suppress(OSError):
+            while os.read(0, 4096):
+                pass
+        with suppress(RuntimeError):  # the node has already stopped
+            loop.call_soon_threadsafe(serving.cancel)
+
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, stop)
+    if exit_with_stdin:
+        threading.Thread(target=stop_when_stdin_closes, daemon=True).start()
+    with suppress(asyncio.CancelledError):
+        await serving
+
+
+async def _run_node(settings: "Settings", home: Path) -> None:
+    from layerswarm.node.twins import DuplicateIdentityError
+    from layerswarm.protocol.keystore import node_identity, retire
+
+    while True:
+        with node_identity(home) as identity:
+            try:
+                await _run_as(identity, settings)
+            except DuplicateIdentityError as error:
+                log.warning("%s This node takes a new identity.", error)
+                retire(identity)
+
+
+async def _run_as(identity: "Identity", settings: "Settings") -> None:
+    from layerswarm.cli.status_line import show_status_forever
+    from layerswarm.node.daemon import Node
+    from layerswarm.protocol.host import real_host
+    from layerswarm.protocol.tasks import Tasks
+
+    host, display = real_host(identity), Tasks()
+    try:
+        running = Node(settings, host, track)
+    except BaseException:
+        await host.network.close()
+        raise
+
+    def on_ready(ready: "Ready") -> None:
+        print(f"ready {ready.address}" + (f" layers {format_ranges(ready.layers)}" if ready.layers else ""), flush=True)
+        display.spawn(show_status_forever(running.describe))
+
+    try:
+        await running.run(on_ready)
+    finally:
+        await display.close()
