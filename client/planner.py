@@ -22,6 +22,7 @@ from layerswarm.routing.twins import with_twins
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 1.0
 SPREAD = 0.08  # each stream sees each node as up to this much slower, so that clients do not all choose alike
+_LOCKSTEP_SEARCHES = 40  # after so many without a token, the pauses are random
 _CLEARLY, _RELUCTANCE = 0.8, 1000.0
 
 
@@ -112,12 +113,18 @@ class Planner:
                         break
                     raise error
                 before_waiting()
-                await asyncio.sleep(min(FIRST_PAUSE_S * self._searches, LONGEST_PAUSE_S, left_s))
+                await asyncio.sleep(min(self._pause_s(), left_s))
             self._searches += 1
             route = await self._search(before, tokens, has_paused=error is not None)
             self._waited_s += 0 if endless else self._now() - began
         self._found_at = self._now()
         return route
+
+    def _pause_s(self) -> float:
+        """Two streams that try at the same moments can each take a node that the other needs, for ever."""
+        if self._searches > _LOCKSTEP_SEARCHES:
+            return LONGEST_PAUSE_S * self._directory.rng.uniform(0.5, 3)
+        return min(FIRST_PAUSE_S * self._searches, LONGEST_PAUSE_S)
 
     async def _search(self, before: Route, tokens: int, *, has_paused: bool) -> Route | None:
         if has_paused and self._searches % 2:  # full nodes and suspect ones get their next try in turn
