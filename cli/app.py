@@ -10,7 +10,7 @@ import typer
 
 from layerswarm.cli import cache, chat, doctor, fingerprint, gateway, node, plan, reputation, secret, sim, status
 from layerswarm.cli.console import show_logs
-from layerswarm.protocol.errors import SwarmError, explain_missing_extra
+from layerswarm.protocol.errors import SwarmError, explain_missing_extra, explain_os_error
 
 _NODE_PACKAGES = {"numba", "llvmlite", "torch"}
 
@@ -27,7 +27,7 @@ for command in (
     reputation.reputation,
     fingerprint.fingerprint,
 ):
-    app.command()(command)
+    app.command(short_help=(command.__doc__ or "").partition(". ")[0].rstrip(".") + ".")(command)
 app.add_typer(cache.app, name="cache")
 
 
@@ -63,4 +63,4 @@ def run() -> None:
             raise
         sys.exit(f"Error: {explain_missing_extra('Running layers')}")
     except OSError as error:
-        sys.exit(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
+        sys.exit(f"Error: {f'{error.filename}: ' if error.filename else ''}{explain_os_error(error)}")

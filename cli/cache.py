@@ -37,7 +37,7 @@ def list_models(as_json: options.Json = False, home: options.Home = None, cache:
 
 @app.command()
 def remove(
-    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A name that `cache list` shows.")] = None,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="A name that `cache list` shows.")] = None,
     precision: Annotated[options.PrecisionName | None, typer.Option(help="Only this precision.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every model.")] = False,
     home: options.Home = None,

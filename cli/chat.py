@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def chat(
-    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Without one, hold a conversation.")] = None,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Without one, hold a conversation.")] = None,
     model: Annotated[str | None, option("--model", "A hub name or a folder (default: the swarm's).", "MODEL")] = None,
     join: options.Join = None,
     system: Annotated[str | None, option("--system", "A system message.", "TEXT")] = None,
@@ -46,6 +46,7 @@ def chat(
     wire: options.Wire = options.WireName.bf16,
     trust: options.Trust = None,
     audit: options.Audit = options.DEFAULT_AUDIT,
+    verbose: options.Verbose = False,
 ) -> None:
     """Ask the swarm. Every node on the route sees the prompt and the answer."""
     from layerswarm.client import Swarm
@@ -106,7 +107,7 @@ class _Conversation:
                     print_answer(token.text)
             finally:
                 if len(times) > 1:
-                    print(flush=True)
+                    print_answer("\n")
                     self._messages += [
                         {"role": "user", "content": prompt},
                         {"role": "assistant", "content": stream.text},

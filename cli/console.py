@@ -15,11 +15,14 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 PLAIN_PROGRESS_S = 2.0
+line_is_open = threading.Event()  # an answer has stopped in the middle of the terminal's line
 
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)  # looked up now, since a progress bar redirects it
+        text = "\n" * (line_is_open.is_set() and sys.stderr.isatty()) + self.format(record)
+        line_is_open.clear()
+        print(text, file=sys.stderr, flush=True)  # looked up now, since a progress bar redirects it
 
 
 def show_logs(verbose: bool) -> None:

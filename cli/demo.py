@@ -77,7 +77,10 @@ class _Narrator:
     quiet: bool
 
     def line(self, text: str) -> None:
-        print(text, file=sys.stderr if self.quiet else sys.stdout, flush=True)
+        if self.quiet:
+            print(text, file=sys.stderr, flush=True)
+        else:
+            print_answer(f"{text}\n")
 
     def answer(self, text: str) -> None:
         if not self.quiet:

@@ -30,6 +30,7 @@ def doctor(
     announce: options.Announce = None,
     secret_file: options.SecretFile = None,
     home: options.Home = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Check this machine and its way into a swarm, and say what to do about each problem."""
     from layerswarm.client.checkup import Finding, check_swarm

@@ -48,6 +48,7 @@ def gateway(
     home: options.Home = None,
     trust: options.Trust = None,
     audit: options.Audit = options.DEFAULT_AUDIT,
+    verbose: options.Verbose = False,
 ) -> None:
     """Serve the swarm to any OpenAI client, with a dashboard. Every node on a route sees the prompt and the answer."""
     from layerswarm.client import AsyncSwarm

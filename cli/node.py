@@ -30,7 +30,7 @@ class BackendName(StrEnum):
 
 def node(
     model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="A Hugging Face name, NAME@REVISION or a folder.")
+        str | None, typer.Argument(metavar="MODEL", help="A Hugging Face name, NAME@REVISION or a folder.")
     ] = None,
     layers: Annotated[
         str | None, option("--layers", "Serve layers A to B-1 (default: those most needed).", "A:B")
@@ -67,6 +67,7 @@ def node(
     limit: Annotated[
         list[str] | None, option("--limit", "Change a limit on peers, such as links=2000. May be repeated.", "NAME=N")
     ] = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Serve layers of a model to the swarm. Without a model, only help peers to find and reach each other."""
     from layerswarm.engine.devices import read_device

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from layerswarm.cli.console import show_logs
+
 
 def option(flag: str, help: str, metavar: str | None = None, **settings: Any) -> Any:
     variable = "LAYERSWARM_" + flag.removeprefix("--").replace("-", "_").upper()
@@ -45,6 +47,7 @@ Audit = Annotated[
     float,
     option("--audit", "The share of answers that other nodes check, and so see too. 1 checks every token.", "0..1"),
 ]
+Verbose = Annotated[bool, option("--verbose", "Log in detail.", callback=lambda asked: asked and show_logs(True))]
 Json = Annotated[bool, option("--json", "Print one JSON object.")]
 Precision = Annotated[PrecisionName, option("--precision", "How weights are held. Lower is smaller and faster.")]
 Threads = Annotated[

@@ -32,10 +32,11 @@ def sim(
     as_json: options.Json = False,
     home: options.Home = None,
     cache: options.Cache = None,
-    scenario: Annotated[str | None, typer.Argument(metavar="[SCENARIO]", help=_SCENARIO)] = None,
+    scenario: Annotated[str | None, typer.Argument(metavar="SCENARIO", help=_SCENARIO)] = None,
     report: Annotated[Path | None, option("--report", "Write a scenario's report as an HTML page.", "FILE")] = None,
     keep: Annotated[bool, option("--keep", "Leave the swarm up afterwards, for chat or gateway.")] = False,
     context: typer.Context = None,  # type: ignore[assignment]
+    verbose: options.Verbose = False,
 ) -> None:
     """Run a swarm on this machine. Without a scenario, ask it something and kill a node in mid-answer."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))

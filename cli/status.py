@@ -23,6 +23,7 @@ def status(
     as_json: options.Json = False,
     home: options.Home = None,
     secret_file: options.SecretFile = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Show which node serves which layers, and which layers are missing."""
     models = asyncio.run(read_status(join or [], home, secret_file))

@@ -3,6 +3,7 @@
 import re
 import sys
 
+from layerswarm.cli.console import line_is_open
 from layerswarm.routing.route import Hop, HopTime
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -11,6 +12,8 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def print_answer(text: str) -> None:
     """The last hop chooses the tokens, so they may not steer a terminal."""
     print(_CONTROLS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+    if text and sys.stdout.isatty():
+        (line_is_open.clear if text.endswith("\n") else line_is_open.set)()
 
 
 def format_route(route: list[Hop]) -> str:

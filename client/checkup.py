@@ -10,6 +10,7 @@ from layerswarm.client.connection import Connection, client_host
 from layerswarm.client.survey import ModelStatus, format_missing_memory, survey_with_problems
 from layerswarm.dht.dial_back import WITNESSES, ask_to_dial_back, list_neighbours
 from layerswarm.dht.kademlia import JoinError
+from layerswarm.dht.refusals import SECRET_ADVICE, VERSION_ADVICE
 from layerswarm.node.addresses import is_wildcard, offered_addresses
 from layerswarm.protocol.address import DEFAULT_PORT, Address, Locality
 from layerswarm.protocol.errors import LocalError, PeerError, SecretError, VersionError, printable
@@ -119,8 +120,7 @@ async def _check_reachability(connection: Connection, listen: Address | None, an
 
 def _judge_versions(problems: Mapping[str, PeerError], is_in: bool) -> Finding:
     if listed := _list(problems, VersionError):
-        advice = "Install the same release of layerswarm on both machines."
-        return Finding("protocol versions", "warn" if is_in else "FAIL", listed, advice)
+        return Finding("protocol versions", "warn" if is_in else "FAIL", listed, VERSION_ADVICE)
     if not is_in and not _list(problems, SecretError):
         return Finding("protocol versions", "skip", "no peer answered")
     return Finding("protocol versions", "ok", f"every peer that answered speaks version {PROTOCOL_VERSION}")
@@ -128,8 +128,7 @@ def _judge_versions(problems: Mapping[str, PeerError], is_in: bool) -> Finding:
 
 def _judge_secret(problems: Mapping[str, PeerError], is_in: bool, has_secret: bool) -> Finding:
     if listed := _list(problems, SecretError):
-        advice = "Give --secret-file a copy of the file that the swarm's nodes use, or leave it out if they use none."
-        return Finding("swarm secret", "warn" if is_in else "FAIL", listed, advice)
+        return Finding("swarm secret", "warn" if is_in else "FAIL", listed, SECRET_ADVICE)
     if not is_in:
         return Finding("swarm secret", "skip", "no peer got that far")
     return Finding("swarm secret", "ok", "the peers hold the same secret" if has_secret else "the swarm is open to all")

@@ -11,6 +11,7 @@ from layerswarm.dht.kademlia import Dht, JoinError
 from layerswarm.dht.known import KnownPeers
 from layerswarm.dht.mdns import SEARCH_S, Lan, is_mdns_allowed, open_lan
 from layerswarm.dht.offers import find_offers
+from layerswarm.dht.refusals import advise_on, list_problems
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import PeerError
 from layerswarm.protocol.home import resolve_home
@@ -51,7 +52,7 @@ class Connection:
     def __init__(self, host: Host, join: list[Address], secret: bytes | None = None) -> None:
         self.peers = Peers(host.identity, host.network, secret)
         self.dht = Dht(self.peers, host.rng)
-        self.rng = host.rng
+        self.rng, self.is_private = host.rng, secret is not None
         self.strangers: dict[Address, PeerError] = {}  # nodes on the local network that would not have us
         self._join, self._known = join, KnownPeers(self.dht, self.peers, secret, join)
 
@@ -60,7 +61,9 @@ class Connection:
             await self.dht.join(self._join)
         elif not (is_mdns_allowed() and await self._search_lan()):
             if not await self._known.recall():
-                raise JoinError(f"No swarm to join: {self._explain_absence()}. {_GIVE_ADDRESS}")
+                raise JoinError(
+                    f"No swarm to join: {self._explain_absence()}. {advise_on(self.strangers) or _GIVE_ADDRESS}"
+                )
             log.info("Joined the swarm that this client used last.")
 
     async def _search_lan(self) -> bool:
@@ -87,10 +90,10 @@ class Connection:
         return met.is_set()
 
     def _explain_absence(self) -> str:
-        reasons = [f"{address.endpoint} {problem}" for address, problem in list(self.strangers.items())[:5]]
-        if not reasons:
-            reasons = ["no node answered on the local network" if is_mdns_allowed() else "LAYERSWARM_NO_MDNS is set"]
-        return "; ".join(reasons + ["no peer from the last run answered"] * bool(len(self._known)))
+        nobody = "no node answered on the local network" if is_mdns_allowed() else "LAYERSWARM_NO_MDNS is set"
+        return (list_problems(self.strangers) or nobody) + "; no peer from the last run answered" * bool(
+            len(self._known)
+        )
 
     async def find_offers(self, key: str) -> dict[str, Offer]:
         offers = await find_offers(self.dht, key)

@@ -53,7 +53,7 @@ class Directory:
         self.reputation, self.trust = Reputation(connection.peers.identity.path), trust
         self.problems: dict[str, tuple[Offer, str]] = {}  # why nodes that are on offer cannot be used
         self.own_streams = Counter[str]()  # by node
-        self.rng = connection.rng
+        self.rng, self.is_private = connection.rng, connection.is_private
         self._slow: dict[str, tuple[float, float]] = {}  # by how much, and until when
         self._connection = connection
         self._live: dict[str, Server] = {}

@@ -234,6 +234,9 @@ class Planner:
         )
         start = f"layerswarm node {name} --layers {format_ranges(*missing[:1])} --join ADDRESS"
         start += " --precision float32" * (self._wish.min_precision == "float32")
+        start += " --secret-file FILE" * self._directory.is_private
+        if not reasons and not allowed:
+            reasons = " `layerswarm status` shows what the swarm serves."
         advice = f"To add one: {start}" if self._directory.trust is None else "Only the trusted nodes count."
         return NoRouteError(
             f"No usable node serves layers {format_ranges(*missing)} of {name}.{reasons} {advice}", missing

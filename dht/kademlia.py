@@ -10,6 +10,7 @@ from contextlib import suppress
 from layerswarm.dht.lookup import Lookup
 from layerswarm.dht.lost import LostPeers
 from layerswarm.dht.records import RecordStore, sign, verify
+from layerswarm.dht.refusals import advise_on, list_problems
 from layerswarm.dht.table import K, Table
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import PeerError, SwarmError, VersionError
@@ -109,8 +110,8 @@ class Dht:
                 return
             problems[address] = problem
         if not any(isinstance(problem, OwnAddressError) for problem in problems.values()):
-            reasons = "; ".join(f"{address.endpoint} {problem}" for address, problem in problems.items())
-            raise JoinError(f"Cannot join the swarm: {reasons}.")
+            advice = advise_on(problems) or "Check the address and its port, and that a node runs there."
+            raise JoinError(f"Cannot join the swarm: {list_problems(problems)}. {advice}")
 
     async def greet(self, address: Address) -> Link:
         """Become known to the peer at an address that our user gave."""

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from layerswarm.engine.buffers import release
+from layerswarm.engine.cpu.jit import CACHE_FOLDER
 from layerswarm.engine.cpu.precompile import ensure_compiled
 from layerswarm.engine.packing import Bytes
 from layerswarm.engine.unit_file import map_unit, pack_unit
@@ -32,7 +34,17 @@ from layerswarm.protocol.units import Range, format_size
 
 log = logging.getLogger(__name__)
 
+_KERNELS_BYTES = 5_000_000
 _UNITS_AT_ONCE = 2  # one is fetched while the other is packed
+
+
+def _check_room_for_kernels() -> None:
+    nearest = next(each for each in (CACHE_FOLDER, *CACHE_FOLDER.absolute().parents) if os.path.exists(each))
+    if shutil.disk_usage(nearest).free < _KERNELS_BYTES and not any(CACHE_FOLDER.glob("done-*")):
+        raise LocalError(
+            f"The disk is too full for the compiled kernels in {CACHE_FOLDER}. "
+            f"Free {format_size(_KERNELS_BYTES)} there, or set NUMBA_CACHE_DIR to a folder on another disk."
+        )
 
 
 @dataclass
@@ -105,6 +117,7 @@ class Loader:
         return content
 
     def _compile(self) -> None:
+        _check_room_for_kernels()
         ensure_compiled(self.stop)
         check_stop(self.stop)
 

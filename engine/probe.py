@@ -58,7 +58,7 @@ def find_gpus(trial: Trial, stop: threading.Event) -> Findings:
         failed = [replace(gpu, remark=remarks.get(gpu.name, "crashed with Triton")) for gpu in plain.gpus]
         good = {gpu.name: gpu for gpu in (findings.gpus if findings else ()) if gpu.layer_s is not None}
         return replace(plain, gpus=tuple(good.get(gpu.name, gpu) for gpu in failed))
-    return findings or Findings(problem="Trying the GPU crashed or hung. `layerswarm --verbose` shows its last words.")
+    return findings or Findings(problem="Trying the GPU crashed or hung. `--verbose` shows its last words.")
 
 
 def _ask_child(trial: Trial, stop: threading.Event) -> Findings | None:

@@ -79,4 +79,6 @@ async def main(address: str, ids: list[int]) -> None:
             link.send("step", hop | {"position": results["position"] + 1, "ids": results["ids"]})
 
 
+if len(sys.argv) < 3:
+    sys.exit(__doc__)
 asyncio.run(main(sys.argv[1].rpartition("@")[2], [int(each) for each in sys.argv[2:]]))

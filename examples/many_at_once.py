@@ -18,4 +18,6 @@ async def main(model: str, address: str) -> None:
             print(line)
 
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 asyncio.run(main(*sys.argv[1:]))

@@ -15,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers
 from layerswarm.model.progress import Advance
 from layerswarm.model.source import WeightFile
 from layerswarm.model.stopping import check_stop
-from layerswarm.protocol.errors import LocalError, printable
+from layerswarm.protocol.errors import LocalError, explain_os_error, printable
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ def fetch_into(path: Path, file: WeightFile, begin: int, end: int, advance: Adva
                 journal.flush()
                 advance(len(chunk))
     except OSError as error:
-        raise LocalError(f"Cannot write {path}: {error.strerror}. What arrived is kept.") from None
+        raise LocalError(f"Cannot write {path}: {explain_os_error(error)} What arrived is kept.") from None
 
 
 def _keep_verified(target: IO[bytes], journal: IO[bytes]) -> int:

@@ -2,8 +2,9 @@
 
 import logging
 import re
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,13 +16,14 @@ from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_b
 from layerswarm.model.folder import FileHash, Folder, Manifest, recall_manifest
 from layerswarm.model.progress import Track
 from layerswarm.model.source import MissingWeightsError, WeightFile, explain_missing, weight_file_names
-from layerswarm.protocol.errors import LocalError, printable
+from layerswarm.protocol.errors import LocalError, explain_os_error, printable
 from layerswarm.protocol.home import replacing
 
 log = logging.getLogger(__name__)
 
 TIMEOUT_S = 20.0
 TIMEOUT_WHEN_CACHED_S = 2.0
+CONNECT_S = 3.0  # more, for looking up its name and reaching it
 
 
 class HubUnreachableError(MissingWeightsError):
@@ -71,13 +73,16 @@ class HubModel:
             case errors.OfflineModeIsEnabled():
                 return self._unreachable("HF_HUB_OFFLINE is set")
             case OSError() if error.strerror:
-                return LocalError(f"Cannot save a file of {self._repo}: {error.strerror}.")
+                return LocalError(
+                    f"Cannot save a file of {self._repo} in {hf.constants.HF_HUB_CACHE}: {explain_os_error(error)}"
+                )
         return self._unreachable(printable(str(error), 100) or type(error).__name__)
 
     def _unknown(self) -> LocalError:
+        owner = ", and put its owner in front, as in OWNER/NAME" * ("/" not in self._repo)
         return LocalError(
             f"{self.name} is neither a folder nor a model that the hub will give us. "
-            "Check the spelling; for a private model, set HF_TOKEN."
+            f"Check the spelling{owner}; for a private model, set HF_TOKEN."
         )
 
     def _unreachable(self, reason: str) -> HubUnreachableError:
@@ -96,9 +101,7 @@ class HubModel:
         try:
             with self._explaining():
                 url = hf.hf_hub_url(self._repo, "config.json", revision=revision)
-                commit = hf.get_hf_file_metadata(
-                    url, timeout=TIMEOUT_WHEN_CACHED_S if cached else TIMEOUT_S
-                ).commit_hash
+                commit = self._ask_commit(url, TIMEOUT_WHEN_CACHED_S if cached else TIMEOUT_S)
                 if not re.fullmatch(r"[0-9a-f]{40}", commit or ""):
                     raise self._unreachable("its answer names no commit")
                 if cached is None or cached.parent.name != commit:
@@ -115,6 +118,21 @@ class HubModel:
                 log.warning("The hub refuses %s, so only what is cached of it can be used. Is HF_TOKEN set?", self.name)
             self._online = False
             return cached.parent.name
+
+    def _ask_commit(self, url: str, timeout_s: float) -> str | None:
+        """The library's timeout leaves out the lookup of the hub's name, which is slow on a network with no way out."""
+        answer = Future[str | None]()
+
+        def ask() -> None:
+            try:
+                answer.set_result(hf.get_hf_file_metadata(url, timeout=timeout_s).commit_hash)
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, daemon=True).start()
+        if not wait([answer], limit_s := timeout_s + CONNECT_S).done:
+            raise self._unreachable(f"it did not answer within {limit_s:g} s")
+        return answer.result()
 
     def _download(self, name: str, revision: str, *, again: bool = False) -> Path:
         shown = not are_progress_bars_disabled()

@@ -15,7 +15,7 @@ from layerswarm.dht.dial_back import answer_dial_backs
 from layerswarm.dht.kademlia import Dht
 from layerswarm.dht.known import KnownPeers
 from layerswarm.model.progress import Track, track_silently
-from layerswarm.node.addresses import OwnAddresses
+from layerswarm.node.addresses import OwnAddresses, is_wildcard
 from layerswarm.node.discovery import Discovery
 from layerswarm.node.invitation import describe_standing
 from layerswarm.node.placer import Placer
@@ -26,7 +26,7 @@ from layerswarm.node.room import Tenancy
 from layerswarm.node.settings import Settings
 from layerswarm.node.twins import check_for_twin
 from layerswarm.node.warden import Warden
-from layerswarm.protocol.address import Address
+from layerswarm.protocol.address import Address, Locality
 from layerswarm.protocol.host import Host
 from layerswarm.protocol.messages import Describe, Description
 from layerswarm.protocol.peers import Peers
@@ -66,6 +66,7 @@ class Node:
         self._reachability = Reachability(peers, dht, host.rng, self._own.endpoints, self._tell_standing)
         self.relay = Relay(peers, settings.relay_bytes_per_s, lambda: dht.has_left, limits)
         self._tasks = Tasks()
+        self._invitation = ""  # as last printed
         self._service: Service | None = None
         if settings.serving is not None:
             from layerswarm.node import service  # a DHT peer runs without the engine installed
@@ -95,7 +96,16 @@ class Node:
     def _tell_standing(self, standing: Standing) -> None:
         model = self._settings.serving.model if self._settings.serving else None
         level = logging.WARNING if standing.state == "unreachable" else logging.INFO
-        log.log(level, "%s", describe_standing(standing, model, self._settings.secret is not None))
+        if (
+            standing.locality == Locality.LOOPBACK
+            and is_wildcard(self._settings.listen.host)
+            and not self._settings.announce
+        ):
+            log.warning("This machine is on no network, so only its own programs can join, at %s.", standing.address)
+        else:
+            news, _, invitation = describe_standing(standing, model, self._settings.secret is not None).partition("\n")
+            log.log(level, "%s", f"{news}\n{invitation}" if invitation not in ("", self._invitation) else news)
+            self._invitation = invitation
         self._presence.publish_soon()
 
     async def run(self, on_ready: Callable[[Ready], None]) -> None:

@@ -1,5 +1,7 @@
 """Errors that say whose fault they are."""
 
+import errno
+
 
 class SwarmError(Exception):
     """The base of every error that layerswarm raises."""
@@ -19,6 +21,14 @@ class VersionError(PeerError):
 
 class SecretError(PeerError):
     """A peer does not share our secret, or only one of us has one."""
+
+
+def explain_os_error(error: OSError) -> str:
+    """Return the end of a sentence that says what failed."""
+    advice = " Free some space on that disk, or choose a folder on another." * (
+        error.errno in (errno.ENOSPC, errno.EDQUOT)
+    )
+    return f"{error.strerror or error}.{advice}"
 
 
 def explain_missing_extra(what: str, extra: str = "node") -> str:

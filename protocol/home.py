@@ -9,7 +9,7 @@ from typing import IO
 
 import platformdirs
 
-from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.errors import LocalError, explain_os_error
 
 
 def resolve_home(home: str | os.PathLike[str] | None) -> Path:
@@ -36,4 +36,4 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         finally:
             Path(draft).unlink(missing_ok=True)
     except OSError as error:
-        raise LocalError(f"Cannot write {path}: {error.strerror}.") from None
+        raise LocalError(f"Cannot write {path}: {explain_os_error(error)}") from None

@@ -7,7 +7,7 @@ import secrets
 from pathlib import Path
 
 from layerswarm.protocol import codec
-from layerswarm.protocol.errors import LocalError, SecretError
+from layerswarm.protocol.errors import LocalError, SecretError, explain_os_error
 from layerswarm.protocol.messages import Proof, Refusal
 from layerswarm.protocol.network import Pipe
 
@@ -17,13 +17,17 @@ _MAX_FILE_CHARACTERS = 4096
 
 
 def write_new_secret(path: Path) -> None:
+    is_ours = False
     try:
         with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600), encoding="utf-8") as file:
+            is_ours = True
             file.write(f"{_PREFIX}{_FORMAT}:{secrets.token_hex(32)}\n")
     except FileExistsError:
         raise LocalError(f"{path} exists, and a secret is never overwritten. Choose another name.") from None
     except OSError as error:
-        raise LocalError(f"Cannot write {path}: {error.strerror}.") from None
+        if is_ours:
+            path.unlink()  # or the next try would find half a secret in its way
+        raise LocalError(f"Cannot write {path}: {explain_os_error(error)}") from None
 
 
 def read_secret(file_name: str | os.PathLike[str] | None) -> bytes | None:

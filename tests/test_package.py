@@ -109,3 +109,9 @@ def test_every_link_in_the_manual_leads_somewhere():
                 page.name,
                 anchor,
             )
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_an_example_without_arguments_says_how_to_run_it(example):
+    result = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=120)
+    assert (result.returncode, f"python examples/{example.name} " in result.stderr.splitlines()[0]) == (1, True)

@@ -53,6 +53,18 @@ def test_two_hosts_form_a_swarm_by_mdns_alone_and_a_private_one_beside_them_stay
     assert "ok    reachability: the node on port 7447 can be dialled" in two.layerswarm("doctor").finish()
 
 
+def test_a_node_says_that_its_link_was_pulled_and_prints_its_invitation_only_once(network):
+    one, two = (network.add_host(f"192.168.7.{number}") for number in (1, 2))
+    node = one.node("--no-port-map").wait_until_ready()
+    two.node("--no-port-map").wait_until_ready()
+    wait_until(lambda: "Peers can dial this node" in node.log)
+    one.ip("link set eth0 down")
+    wait_until(lambda: "This machine is on no network" in node.log)
+    one.ip("link set eth0 up")
+    wait_until(lambda: node.log.count("Peers can dial this node at 192.168.7.1") == 2)
+    assert node.log.count("join with") == 1
+
+
 def test_s3_three_homes_with_one_forwarded_port_serve_a_client_in_each_and_the_relay_reads_nothing(
     network, parrot, tmp_path
 ):

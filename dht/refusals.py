@@ -1,0 +1,28 @@
+"""Why first addresses did not lead into a swarm, and what to do about it."""
+
+from collections.abc import Mapping
+
+from layerswarm.protocol.address import Address
+from layerswarm.protocol.errors import PeerError, SecretError, VersionError
+
+SECRET_ADVICE = "Give --secret-file a copy of the file that the swarm's nodes use, or leave it out if they use none."
+
+VERSION_ADVICE = "Install the same release of layerswarm on both machines."
+
+
+def list_problems(problems: Mapping[Address, PeerError]) -> str:
+    """Name each of the first few problems once."""
+    places: dict[str, list[str]] = {}
+    for address, problem in problems.items():
+        places.setdefault(str(problem), []).append(address.endpoint)
+    return "; ".join(
+        f"{first} {problem}" + f" (and so for {len(others)} more)" * bool(others)
+        for problem, (first, *others) in list(places.items())[:5]
+    )
+
+
+def advise_on(problems: Mapping[Address, PeerError]) -> str:
+    """Say what to do if a node was there, and would not have us."""
+    if any(isinstance(problem, SecretError) for problem in problems.values()):
+        return SECRET_ADVICE
+    return VERSION_ADVICE * any(isinstance(problem, VersionError) for problem in problems.values())
