@@ -22,7 +22,7 @@ def fingerprint(
     from layerswarm.model.folder import Folder
 
     if not folder.is_dir():
-        raise LocalError(f"{folder} is not a folder.")
+        raise LocalError(f"{folder} is not a folder. Give one that holds a model; those on the hub need no manifest.")
     cache = resolve_cache(None, home)
     checkpoint = open_checkpoint(folder, cache)
     log.info("Wrote %s.", Folder(folder, cache).write_manifest(track))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -14,10 +14,6 @@ from layerswarm.protocol.address import DEFAULT_PORT, Address
 from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.home import resolve_home
 from layerswarm.protocol.units import parse_range, parse_rate, parse_size
-
-if TYPE_CHECKING:
-    pass
-
 
 _LEAST_RELAY_BYTES_PER_S = 125_000
 

@@ -30,6 +30,7 @@ def plan(
     plot: Annotated[Path | None, option("--plot", "Draw speed against round-trip time.", "FILE")] = None,
     as_json: options.Json = False,
     home: options.Home = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Estimate, from a model's config alone, whether it fits some machines and how fast it will be."""
     from layerswarm.model.checkpoint import open_spec

@@ -96,13 +96,31 @@ class Connection:
         )
 
     async def find_offers(self, key: str) -> dict[str, Offer]:
+        if not len(self.dht.table):
+            return await self._find_while_rejoining(key)
         offers = await find_offers(self.dht, key)
-        if offers and len(self.dht.table):
+        if (offers and len(self.dht.table)) or not await self._rejoin():
             return offers
+        return await find_offers(self.dht, key)
+
+    async def _rejoin(self) -> bool:
+        """Every peer that we knew may have gone, and a first address come back."""
         try:
-            await self.join()  # every peer that we knew may have gone, and a first address come back
+            await self.join()
         except JoinError:
-            return offers
+            return False
+        return True
+
+    async def _find_while_rejoining(self, key: str) -> dict[str, Offer]:
+        """The lookup tries the lost peers. Either way can take a timeout, so neither waits for the other."""
+        tasks = Tasks()
+        try:
+            looking, rejoining = tasks.spawn(find_offers(self.dht, key)), tasks.spawn(self._rejoin())
+            await asyncio.wait([looking, rejoining], return_when=asyncio.FIRST_COMPLETED)
+            if (looking.done() and looking.result()) or not await rejoining:
+                return await looking
+        finally:
+            await tasks.close()
         return await find_offers(self.dht, key)
 
     async def describe(self, contact: Contact) -> tuple[Description, float]:

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from layerswarm.client.connection import Connection
 from layerswarm.client.reputation import Reputation
@@ -40,6 +41,11 @@ def choose_weights(offers: Mapping[str, Offer], name: str) -> str | None:
     )
 
 
+class _Probe(NamedTuple):
+    task: asyncio.Task[bool]
+    addresses: tuple[str, ...]
+
+
 class Directory:
     def __init__(
         self,
@@ -58,7 +64,7 @@ class Directory:
         self._connection = connection
         self._live: dict[str, Server] = {}
         self._avoided: dict[str | tuple[str, str], float] = {}  # peers and pairs of peers, until when
-        self._probes: dict[str, asyncio.Task[bool]] = {}
+        self._probes: dict[str, _Probe] = {}
         self._refresh: asyncio.Task[None] | None = None
         self._refreshed_at = float("-inf")
         self._tasks = Tasks()
@@ -122,7 +128,7 @@ class Directory:
 
     async def wait_for_dawdlers(self) -> None:
         """Give nodes that are merely far away the time to answer."""
-        if probes := [probe for peer_id, probe in self._probes.items() if peer_id not in self._avoided]:
+        if probes := [probe.task for peer_id, probe in self._probes.items() if peer_id not in self._avoided]:
             await asyncio.wait(probes)
 
     def _start_refresh(self) -> asyncio.Task[None]:
@@ -132,31 +138,35 @@ class Directory:
 
     async def _look_around(self) -> None:
         known = {peer_id: server.offer for peer_id, server in self._live.items()}
-        # Asked beside the lookup, since each can take a timeout when peers have fallen silent.
-        asked = {
-            each: self._start_probe(each, known[each]) for each in self._some_of(known) if not self.objection_to(each)
-        }
+        patience, asked = Patience[str, bool](), dict[str, tuple[str, ...]]()
+
+        def ask(offers: Mapping[str, Offer]) -> None:
+            avoided, _ = self.avoided()
+            for peer_id in self.rng.sample(list(offers), min(len(offers), MAX_PROBES)):
+                if asked.get(peer_id) != offers[peer_id].addresses and not self.objection_to(peer_id):
+                    asked[peer_id] = offers[peer_id].addresses
+                    patience.add(peer_id, self._start_probe(peer_id, offers[peer_id]), suspect=peer_id in avoided)
+
+        ask(known)  # beside the lookup, since each takes a timeout when peers have fallen silent
         offers = known | await self._connection.find_offers(self.config_key)
         self.problems = {peer_id: problem for peer_id, problem in self.problems.items() if peer_id in offers}
         for peer_id in [each for each in offers if self.objection_to(each)]:
             self.problems[peer_id] = offers.pop(peer_id), self.objection_to(peer_id)
             self._live.pop(peer_id, None)
-        patience, (avoided, _) = Patience[str, bool](), self.avoided()
-        for peer_id in self._some_of(offers):
-            probe = asked.get(peer_id) or self._start_probe(peer_id, offers[peer_id])
-            patience.add(peer_id, probe, suspect=peer_id in avoided)
+        ask(offers)
         while patience.is_waiting:
             for dawdler in (await patience.wait())[1]:
                 self._live.pop(dawdler, None)  # its probe puts it back, if it does answer
+        self._probes = {peer_id: probe for peer_id, probe in self._probes.items() if not probe.task.done()}
         self._refreshed_at = self._now()
 
-    def _some_of(self, offers: Mapping[str, Offer]) -> list[str]:
-        return self.rng.sample(list(offers), min(len(offers), MAX_PROBES))
-
     def _start_probe(self, peer_id: str, stored: Offer) -> asyncio.Task[bool]:
-        if peer_id not in self._probes:
-            self._probes[peer_id] = self._tasks.spawn(self._probe(peer_id, stored))
-        return self._probes[peer_id]
+        """A probe that is under way is used again, unless the node has moved since."""
+        if (probe := self._probes.get(peer_id)) is None or probe.task.done() or probe.addresses != stored.addresses:
+            if probe is not None:
+                probe.task.cancel()
+            self._probes[peer_id] = _Probe(self._tasks.spawn(self._probe(peer_id, stored)), stored.addresses)
+        return self._probes[peer_id].task
 
     async def _probe(self, peer_id: str, stored: Offer) -> bool:
         own_before = self.own_streams[peer_id]
@@ -166,8 +176,6 @@ class Directory:
             self._live.pop(peer_id, None)
             self.problems[peer_id] = stored, str(error)
             return False
-        finally:
-            del self._probes[peer_id]
         self._live.pop(peer_id, None)
         if (offer := description.offer) is None or offer.fingerprint.config != self.config_key:
             self.problems.pop(peer_id, None)

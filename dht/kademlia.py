@@ -91,7 +91,7 @@ class Dht:
     def note_lost(self, contact: Contact, error: PeerError) -> None:
         """Have later lookups try a peer again, unless what failed will not mend."""
         if not isinstance(error, VersionError):
-            self._lost.add(contact, self._now())
+            self._lost.add(contact, self._now(), has_answered=contact in self.table)
 
     async def join(self, addresses: Sequence[Address]) -> None:
         """Return as soon as one of the addresses has answered. A node that is among them may be the first to start."""
@@ -202,6 +202,7 @@ class Dht:
     async def _query(
         self, contact: Contact, target: str, collect: _Collect | None, after: str | None = None
     ) -> Found | None:
+        found = None
         try:
             link = await self._peers.connect(contact)
             found = await link.request(self._find(target, collect is not None, after), Found)
@@ -210,7 +211,8 @@ class Dht:
         except PeerError as error:
             level = logging.INFO if isinstance(error, VersionError) else logging.DEBUG
             log.log(level, "Peer %s %s.", short(contact.peer_id), error)
-            self.note_lost(contact, error)
+            if found is None:  # and not a forger
+                self.note_lost(contact, error)
             self.table.drop(contact)
             self.suspect(contact.peer_id)
             return None

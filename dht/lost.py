@@ -14,6 +14,7 @@ _PAUSE_SHARE = 0.25  # of the time for which a peer has been lost
 class _Absence:
     since: float
     tried_at: float
+    has_answered: bool  # if not, we have only another peer's word that it exists
 
     def is_due(self, now: float) -> bool:
         lasted_s = now - self.since
@@ -21,22 +22,22 @@ class _Absence:
 
 
 class LostPeers:
-    """Holds the last `K` contacts that failed."""
+    """Holds the `K` contacts that were lost last. One that never answered takes no place from one that did."""
 
     def __init__(self) -> None:
         self._absences: dict[Contact, _Absence] = {}
 
-    def add(self, contact: Contact, now: float) -> None:
-        self._absences.setdefault(contact, _Absence(now, now))
+    def add(self, contact: Contact, now: float, *, has_answered: bool) -> None:
+        self._absences.setdefault(contact, _Absence(now, now, has_answered)).has_answered |= has_answered
         if len(self._absences) > K:
-            del self._absences[next(iter(self._absences))]
+            del self._absences[min(self._absences, key=lambda each: self._absences[each].has_answered)]
 
     def discard(self, peer_id: str) -> None:
         self._absences = {each: absence for each, absence in self._absences.items() if each.peer_id != peer_id}
 
     def take_due(self, now: float, *, is_alone: bool) -> list[Contact]:
-        """Return whom to try again now: each ever more rarely, but all of them for a peer that knows nobody else."""
-        due = [contact for contact, absence in self._absences.items() if is_alone or absence.is_due(now)]
+        """Return whom to try again now: each ever more rarely, but all that once answered if nobody else is known."""
+        due = [c for c, each in self._absences.items() if (is_alone and each.has_answered) or each.is_due(now)]
         for contact in due:
             self._absences[contact].tried_at = now
         return due

@@ -84,5 +84,8 @@ class Table:
         offsets = [1 << index | rng.getrandbits(index) for index in range(first, ID_BITS)]
         return [f"{int(self._own_id, 16) ^ offset:064x}" for offset in [0, *offsets]]
 
+    def __contains__(self, contact: Contact) -> bool:
+        return self._buckets.get(self._index(contact.peer_id), {}).get(contact.peer_id) == contact
+
     def __len__(self) -> int:
         return sum(map(len, self._buckets.values()))

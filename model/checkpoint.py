@@ -75,8 +75,12 @@ def _source(model: str, cache: Path) -> Source:
     if os.path.isfile(path):
         kind = "a GGUF file, which layerswarm cannot read" if model.endswith(".gguf") else "a file"
         raise LocalError(f"{shown} is {kind}. Give the folder that holds config.json and safetensors weights.")
-    if url := re.match(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+(?:/[\w.-]+)?)", model):
-        raise LocalError(f"Give the model's name, not its web address: {url[1]}")
+    if url := re.match(
+        r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+(?:/(?!(?:tree|blob)/)[\w.-]+)?)", model
+    ):
+        raise LocalError(
+            f"Give the model's name, not its web address: {url[1]}{' or OWNER/NAME' * ('/' not in url[1])}"
+        )
     if not HUB_NAME.fullmatch(model):
         raise LocalError(f"'{shown}' is neither a folder nor a model name such as HuggingFaceTB/SmolLM2-135M-Instruct.")
     from layerswarm.model.hub import HubModel  # slow to import, and a folder does not need it

@@ -105,7 +105,7 @@ class Node:
         else:
             news, _, invitation = describe_standing(standing, model, self._settings.secret is not None).partition("\n")
             log.log(level, "%s", f"{news}\n{invitation}" if invitation not in ("", self._invitation) else news)
-            self._invitation = invitation
+            self._invitation = invitation or self._invitation
         self._presence.publish_soon()
 
     async def run(self, on_ready: Callable[[Ready], None]) -> None:

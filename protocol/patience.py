@@ -17,12 +17,14 @@ class Patience(Generic[Key, Answer]):
         self._now = asyncio.get_running_loop().time
         self._running: dict[asyncio.Task[Answer], tuple[Key, float]] = {}
         self._grace_s: dict[asyncio.Task[Answer], float] = {}  # of those not yet reported as dawdlers
+        self._ended_at: dict[asyncio.Task[Answer], float] = {}
         self._slowest_s: float | None = None
 
     def add(self, key: Key, task: asyncio.Task[Answer], *, suspect: bool = False) -> None:
         """A suspect gets no longer than the others need."""
         self._running[task] = key, self._now()
         self._grace_s[task] = 0.0 if suspect else MIN_PATIENCE_S
+        task.add_done_callback(lambda _: self._ended_at.setdefault(task, self._now()))
 
     @property
     def is_waiting(self) -> bool:
@@ -43,9 +45,11 @@ class Patience(Generic[Key, Answer]):
         for task in [task for task in self._running if task.done()]:
             key, started_at = self._running.pop(task)
             self._grace_s.pop(task, None)
+            if task.cancelled():
+                continue
             answers.append((key, task.result()))
             if task.result():
-                self._slowest_s = max(self._slowest_s or 0.0, self._now() - started_at)
+                self._slowest_s = max(self._slowest_s or 0.0, self._ended_at.get(task, self._now()) - started_at)
         overdue = [task for task, due in self._deadlines().items() if due <= self._now()]
         for task in overdue:
             del self._grace_s[task]

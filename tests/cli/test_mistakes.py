@@ -46,10 +46,10 @@ def test_a_problem_that_several_nodes_share_is_named_once():
     assert "--secret-file" in advise_on(problems)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "friends/tiny"])
-def test_a_pasted_web_address_gets_the_name_in_it(name, tmp_path):
+@pytest.mark.parametrize(("path", "name"), [("gpt2", "gpt2 or OWNER/NAME"), ("friends/tiny", "friends/tiny")])
+def test_a_pasted_web_address_gets_the_name_in_it(path, name, tmp_path):
     with pytest.raises(LocalError, match=f"not its web address: {name}$"):
-        open_checkpoint(f"https://huggingface.co/{name}", tmp_path)
+        open_checkpoint(f"https://huggingface.co/{path}/tree/main", tmp_path)
 
 
 def test_a_name_server_that_never_answers_does_not_outlast_the_hubs_timeout(monkeypatch, tmp_path):

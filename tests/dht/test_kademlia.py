@@ -201,9 +201,18 @@ async def test_a_node_that_is_left_alone_does_not_wait_for_lost_peers():
 
 def test_a_lost_peer_is_tried_ever_more_rarely_and_then_no_more():
     lost, contact = LostPeers(), m.Contact(KEY, ("10.0.0.1:1",))
-    lost.add(contact, 0)
+    lost.add(contact, 0, has_answered=True)
     tries = [now for now in range(3600) if lost.take_due(now, is_alone=False)]
     assert tries[:3] == [1, 2, 3] and len(tries) < 25 and GIVE_UP_S / 2 < tries[-1] < GIVE_UP_S
     assert lost.take_due(3600, is_alone=True) == [contact]
     lost.discard(KEY)
     assert lost.take_due(3601, is_alone=True) == []
+
+
+def test_contacts_that_never_answered_displace_no_lost_peer_and_are_given_up():
+    lost, real = LostPeers(), m.Contact(KEY, ("10.0.0.1:1",))
+    lost.add(real, 0, has_answered=True)
+    for number in range(3 * K):
+        lost.add(m.Contact(f"{number:064x}", ("10.0.0.2:1",)), 0, has_answered=False)
+    assert len(lost.take_due(1, is_alone=True)) == K
+    assert lost.take_due(1, is_alone=True) == lost.take_due(GIVE_UP_S, is_alone=True) == [real]
