@@ -19,6 +19,7 @@ from layerswarm.client.witness import CrampedError
 from layerswarm.model.tokenizer import Tokenizer
 from layerswarm.protocol.errors import SwarmError
 from layerswarm.protocol.tasks import task_group
+from layerswarm.routing.route import Route
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,10 @@ class AuditedGeneration(Generation):
         given = self.worded - len(self.unread) - (self._ending_token is not None)
         return self._audit.grade if self._checked and len(self._checked) >= given else "none"
 
+    @property
+    def unchecked_route(self) -> Route:
+        return self._unchecked[0][0].route if self._unchecked else ()
+
     def _pass_on(self, claim: Claim, is_last: bool) -> None:
         if not self._has_given_up:
             self._unchecked.append((claim, is_last))
@@ -81,7 +86,7 @@ class AuditedGeneration(Generation):
             except CrampedError:  # the route and its witness may fit the other way round
                 if cramped_at == (cramped_at := len(self._checked)):
                     raise
-                second_choice = {hop.peer_id for hop in self._unchecked[0][0].route}
+                second_choice = {hop.peer_id for hop in self.unchecked_route}
             except CaughtError as caught:
                 is_out = caught.position is not None and caught.position < self.prompt_tokens - 1 + self.worded
                 if is_out or not self._is_strict:
@@ -137,7 +142,7 @@ class AuditedGeneration(Generation):
             await self._has_claims.wait()
         if not self._unchecked or (self._is_strict and self.finish_reason is not None):
             return []
-        route = self._unchecked[0][0].route
+        route = self.unchecked_route
         return list(itertools.takewhile(lambda each: each[0].route is route, self._unchecked))
 
 

@@ -12,6 +12,7 @@ from layerswarm.client.session import Session
 from layerswarm.client.verdict import Grade
 from layerswarm.model.tokenizer import StopStrings, Tokenizer
 from layerswarm.protocol.errors import LocalError
+from layerswarm.routing.route import Route
 
 FinishReason = Literal["stop", "length", "closed"]
 
@@ -51,6 +52,11 @@ class Generation:
     @property
     def audited(self) -> Grade:
         return "none"
+
+    @property
+    def unchecked_route(self) -> Route:
+        """The route whose tokens are next to be audited, if any wait."""
+        return ()
 
     async def run(self) -> None:
         try:

@@ -249,8 +249,9 @@ class _Run:
     async def _watch_forever(self) -> None:
         while True:
             for reader in self._readers:
-                own = {hop.peer_id for hop in reader.stream.route}
-                if not self._has_route(reader, set()) or (reader.is_strict and not self._has_route(reader, own)):
+                # With audit=1, the present route needs a witness, and so does one that left tokens unchecked.
+                audited = [reader.stream.route, reader.stream._generation.unchecked_route] * reader.is_strict
+                if not all(self._has_route(reader, {hop.peer_id for hop in each}) for each in ((), *audited)):
                     reader.unserved_at = true_time()
             await asyncio.sleep(0.5)
 

@@ -34,6 +34,10 @@ def test_two_streams_that_each_take_a_node_from_the_other_fall_out_of_step(chaos
     assert chaos.run(4460).streams
 
 
+def test_a_node_that_comes_back_is_no_witness_of_its_own_tokens(chaos):
+    assert chaos.run(8316).errors
+
+
 def test_a_seed_replays_exactly_in_another_process(chaos, tiny, home):
     command, environment = [sys.executable, "-P", "-c", REPLAY, tiny, home], os.environ | {"PYTHONHASHSEED": "77"}
     replayed = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.strip()
