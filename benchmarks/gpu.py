@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks.generated import LLAMA_8B, TINY, generate
-from benchmarks.measure import GREEDY, PAIRS, WORK, decode_rate
+from benchmarks.measure import GREEDY, PAIRS, WORK, arrival_times, decode_rate
 from benchmarks.report import Row
 from benchmarks.streams import joint_rate
 from layerswarm.cli.options import default_threads
@@ -27,7 +27,7 @@ from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.formats import unit_bytes, weight_bytes
 from layerswarm.sim_net.processes import LocalSwarm, even_ranges
 
-TOKENS = 128
+TOKENS, PROMPT_TOKENS = 128, 2048
 SHARES = {"bf16": 70, "int4": 50}  # of the card's bandwidth
 
 
@@ -74,10 +74,16 @@ def _passes_self_check(folder: Path, precision: str, device: Device) -> bool:
     return start_checked(weights, 4, device)[1] == device
 
 
-def _apart(function, *arguments):
-    """Run it in a process of its own, which gives the card's memory back."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def _baselines(config: dict, device: str) -> tuple[str, float, float]:
+    is_card = device.startswith("cuda")
+    name = f"{torch.cuda.get_device_name()}, torch {torch.__version__}" if is_card else ""
+    return name, _bandwidth(device, 1 << (31 if is_card else 24)), _transformers_rate(config, device)
+
+
+def _apart(function, calls: list[tuple]) -> list:
+    """Make the calls in other processes, which give the card's memory back."""
+    with ProcessPoolExecutor(min(16, default_threads(), len(calls)), multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(function, *zip(*calls, strict=True)))
 
 
 @contextmanager
@@ -99,19 +105,24 @@ def _nodes(folder: Path, ranges, device: Device, precision: str) -> Iterator[tup
 
 def _options(folder: Path, layers: tuple[int, int], device: Device, precision: str) -> dict:
     """Nodes that share a card must each be told their part of it."""
-    weights = weight_bytes(open_checkpoint(folder, folder / "cache").spec, layers, precision)
-    memory = f"{(weights + 40_000_000 * (layers[1] - layers[0])) // 10**6 + 1300}MB"
+    spec, held = open_checkpoint(folder, folder / "cache").spec, layers[1] - layers[0]
+    memory = f"{(weight_bytes(spec, layers, precision) + 40_000_000 * held) // 10**6 + 1300}MB"
     return {
         "device": device.name.replace("cpu:0", "cpu"),
         "precision": precision,
         "memory": memory,
-        "context": 256,
-        "threads": 2,
+        "context": min(spec.context, PROMPT_TOKENS + 1),
+        "threads": max(1, default_threads() * held // spec.layer_count),
     }
 
 
 def _rate(client: Swarm) -> float:
     return statistics.median(decode_rate(client, [number + 1] * 8, TOKENS) for number in range(PAIRS))
+
+
+def _prefill_rate(client: Swarm) -> float:
+    tokens = min(client.spec.context - 1, PROMPT_TOKENS)
+    return statistics.median(tokens / arrival_times(client, [number + 11] * tokens, 1)[0] for number in range(PAIRS))
 
 
 def _failovers(local: LocalSwarm, client: Swarm, folder: Path, device: Device) -> Iterator[Row]:
@@ -138,23 +149,16 @@ def run(rehearsal: str = "") -> Iterator[Row]:
         folder = generate(Path(temporary), config)
         (checkpoint := open_checkpoint(folder, folder / "cache")).weights()
         spec, count = checkpoint.spec, checkpoint.spec.layer_count
-        with ProcessPoolExecutor(min(16, default_threads()), multiprocessing.get_context("spawn")) as pool:
-            jobs = [
-                pool.submit(_pack, folder, p, (layer, layer + 1)) for layer in reversed(range(count)) for p in SHARES
-            ]
-            for job in jobs:
-                job.result()
-        passed = sum(_apart(_passes_self_check, folder, precision, device) for precision in ("bf16", "int8", "int4"))
-        yield Row("precisions that pass the self-check", passed, "", at_least=3)
-        bandwidth = _apart(_bandwidth, device.name, 1 << (24 if rehearsal else 31))
-        yield Row(
-            "memory bandwidth", bandwidth / 1e9, "GB/s", detail="" if rehearsal else _apart(torch.cuda.get_device_name)
-        )
-        baseline = _apart(_transformers_rate, config, device.name)
+        _apart(_pack, [(folder, p, (layer, layer + 1)) for layer in (0, *range(count - 1, 0, -1)) for p in SHARES])
+        passed = _apart(_passes_self_check, [(folder, precision, device) for precision in ("bf16", "int8", "int4")])
+        yield Row("precisions that pass the self-check", sum(passed), "", at_least=3)
+        ((name, bandwidth, baseline),) = _apart(_baselines, [(config, device.name)])
+        yield Row("memory bandwidth", bandwidth / 1e9, "GB/s", detail=name)
         for precision, share in SHARES.items():
             read_bytes = weight_bytes(spec, (0, count), precision) - unit_bytes(spec, "embedding", precision)
             with _nodes(folder, [(0, count)], device, precision) as (local, client):
-                one, many = _rate(client), joint_rate(local, 32, TOKENS, folder)
+                one, prefill = _rate(client), _prefill_rate(client)
+                many = statistics.median(joint_rate(local, 32, TOKENS, folder) for _ in range(PAIRS))
             yield Row(
                 f"{precision}: decoding, of the bandwidth",
                 100 * one * read_bytes / bandwidth,
@@ -170,8 +174,10 @@ def run(rehearsal: str = "") -> Iterator[Row]:
                 detail=f"{baseline:.1f} tokens/s",
             )
             yield Row(f"{precision}: 32 streams to one", many / one, "x", 15, detail=f"{many:.0f} tokens/s")
+            yield Row(f"{precision}: prefill of {PROMPT_TOKENS:,} tokens", prefill, "tokens/s")
             with _nodes(folder, even_ranges(count, 4), device, precision) as (local, client):
-                yield Row(f"{precision}: four processes to one", _rate(client) / one, "x", 0.8)
+                four = _rate(client)
+                yield Row(f"{precision}: four processes to one", four / one, "x", 0.8, detail=f"{four:.1f} tokens/s")
                 if precision == "int4":
                     yield from _failovers(local, client, folder, device)
     yield Row("this suite takes", (time.perf_counter() - began) / 60, "min", at_most=10)

@@ -37,7 +37,8 @@ def joint_rate(local: LocalSwarm, streams: int, tokens: int = 40, model: str | P
         return [time.perf_counter() async for _ in client.generate(ids, max_tokens=tokens, **GREEDY)]
 
     async def main() -> list[list[float]]:
-        async with AsyncSwarm(model, local.addresses, home=local.folder / "client", cache=local.cache) as client:
+        home = local.folder / "client"
+        async with AsyncSwarm(model, local.addresses, home=home, cache=local.cache, audit=0, draft=None) as client:
             return await asyncio.gather(*(times_of(client) for _ in range(streams)))
 
     everyone = asyncio.run(main())
