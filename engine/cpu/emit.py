@@ -102,8 +102,9 @@ class Value:
         self.builder.store(value.raw, self.pointer(value.raw.type), align=1)
 
     def prefetch(self) -> None:
-        read, keep, is_data = (self.constant(I32, number) for number in (0, 3, 1))
-        Value(self.builder, self.pointer(I8)).call("llvm.prefetch.p0", ir.VoidType(), read, keep, is_data)
+        """Fetch into the second-level cache. The first is too small to hold the next panels beside the present ones."""
+        read, second_level, is_data = (self.constant(I32, number) for number in (0, 2, 1))
+        Value(self.builder, self.pointer(I8)).call("llvm.prefetch.p0", ir.VoidType(), read, second_level, is_data)
 
 
 class Variable:

@@ -14,7 +14,7 @@ from layerswarm.engine.cpu.widened import WIDENED_BYTES, WIDENING_ROWS, accumula
 
 _PANELS_TOGETHER = 16
 _IS_ONE_PANEL_WIDE = TILE_PANELS[BF16][2] == 1  # with AVX-512 a tile spans four panels, too many to widen at once
-_PREFETCH_BYTES = 512  # for a lone bf16 tile, whose next panels would not fit the first-level cache
+_PREFETCH_BYTES = 1024  # for a lone bf16 tile, which reads faster so than by prefetching its next panels
 
 
 def _emit_quantize(source: Value, target: Value, count: int, element: Any) -> tuple[Value, list[Value]]:
