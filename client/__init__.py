@@ -1,7 +1,7 @@
 """Use a swarm from Python. Every node on a stream's route sees its prompt and its answer."""
 
 from layerswarm.client.async_swarm import AsyncSwarm
-from layerswarm.client.errors import AuditError, BusyError, ContextLengthError, NoRouteError
+from layerswarm.client.errors import AuditError, BusyError, ContextLengthError, InvalidAnswerError, NoRouteError
 from layerswarm.client.generation import Token
 from layerswarm.client.stream import AsyncStream
 from layerswarm.client.swarm import Stream, Swarm
@@ -18,6 +18,7 @@ __all__ = [
     "ContextLengthError",
     "Hop",
     "HopTime",
+    "InvalidAnswerError",
     "JoinError",
     "LocalError",
     "NoRouteError",

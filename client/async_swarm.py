@@ -19,7 +19,7 @@ from layerswarm.client.directory import Directory
 from layerswarm.client.drafters import Drafter, NgramDrafter
 from layerswarm.client.errors import ContextLengthError
 from layerswarm.client.generation import Generation, Token
-from layerswarm.client.grammar import Grammars, Matcher
+from layerswarm.client.grammar import Grammars
 from layerswarm.client.options import Options, check_number, read_activations, read_ids, read_options
 from layerswarm.client.planner import Wish
 from layerswarm.client.request import Request
@@ -30,6 +30,7 @@ from layerswarm.client.switchboard import Switchboard
 from layerswarm.client.trust import Trust, read_trust
 from layerswarm.client.warmth import Warmth
 from layerswarm.client.watch import Timing
+from layerswarm.grammar.matcher import BaseMatcher
 from layerswarm.model.cache import resolve_cache
 from layerswarm.model.checkpoint import Checkpoint, open_checkpoint
 from layerswarm.model.progress import Track, track_silently
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int]
 DEFAULT_AUDIT = 0.05
+_SHORT_TEXT = 1000  # characters; the way to a thread and back would take longer than tokenizing them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,7 @@ class _Started:
     switchboard: Switchboard
     grammars: Grammars
     compute: Compute
+    background: Compute
     draft_model: "DraftModel | None"
 
 
@@ -128,7 +131,8 @@ class AsyncSwarm:
             await connection.close()
             raise
         board, grammars = Switchboard(connection, directory, self._timing), Grammars(checkpoint, tokenizer)
-        self._started = _Started(checkpoint.spec, tokenizer, board, grammars, host.compute, draft_model)
+        background = host.background or host.compute
+        self._started = _Started(checkpoint.spec, tokenizer, board, grammars, host.compute, background, draft_model)
         return self
 
     @property
@@ -164,6 +168,7 @@ class AsyncSwarm:
         started, self._started = self._started, None
         if started is not None:
             await self._tasks.close()
+            started.grammars.close()
             await started.switchboard.directory.close()
             await started.switchboard.connection.close()
             if started.draft_model is not None:
@@ -207,6 +212,12 @@ class AsyncSwarm:
     def grammars(self) -> Grammars:
         return self._ready.grammars
 
+    async def compile(
+        self, *, json_schema: Mapping[str, Any] | None = None, grammar: str | None = None
+    ) -> BaseMatcher | None:
+        """Compile away from the event loop. The result can be the `grammar` of any number of streams."""
+        return await self._ready.background(partial(self.grammars.matcher, json_schema, grammar))
+
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
         """Continue text or token ids."""
         ids, board = self.encode(prompt), self._ready.switchboard
@@ -224,11 +235,14 @@ class AsyncSwarm:
             )
         expected = min(self.spec.context, len(ids) + (ending.max_tokens or self.spec.context))
         start = partial(self._start_answer, ids, sampling, matcher, expected)
+        background = self._ready.background
+        generation: Generation
         if board.connection.rng.random() < self._audit_share:
-            generation: Generation = AuditedGeneration(start, self.tokenizer, ending, is_strict=self._audit_share == 1)
+            is_strict = self._audit_share == 1
+            generation = AuditedGeneration(start, self.tokenizer, ending, is_strict=is_strict, background=background)
         else:
             session, matcher = start((), (), ())
-            generation = Generation(session, self.tokenizer, ending, matcher)
+            generation = Generation(session, self.tokenizer, ending, matcher, background=background)
         task = self._tasks.spawn(generation.run())
         task.add_done_callback(lambda _: self._remember(generation.session))
         return AsyncStream(generation, task)
@@ -237,19 +251,19 @@ class AsyncSwarm:
         self,
         prompt: list[int],
         sampling: Sampling,
-        unused: Matcher | None,
+        unused: BaseMatcher | None,
         expected_tokens: int,
         answer: Sequence[int],
         shunned: Collection[str],
         second_choice: Collection[str],
-    ) -> tuple[Session, Matcher | None]:
+    ) -> tuple[Session, BaseMatcher | None]:
         """Make the session that goes on after the part of an answer that is already known."""
         ids, matcher = [*prompt, *answer], unused and unused.copy()
         request = Request("generate", self.spec, ids, sampling, delivered=len(ids) - 1)
         if matcher is not None:
             request.mask = matcher.mask
             for token in answer:
-                matcher.take(token)
+                matcher.push(token)
         elif self._draft is not None:
             odds = self._odds[sampling.temperature == 0]
             request.speculation = Speculation(self._new_drafter(sampling), odds, ids, self.spec.vocab_size)
@@ -289,7 +303,7 @@ class AsyncSwarm:
     async def score_tokens(self, prompt: Prompt, top_logprobs: int = 0) -> list[Token]:
         """Return each token after the first, without its text, and with the likeliest alternatives if asked."""
         count = check_number("top_logprobs", top_logprobs, 0, MAX_TOP_LOGPROBS, whole=True)
-        request = Request("score", self.spec, self.encode(prompt), Sampling(top_logprobs=count))
+        request = Request("score", self.spec, await self._encode_in_background(prompt), Sampling(top_logprobs=count))
         await self._complete(request, (0, self.spec.layer_count))
         results = zip(request.ids[1:], request.logprobs, request.tops, strict=False)
         return [Token(token, "", logprob, top) for token, logprob, top in results]
@@ -304,7 +318,8 @@ class AsyncSwarm:
         )
         check_range((start, stop), self.spec.layer_count)
         inputs = read_activations(x, self.spec) if start else None
-        request = Request("forward", self.spec, self.encode(x) if inputs is None else [0] * len(inputs), inputs=inputs)
+        ids = await self._encode_in_background(x) if inputs is None else [0] * len(inputs)
+        request = Request("forward", self.spec, ids, inputs=inputs)
         await self._complete(request, (start, stop))
         return np.concatenate(request.outputs)
 
@@ -315,9 +330,15 @@ class AsyncSwarm:
             )
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        """Return the ids that `generate` would send."""
-        return read_ids(self._encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt, self.spec)
+    def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+        """Return the ids that `generate` would send. In text, control strings count as control tokens."""
+        ids = self._encode(prompt, add_special_tokens=add_special_tokens) if isinstance(prompt, str) else prompt
+        return read_ids(ids, self.spec)
+
+    async def _encode_in_background(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str) and len(prompt) > _SHORT_TEXT:
+            return await self._ready.background(partial(self.encode, prompt))
+        return self.encode(prompt)
 
     def _wish(self, request: Request, layers: Range, expected_tokens: int) -> Wish:
         request.wire, is_narrow, is_masked = self._wire, self._wire == "int8", request.mask is not None

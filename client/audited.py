@@ -10,14 +10,15 @@ from dataclasses import replace
 from layerswarm.client.audit import Audit, CaughtError
 from layerswarm.client.errors import AuditError, NoRouteError
 from layerswarm.client.generation import FinishReason, Generation, Token
-from layerswarm.client.grammar import Matcher
 from layerswarm.client.options import Ending
 from layerswarm.client.request import Claim
 from layerswarm.client.session import Session
 from layerswarm.client.verdict import Grade
 from layerswarm.client.witness import CrampedError
+from layerswarm.grammar.matcher import BaseMatcher
 from layerswarm.model.tokenizer import Tokenizer
 from layerswarm.protocol.errors import SwarmError
+from layerswarm.protocol.host import Compute
 from layerswarm.protocol.tasks import task_group
 from layerswarm.routing.route import Route
 
@@ -28,15 +29,23 @@ LEAD = 16  # how far the route may run ahead of the checked tokens
 LEAST_PATIENCE_S = 10.0
 
 # Given the answer so far, the nodes to shun and those of second choice, returns a session that goes on from there.
-Start = Callable[[Sequence[int], Collection[str], Collection[str]], tuple[Session, Matcher | None]]
+Start = Callable[[Sequence[int], Collection[str], Collection[str]], tuple[Session, BaseMatcher | None]]
 
 
 class AuditedGeneration(Generation):
     """With `is_strict`, no token is given out unchecked. Otherwise only the last one waits, and not for long."""
 
-    def __init__(self, start: Start, tokenizer: Tokenizer, ending: Ending, *, is_strict: bool) -> None:
+    def __init__(
+        self,
+        start: Start,
+        tokenizer: Tokenizer,
+        ending: Ending,
+        *,
+        is_strict: bool,
+        background: Compute = asyncio.to_thread,
+    ) -> None:
         session, matcher = start((), (), ())
-        super().__init__(session, tokenizer, ending, matcher, lead=LEAD * is_strict)
+        super().__init__(session, tokenizer, ending, matcher, lead=LEAD * is_strict, background=background)
         self._start, self._is_strict = start, is_strict
         wish = session.wish if is_strict else replace(session.wish, wait_s=0)
         self._audit = Audit(
@@ -106,7 +115,7 @@ class AuditedGeneration(Generation):
         try:
             async with task_group() as tasks:
                 auditing = tasks.create_task(self._audit_all())
-                await self.session.run()
+                await self._run_session()
                 self._has_claims.set()
                 patience_s = None if self._is_strict else max(LEAST_PATIENCE_S, now() - began)
                 await asyncio.wait([auditing], timeout=patience_s)

@@ -10,6 +10,7 @@ _KEY_TOKENS = 2
 _MATCH_STEPS = (3, 4, 6, 10)  # lengths of a match at which its grade rises
 _LONGEST_MATCH = _MATCH_STEPS[-1]
 _PLACES_TRIED = 8
+_INDEXED_AT_ONCE = 16_384  # a longer prompt is indexed over its first tokens, so that other streams do not wait
 
 
 class Guess(NamedTuple):
@@ -40,9 +41,12 @@ class NgramDrafter:
         self._copying_at = 0  # where the last guess came from
 
     async def guess(self, ids: Sequence[int], known: int) -> Guess | None:
-        for position in range(self._indexed, known):
+        end = min(known, self._indexed + _INDEXED_AT_ONCE)
+        for position in range(self._indexed, end):
             self._places.setdefault(tuple(ids[position - _KEY_TOKENS : position]), []).append(position)
-        self._indexed = max(self._indexed, known)
+        self._indexed = max(self._indexed, end)
+        if end < known:
+            return None
         tail = ids[: -_LONGEST_MATCH - 1 : -1]
 
         def match(place: int) -> int:

@@ -201,9 +201,12 @@ class Epoch:
 
     def _send_mask(self) -> None:
         request = self._request
-        if request.mask is not None and self._masked <= request.delivered < len(request.ids):
+        if request.mask is None or not self._masked <= request.delivered < len(request.ids):
+            return
+        mask = request.mask()
+        if mask:
             self._masked = request.delivered + 1
-            self.links[-1].send(m.Mask(self.keys[-1], self._number, self._masked, request.mask()))
+            self.links[-1].send(m.Mask(self.keys[-1], self._number, self._masked, mask))
 
     @property
     def reports(self) -> list[m.Progress | None]:

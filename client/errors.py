@@ -22,5 +22,9 @@ class AuditError(SwarmError):
     """An audit found that tokens already given out are wrong, or met a disagreement that no third node can settle."""
 
 
+class InvalidAnswerError(SwarmError):
+    """A finished answer breaks a part of its schema that could not be enforced. Another seed may give a valid one."""
+
+
 class ContextLengthError(LocalError):
     """The prompt is longer than the model, or any route, can hold."""

@@ -5,13 +5,16 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Literal
 
-from layerswarm.client.grammar import Matcher
+from layerswarm.client.errors import InvalidAnswerError
 from layerswarm.client.options import Ending
 from layerswarm.client.request import Claim
 from layerswarm.client.session import Session
 from layerswarm.client.verdict import Grade
+from layerswarm.grammar.matcher import BaseMatcher
 from layerswarm.model.tokenizer import StopStrings, Tokenizer
-from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.errors import SwarmError
+from layerswarm.protocol.host import Compute
+from layerswarm.protocol.tasks import task_group
 from layerswarm.routing.route import Route
 
 FinishReason = Literal["stop", "length", "closed"]
@@ -28,9 +31,20 @@ class Token:
 
 
 class Generation:
+    """One answer. `background` runs the `matcher`'s work away from the event loop."""
+
     def __init__(
-        self, session: Session, tokenizer: Tokenizer, ending: Ending, matcher: Matcher | None = None, lead: int = 0
+        self,
+        session: Session,
+        tokenizer: Tokenizer,
+        ending: Ending,
+        matcher: BaseMatcher | None = None,
+        lead: int = 0,
+        *,
+        background: Compute = asyncio.to_thread,
     ) -> None:
+        self._background = background
+        self._needs_mask = asyncio.Event()
         self.prompt_tokens = len(session.request.ids)
         self.worded = 0  # tokens that have been turned into text
         self.unread: deque[Token] = deque()
@@ -42,7 +56,7 @@ class Generation:
         self._decoder, self._stops = tokenizer.decoder(session.request.ids), StopStrings(ending.stops)
         self._adopt(session, matcher)
 
-    def _adopt(self, session: Session, matcher: Matcher | None) -> None:
+    def _adopt(self, session: Session, matcher: BaseMatcher | None) -> None:
         self.session, self._matcher = session, matcher
         session.request.on_token = self._take
         if self._ending.max_tokens is not None:
@@ -65,14 +79,43 @@ class Generation:
             self.error = error
 
     async def _generate(self) -> None:
-        await self.session.run()
+        await self._run_session()
+
+    async def _run_session(self) -> None:
+        if self._matcher is None:
+            await self.session.run()
+            return
+        async with task_group() as tasks:
+            masking = tasks.create_task(self._compute_masks(self._matcher))
+            await self.session.run()
+            masking.cancel()
+
+    async def _compute_masks(self, matcher: BaseMatcher) -> None:
+        """Each is worked out while the hops compute the token before it."""
+        while True:
+            self._needs_mask.clear()
+            if not matcher.mask():
+                try:
+                    await self._background(matcher.compute)
+                except SwarmError as error:
+                    self._fail(error)
+                    self.session.carry_tokens()
+                    return
+                self.session.carry_tokens()
+            await self._needs_mask.wait()
+
+    def _fail(self, error: SwarmError) -> None:
+        """End the session. The reader gets the error after the tokens before it."""
+        self.error = error
+        self.session.request.is_finished = True
 
     def _take(self, token: int, _logprob: float) -> None:
         request = self.session.request
         held, ended = len(request.ids), token in self._end_ids
         is_last = ended or held - self.prompt_tokens == self._ending.max_tokens or not self.session.can_hold(held)
-        if self._matcher is not None and not is_last and (problem := self._matcher.take(token)):
-            self.error, request.is_finished = LocalError(problem), True
+        if self._matcher is not None and not is_last:
+            self._matcher.push(token)
+            self._needs_mask.set()
         request.is_finished |= is_last
         self._pass_on(request.claims.pop(), is_last)
 
@@ -81,6 +124,9 @@ class Generation:
 
     def _word(self, claim: Claim, is_last: bool) -> None:
         ended = claim.token in self._end_ids
+        if ended and self._matcher is not None and self._matcher.violation is not None:
+            self._fail(InvalidAnswerError(self._matcher.violation))
+            return
         reason: FinishReason | None = None
         text = "" if ended else self._decoder.step(claim.token)
         text = self._stops.feed(text + self._decoder.release() if is_last else text)

@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from layerswarm.client.errors import ContextLengthError
+from layerswarm.grammar.matcher import BaseMatcher
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.messages import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS, Sampling
@@ -35,7 +36,7 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     top_logprobs: int | None
     json_schema: Mapping[str, Any] | None  # the answer is JSON that fits it
-    grammar: str | None  # the answer fits this grammar, in llguidance's dialect of Lark
+    grammar: str | BaseMatcher | None  # the answer fits this grammar, in llguidance's dialect of Lark
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,8 @@ def read_ids(prompt: Any, spec: ModelSpec) -> list[int]:
     if not isinstance(ids, Sequence) or isinstance(ids, bytes):
         raise LocalError(f"A prompt is text or a list of token ids, not {type(ids).__name__}.")
     check_length(len(ids), spec)
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < spec.vocab_size:
+        return list(ids)  # many times faster than the loop, which a long prompt would spend on the event loop
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, numbers.Integral):
             raise LocalError(f"A token id is a whole number, not {printable(repr(token), 40)}.")

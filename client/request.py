@@ -27,6 +27,10 @@ class Claim(NamedTuple):
     mask: bytes = b""
 
 
+def _allows(mask: bytes, token: int) -> bool:
+    return token // 8 < len(mask) and bool(mask[token // 8] >> token % 8 & 1)
+
+
 @dataclass
 class Request:
     """It outlives every epoch."""
@@ -48,7 +52,7 @@ class Request:
     longest: int = m.MAX_CONTEXT  # more ids than this never need computing
     tops: list[m.Top] = field(default_factory=list)  # for each score, if `sampling` asks for them
     speculation: Speculation | None = None
-    mask: Callable[[], bytes] | None = None  # gives the tokens that may come next, a bit for each
+    mask: Callable[[], bytes] | None = None  # gives a bit for each token that may come next; empty until known
     claims: deque[Claim] = field(default_factory=deque)  # one is added before each call of `on_token`
     is_forced: bool = False  # whoever asks supplies the ids, whatever the route samples
 
@@ -66,7 +70,7 @@ class Request:
         if any(token >= self.spec.vocab_size for token, _ in pairs):
             raise PeerError("sent a token outside the vocabulary")
         mask = self.mask() if self.mask is not None and count else b""
-        if mask and (count > 1 or not mask[results.ids[0] // 8] >> results.ids[0] % 8 & 1):
+        if self.mask is not None and count and (count > 1 or not _allows(mask, results.ids[0])):
             raise PeerError("sent a token that the grammar forbids")
         if self.goal == "score":
             self.delivered += count

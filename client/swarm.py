@@ -5,6 +5,7 @@ import concurrent.futures
 import os
 import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
 from layerswarm.client.async_swarm import DEFAULT_AUDIT, AsyncSwarm, Prompt
@@ -27,6 +28,8 @@ from layerswarm.routing.route import Hop, HopTime
 
 T = TypeVar("T")
 
+_CLOSED = "This swarm is closed."
+
 
 class _LoopThread:
     def __init__(self) -> None:
@@ -39,18 +42,20 @@ class _LoopThread:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._stop.wait())
 
+    def check_running(self) -> None:
+        if not self.is_running:
+            raise LocalError(_CLOSED)
+
     def call(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        closed = LocalError("This swarm is closed.")
         with self._lock:
-            if not self.is_running:
-                raise closed
+            self.check_running()
             future = asyncio.run_coroutine_threadsafe(start(), self._loop)
         try:
             while not concurrent.futures.wait([future], timeout=0.5).done and not future.cancelled():
                 pass  # on Windows, Ctrl-C cannot interrupt an endless wait
             return future.result()
         except concurrent.futures.CancelledError:
-            raise closed from None
+            raise LocalError(_CLOSED) from None
         finally:
             future.cancel()
 
@@ -184,14 +189,20 @@ class Swarm:
     def tokenizer(self) -> Tokenizer:
         return self._swarm.tokenizer
 
-    def _stream(self, start: Callable[[], AsyncStream]) -> Stream:
+    def _stream(self, encode: Callable[[], list[int]], options: Options) -> Stream:
+        """Tokenizing and compiling happen on the caller's thread, so that other threads' streams do not wait."""
+        self._thread.check_running()
+        ids = encode()
+        matcher = self._swarm.grammars.matcher(options.get("json_schema"), options.get("grammar"))
+        compiled: Options = {**options, "json_schema": None, "grammar": matcher}
+
         async def on_loop() -> Stream:
-            return Stream(start(), self._thread)
+            return Stream(self._swarm.generate(ids, **compiled), self._thread)
 
         return self._thread.call(on_loop)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
-        return self._stream(lambda: self._swarm.generate(prompt, **options))
+        return self._stream(partial(self._swarm.encode, prompt), options)
 
     def chat(
         self,
@@ -201,9 +212,7 @@ class Swarm:
         template_variables: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> Stream:
-        return self._stream(
-            lambda: self._swarm.chat(messages, tools=tools, template_variables=template_variables, **options)
-        )
+        return self._stream(partial(self._swarm.encode_chat, messages, tools, template_variables), options)
 
     def score(self, prompt: Prompt) -> list[float]:
         return self._thread.call(lambda: self._swarm.score(prompt))

@@ -11,6 +11,7 @@ from layerswarm.client import AsyncStream, Token
 from layerswarm.client.grammar import GrammarError
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.served import Served
+from layerswarm.grammar.matcher import BaseMatcher
 
 Choice = dict[str, Any]  # as in a chunk of a streamed reply
 
@@ -31,6 +32,7 @@ class Answers:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     first_token_s: float | None = None
+    body_bytes: int = 0  # of the request
 
     def __post_init__(self) -> None:
         self._began = time.monotonic()
@@ -43,14 +45,16 @@ class Answers:
         counts = {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens}
         return counts | {"total_tokens": sum(counts.values())}
 
-    async def compile(self, json_schema: dict[str, Any] | None, grammar: str | None, stop: object, param: str) -> None:
-        """Do it away from the event loop, where a large schema would hold up every stream."""
+    async def compile(
+        self, json_schema: dict[str, Any] | None, grammar: str | None, stop: object, param: str
+    ) -> BaseMatcher | None:
+        """Return the `grammar` option for this request's streams, without holding up any other."""
         if json_schema is None and grammar is None:
-            return
+            return None
         if stop:
-            raise ApiError(400, f"stop cannot go with {param}, since it could cut the JSON short.", "stop")
+            raise ApiError(400, f"stop cannot go with {param}, since it could cut the answer short.", "stop")
         try:
-            await asyncio.to_thread(self.served.swarm.grammars.matcher, json_schema, grammar)
+            return await self.served.swarm.compile(json_schema=json_schema, grammar=grammar)
         except GrammarError as error:
             raise ApiError(400, str(error), param) from None
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -9,11 +10,14 @@ from msgspec import Meta, Struct
 
 from layerswarm.client.options import Options
 from layerswarm.gateway.errors import ApiError
+from layerswarm.grammar.rules import MAX_NESTING, levels_of
 from layerswarm.protocol.errors import printable
 from layerswarm.protocol.messages import MAX_TOP_LOGPROBS
 
 MAX_CHOICES = 16
 MAX_TOOLS = 128
+MAX_CONTAINERS = 1 << 19  # arrays and objects in a body; every stream waits while they are made
+MAX_TOOL_VALUES = 1 << 17  # in all tools' parameters together
 
 # Options of other servers that would change the answer, each with the values at which it does not.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -27,11 +31,11 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("functions", "stop_token_ids", "allowed_token_ids", "bad_words", "documents"), ([],)),
     **dict.fromkeys(("audio", "reasoning", "web_search_options", "truncate_prompt_tokens", "chat_template"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("grammar", "json_schema", "suffix", "moderation"), ("",)),
+    **dict.fromkeys(("json_schema", "suffix", "moderation"), ("",)),
     **dict.fromkeys(("echo", "top_logprobs", "tools"), (False, [])),  # each belongs to only one of the two routes
     **dict.fromkeys(("regex", "ebnf", "prompt_logprobs"), ("",)),
     **dict.fromkeys(("no_repeat_ngram_size", "top_n_sigma"), (0, -1)),
-    "add_special_tokens": (),
+    "add_special_tokens": (False,),  # a chat template writes them itself
     "function_call": ("none",),
     "modalities": (["text"],),
     "verbosity": ("medium",),
@@ -73,6 +77,7 @@ class Body(Struct, kw_only=True):
     logit_bias: dict[str, float] = {}
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
+    grammar: str = ""  # in Lark
 
     @property
     def longest(self) -> int | None:
@@ -89,6 +94,15 @@ class Body(Struct, kw_only=True):
             case ResponseFormat("json_schema"):
                 raise ApiError(400, "response_format needs json_schema.schema.", "response_format")
         return None
+
+    @property
+    def constrained_by(self) -> str:
+        """The option to name in a message about the answer's grammar."""
+        if self.grammar and self.schema() is not None:
+            raise ApiError(400, "Give response_format or grammar, not both.", "grammar")
+        if self.grammar:
+            return "grammar"
+        return "tools" if self.schema() is None else "response_format"
 
     def options(self, choice: int) -> Options:
         if not all(re.fullmatch("[0-9]{1,10}", token) for token in self.logit_bias):
@@ -153,12 +167,14 @@ class ChatBody(Body, kw_only=True):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    parse_special: bool = False
 
 
 class CompletionBody(Body, kw_only=True):
     prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
     logprobs: Top | None = None
     echo: bool = False
+    add_special_tokens: bool = True
 
     def prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
@@ -169,17 +185,34 @@ class CompletionBody(Body, kw_only=True):
         return prompts or [[each for each in self.prompt if isinstance(each, int)]]
 
 
+def check_tool_sizes(tools: Sequence[Tool]) -> None:
+    """A template writes the tools out with indentation, which takes their size times their depth."""
+    values = 0
+    for tool in tools:
+        for depth, level in enumerate(levels_of(tool.function.parameters)):
+            values += len(level)
+            if depth > MAX_NESTING:
+                problem = f"is nested deeper than the limit of {MAX_NESTING} levels"
+            elif values > MAX_TOOL_VALUES:
+                problem = f"takes the tools past their limit of {MAX_TOOL_VALUES:,} JSON values"
+            else:
+                continue
+            raise ApiError(400, f"The schema of the tool {tool.function.name} {problem}.", "tools")
+
+
 B = TypeVar("B", bound=Body)
 
 
 def read_body(kind: type[B], content: bytes) -> B:
     """A null option is one that is left out."""
+    if content.count(b"[") + content.count(b"{") > MAX_CONTAINERS:
+        raise ApiError(400, f"The body has more opening brackets and braces than the limit of {MAX_CONTAINERS:,}.")
     try:
-        given = json.loads(content)
-        json.dumps(given, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError) as error:
-        problem = "it holds text that is not valid Unicode" if isinstance(error, UnicodeEncodeError) else error
-        raise ApiError(400, f"The body is not valid JSON: {printable(str(problem))}.") from None
+        given = msgspec.json.decode(content.decode(json.detect_encoding(content)))
+    except RecursionError:
+        raise ApiError(400, "The body's JSON is nested too deeply.") from None
+    except (ValueError, msgspec.DecodeError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {printable(str(error))}.") from None
     if not isinstance(given, dict):
         raise ApiError(400, "The body must be a JSON object.")
     given = {name: value for name, value in given.items() if value is not None}

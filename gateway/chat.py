@@ -1,8 +1,8 @@
 """`/v1/chat/completions`."""
 
-import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from layerswarm.client import AsyncStream, Token
@@ -10,6 +10,7 @@ from layerswarm.gateway.answers import Answers, Choice
 from layerswarm.gateway.bodies import ChatBody
 from layerswarm.gateway.conversation import Conversation, prepare
 from layerswarm.gateway.errors import ApiError
+from layerswarm.gateway.offload import offload
 from layerswarm.gateway.served import Served
 from layerswarm.gateway.thinking import Thinking
 from layerswarm.gateway.tool_calls import Arguments, CallBegins, Event, ToolCallParser
@@ -24,13 +25,11 @@ async def start(body: ChatBody, answers: Answers) -> None:
         raise ApiError(400, "top_logprobs needs logprobs: true.", "top_logprobs")
     if body.longest == 0:
         raise ApiError(400, "max_tokens must be at least 1.", "max_tokens")
-    conversation = await asyncio.to_thread(prepare, body, answers.served)
-    await answers.compile(
-        None, conversation.grammar, body.stop, "tools" if body.schema() is None else "response_format"
-    )
+    conversation = await offload(partial(prepare, body, answers.served), answers.body_bytes)
+    matcher = await answers.compile(None, conversation.grammar, body.stop, body.constrained_by)
     answers.prompt_tokens = len(conversation.ids)
     for index in range(body.n):
-        options = body.options(index) | {"top_logprobs": body.top_logprobs, "grammar": conversation.grammar}
+        options = body.options(index) | {"top_logprobs": body.top_logprobs, "grammar": matcher}
         answers.streams.append(stream := answers.served.swarm.generate(conversation.ids, **options))
         answers.choices.append(_choice(index, stream, body, conversation, answers))
 
@@ -52,7 +51,8 @@ async def _choice(
         events = [*parser.feed(said), *(parser.finish() if stream.finish_reason else ())] if parser else [said]
         if (delta := deltas.of(thought, events)) or (body.logprobs and tokens):
             yield chunk(delta, tokens)
-        if parser and parser.complete_calls and not body.parallel_tool_calls:
+        # An enforced answer holds one call anyway, and is checked at its end.
+        if parser and parser.complete_calls and not body.parallel_tool_calls and conversation.grammar is None:
             await stream.close()
     reason = (
         "length" if stream.finish_reason == "length" else "tool_calls" if parser and parser.complete_calls else "stop"

@@ -1,17 +1,17 @@
 """`/v1/completions`."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from functools import partial
 from typing import Any
 
 from layerswarm.client import AsyncStream, Token
 from layerswarm.gateway.answers import Answers, Choice
 from layerswarm.gateway.bodies import CompletionBody
+from layerswarm.gateway.offload import offload
 from layerswarm.gateway.served import Served
 from layerswarm.protocol.tasks import gather_or_cancel
 
 DEFAULT_MAX_TOKENS = 16
-_SHORT_PROMPT = 1000
 _LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
@@ -20,24 +20,32 @@ def new_answers(served: Served) -> Answers:
 
 
 async def start(body: CompletionBody, answers: Answers) -> None:
-    swarm, prompts, longest = answers.served.swarm, body.prompts(), body.longest
-    is_short = sum(map(len, prompts)) < _SHORT_PROMPT  # the way to a thread and back would take longer
-    all_ids = (
-        list(map(swarm.encode, prompts)) if is_short else await asyncio.to_thread(list, map(swarm.encode, prompts))
-    )
-    await answers.compile(body.schema(), None, body.stop, "response_format")
+    swarm = answers.served.swarm
+    longest = body.longest
+    prompts = await offload(partial(_encode_prompts, body, answers.served), answers.body_bytes)
+    all_ids = [ids for _, ids in prompts]
+    matcher = await answers.compile(body.schema(), body.grammar or None, body.stop, body.constrained_by)
     answers.prompt_tokens = sum(map(len, all_ids))
     wants_scores = body.echo and body.logprobs is not None
     # Scoring comes first, so that generating finds the prompt in the nodes' caches.
     scores = await gather_or_cancel(swarm.score_tokens(ids, body.logprobs or 0) for ids in all_ids if wants_scores)
-    for number, (prompt, ids) in enumerate(zip(prompts, all_ids, strict=True)):
-        text = prompt if isinstance(prompt, str) else answers.served.bytes_of(ids).decode(errors="replace")
+    for number, (text, ids) in enumerate(prompts):
         scored = [Token(ids[0], "", 0.0), *scores[number]] if wants_scores else []
         for choice in range(body.n):
-            options = body.options(choice) | {"top_logprobs": body.logprobs, "json_schema": body.schema()}
+            options = body.options(choice) | {"top_logprobs": body.logprobs, "grammar": matcher}
             options["max_tokens"] = DEFAULT_MAX_TOKENS if longest is None else longest
             answers.streams += (streams := [] if longest == 0 else [swarm.generate(ids, **options)])
             answers.choices.append(_choice(len(answers.choices), text, scored, streams, body, answers))
+
+
+def _encode_prompts(body: CompletionBody, served: Served) -> list[tuple[str, list[int]]]:
+    """Return each prompt's text and ids."""
+    encoded = []
+    for prompt in body.prompts():
+        ids = served.swarm.encode(prompt, add_special_tokens=body.add_special_tokens)
+        text = prompt if isinstance(prompt, str) else served.bytes_of(ids).decode(errors="replace")
+        encoded.append((text, ids))
+    return encoded
 
 
 async def _choice(
@@ -55,7 +63,8 @@ async def _choice(
         return None if body.logprobs is None else _lists(tokens, offset, offset + len(text), answers.served)
 
     if body.echo:
-        if (logprobs := lists(scored, 0, prompt)) is not None:
+        logprobs = await offload(partial(lists, scored, 0, prompt), answers.body_bytes)
+        if logprobs is not None:
             logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
         yield chunk(prompt, logprobs)
     offset = len(prompt)

@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from layerswarm.client.grammar import json_rule
 from layerswarm.gateway import thinking
-from layerswarm.gateway.bodies import Call, ChatBody, Function, Message, Tool
+from layerswarm.gateway.bodies import Call, ChatBody, Function, Message, Tool, check_tool_sizes
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.served import Served
 from layerswarm.gateway.tool_formats import HERMES, MISTRAL, ToolFormat, call_rules, format_of
+from layerswarm.grammar.rules import schema_rule
 from layerswarm.protocol.errors import printable
 
 Turn = dict[str, Any]
@@ -40,7 +40,10 @@ def prepare(body: ChatBody, served: Served) -> Conversation:
     swarm, turns = served.swarm, [_turn(message) for message in body.messages]
     if not swarm.tokenizer.template.exists:
         raise ApiError(400, f"{served.name} has no chat template. Use /v1/completions.", "model")
+    check_tool_sizes(body.tools)
     functions, must_call = _functions(body)
+    if functions and body.grammar:
+        raise ApiError(400, "grammar cannot go with tools, unless tool_choice is none.", "grammar")
     tools = msgspec.to_builtins(body.tools) if functions else None
     template = swarm.tokenizer.template.text(with_tools=bool(tools))
     tool_format = format_of(template)
@@ -60,10 +63,10 @@ def prepare(body: ChatBody, served: Served) -> Conversation:
         } | variables
     ids = swarm.encode_chat(turns, tools, variables)
 
-    rules = {} if must_call or (schema := body.schema()) is None else {"answer": f"answer: {json_rule(schema)}"}
+    rules = {} if must_call or (schema := body.schema()) is None else {"answer": schema_rule("answer", schema)}
     if tool_format is not None and functions and (must_call or rules):
         rules["call"] = call_rules(tool_format, functions, served.marker_ids)
-    grammar = "\n".join([f"start: {' | '.join(rules)}", *rules.values()]) if rules else None
+    grammar = "\n".join([f"start: {' | '.join(rules)}", *rules.values()]) if rules else body.grammar or None
     is_thinking = served.bytes_of(ids[-12:]).rstrip().endswith(thinking.OPENER.encode())
     if is_thinking and grammar:
         ids, is_thinking = ids + swarm.tokenizer.encode(f"{thinking.CLOSER}\n\n", add_special_tokens=False), False

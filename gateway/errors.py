@@ -4,10 +4,11 @@ from typing import Any
 
 from aiohttp import web
 
-from layerswarm.client import AuditError, BusyError, ContextLengthError, LocalError, SwarmError
+from layerswarm.client import AuditError, BusyError, ContextLengthError, InvalidAnswerError, LocalError, SwarmError
+from layerswarm.grammar.pool import PoolBusyError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_RETRY_AFTER_S = {429: 1, 503: 2}
+_RETRY_AFTER_S = {429: 1, 502: 0, 503: 2}
 
 
 class ApiError(Exception):
@@ -24,6 +25,10 @@ class ApiError(Exception):
                 return cls(400, str(error))
             case BusyError():
                 return cls(429, str(error), code="swarm_busy")
+            case PoolBusyError():
+                return cls(429, str(error), code="gateway_busy")
+            case InvalidAnswerError():
+                return cls(502, str(error), code="invalid_answer")
             case AuditError():
                 return cls(503, str(error), code="audit_failed")
         return cls(503, str(error), code="no_route")
@@ -34,5 +39,5 @@ class ApiError(Exception):
 
     def response(self) -> web.Response:
         wait_s = _RETRY_AFTER_S.get(self.status)
-        headers = {"Retry-After": str(wait_s)} if wait_s else {"x-should-retry": "false"}
+        headers = {"x-should-retry": "false"} if wait_s is None else {"Retry-After": str(wait_s)}
         return web.json_response(self.body(), status=self.status, headers=headers)

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -18,6 +19,7 @@ from layerswarm.gateway.catalogue import Catalogue
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.guard import Guard
 from layerswarm.gateway.metrics import Metrics
+from layerswarm.gateway.offload import offload
 from layerswarm.gateway.replies import json_response, send_streamed, send_whole
 from layerswarm.gateway.served import Served
 from layerswarm.protocol.address import Address
@@ -80,14 +82,13 @@ class Gateway:
         return response
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body = read_body(ChatBody, await _read(request))
+        body = await _read_as(ChatBody, request)
         return await self._answer(request, body, body.n, chat.new_answers, chat.start)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        body = read_body(CompletionBody, await _read(request))
-        return await self._answer(
-            request, body, body.n * len(body.prompts()), completions.new_answers, completions.start
-        )
+        body = await _read_as(CompletionBody, request)
+        prompts = await offload(body.prompts, len(await request.read()))
+        return await self._answer(request, body, body.n * len(prompts), completions.new_answers, completions.start)
 
     async def _answer(
         self,
@@ -104,6 +105,7 @@ class Gateway:
             raise ApiError(429, f"The gateway is at its limit of {most} streams. Try again soon.", code="gateway_busy")
         self._streams += streams
         try:
+            answers.body_bytes = len(await request.read())
             await start(body, answers)
             return await (send_streamed(request, answers, body.stream_options) if body.stream else send_whole(answers))
         finally:
@@ -138,6 +140,11 @@ class Gateway:
 
     async def _show_swarm(self, _: web.Request) -> web.Response:
         return json_response(dashboard.describe_swarm(self._catalogue.served, await self._catalogue.standing()))
+
+
+async def _read_as(kind: type[B], request: web.Request) -> B:
+    content = await _read(request)
+    return await offload(partial(read_body, kind, content), len(content))
 
 
 async def _read(request: web.Request) -> bytes:

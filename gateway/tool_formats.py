@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from layerswarm.client.grammar import json_rule
 from layerswarm.gateway.bodies import Function
+from layerswarm.grammar.rules import schema_rule
 
 MISTRAL_ARGUMENTS, MISTRAL_ID = "[ARGS]", "[CALL_ID]"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -51,5 +51,8 @@ def call_rules(tool_format: ToolFormat, functions: Sequence[Function], marker_id
         )
 
     calls = (" ".join(piece(text, number) for text in tool_format.pattern) for number in range(len(functions)))
-    schemas = ({"type": "object", **(function.parameters or _NO_ARGUMENTS)} for function in functions)
-    return "\n".join([f"call: {' | '.join(calls)}", *(f"arguments_{n}: {json_rule(s)}" for n, s in enumerate(schemas))])
+    rules = [f"call: {' | '.join(calls)}"]
+    for number, function in enumerate(functions):
+        schema = {"type": "object", **(function.parameters or _NO_ARGUMENTS)}
+        rules.append(schema_rule(f"arguments_{number}", schema, f"the schema of the tool {function.name}"))
+    return "\n".join(rules)

@@ -13,6 +13,8 @@ from layerswarm.protocol.websocket import WebSocketNetwork
 
 T = TypeVar("T")
 
+_MAX_BACKGROUND_THREADS = 1024  # they start on demand; every stream with a grammar may wait in one at the same time
+
 
 class Compute(Protocol):
     def __call__(self, work: Callable[[], T], /) -> Awaitable[T]:
@@ -30,8 +32,12 @@ class Host:
 
 def real_host(identity: Identity) -> Host:
     loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "layerswarm-compute")
+    threads = ThreadPoolExecutor(_MAX_BACKGROUND_THREADS, "layerswarm-background")
 
     def compute(work: Callable[[], T]) -> Awaitable[T]:
         return loop.run_in_executor(thread, work)
 
-    return Host(identity, WebSocketNetwork(identity), random.SystemRandom(), compute, asyncio.to_thread)
+    def background(work: Callable[[], T]) -> Awaitable[T]:
+        return loop.run_in_executor(threads, work)
+
+    return Host(identity, WebSocketNetwork(identity), random.SystemRandom(), compute, background)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from layerswarm.client import LocalError
+from layerswarm.client import LocalError, SwarmError
 from layerswarm.sim_net.virtual import VirtualSwarm
-from support import checkpoints
+from support import checkpoints, schemas
 from support.swarms import THIRDS, alone, collect, some_ids, take, virtual
 
 PROMPT = some_ids(30)
@@ -100,7 +100,7 @@ async def test_a_random_model_writes_valid_json_and_obeys_a_grammar(tiny, home):
     ("options", "message"),
     [
         ({"json_schema": {"type": "nonsense"}}, "cannot be enforced"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "uniqueItems": "yes"}}, "uniqueItems"),
         ({"json_schema": "{}"}, "must be a dict"),
         ({"grammar": "start: ("}, "cannot be enforced"),
         ({"json_schema": {}, "ignore_eos": True}, "ignore_eos"),
@@ -117,3 +117,41 @@ async def test_a_bad_option_is_refused_by_the_call(tiny, home, options, message)
         await swarm.add_node()
         with pytest.raises(LocalError, match=message):
             (await swarm.add_client()).generate(PROMPT, **options)
+
+
+@pytest.mark.parametrize("audit", [0, 0.999999, 1])
+@virtual
+async def test_an_answer_that_breaks_its_schema_ends_in_an_error_and_not_in_stop(tiny, home, audit):
+    async with VirtualSwarm(tiny, home) as swarm:
+        await swarm.add_node((0, 6))
+        await swarm.add_node((0, 6))
+        client = await swarm.add_client(audit=audit)
+        stream = client.generate(PROMPT, json_schema=schemas.TWO_EQUAL_ITEMS)
+        with pytest.raises(SwarmError, match=r"does not fit the schema: \[1,1\] has non-unique") as raised:
+            await collect(stream)
+        assert (type(raised.value).__name__, stream.text, stream.finish_reason) == (
+            "InvalidAnswerError",
+            "[1, 1]",
+            None,
+        )
+
+
+@virtual
+async def test_a_compiled_schema_gives_the_answers_of_the_schema_itself(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        await swarm.add_node((0, 6))
+        client = await swarm.add_client()
+        compiled = await client.compile(json_schema=SCHEMA)
+        for seed in range(2):
+            expected = await collect(client.generate(PROMPT, seed=seed, json_schema=SCHEMA))
+            assert await collect(client.generate(PROMPT, seed=seed, grammar=compiled)) == expected
+
+
+@virtual
+async def test_a_grammars_dead_end_is_an_error_and_blames_no_node(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        await swarm.add_node((0, 6))
+        stream = (await swarm.add_client()).generate(PROMPT, grammar='start: "a" rest\nrest: rest "b"')
+        with pytest.raises(LocalError, match="no text that begins as the answer does"):
+            await collect(stream)
+        assert (stream.text, stream.failovers) == ("a", 0)

@@ -10,7 +10,7 @@ import pytest
 
 from layerswarm.client import Swarm
 from layerswarm.sim_net.processes import LocalSwarm
-from support import checkpoints
+from support import checkpoints, schemas
 from support.gateways import gateway_for
 from support.swarms import some_ids
 
@@ -156,6 +156,68 @@ def test_parse_gives_a_pydantic_model(client):
     assert json.loads(client.chat.completions.create(**PARROT, **free).choices[0].message.content) == {}
 
 
+def test_a_lark_grammar_decides_the_answer_on_both_routes(client):
+    grammar = {"grammar": 'start: "yes"'}
+    assert client.chat.completions.create(**PARROT, extra_body=grammar).choices[0].message.content == "yes"
+    assert client.completions.create(model="tiny", prompt="a", extra_body=grammar).choices[0].text == "yes"
+
+
+def as_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def as_tools(*parameters):
+    functions = ({"name": f"tool{number}", "parameters": each} for number, each in enumerate(parameters))
+    return [{"type": "function", "function": function} for function in functions]
+
+
+@pytest.mark.parametrize("name", ["union with default tags", "set", "int64", "keys from an enum", "unknown format"])
+def test_pydantic_schemas_work_as_formats_and_as_tools(client, name):
+    model = schemas.MODELS[name]
+    request = {"model": "hermes", "messages": HELLO, "seed": 1, "n": 2}
+    for choice in client.chat.completions.create(
+        **request, response_format=as_format(model.model_json_schema())
+    ).choices:
+        model.model_validate_json(choice.message.content)
+    tools = as_tools(model.model_json_schema())
+    for choice in client.chat.completions.create(**request, tools=tools, tool_choice="required").choices:
+        model.model_validate_json(choice.message.tool_calls[0].function.arguments)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("as_tool", [False, True])
+def test_an_answer_that_breaks_its_schema_is_an_error(client, as_tool, stream):
+    schema = schemas.with_field("tags", schemas.TWO_EQUAL_ITEMS)
+    call = {"tools": as_tools(schema), "tool_choice": "required", "parallel_tool_calls": False}
+    options = call if as_tool else {"response_format": as_format(schema)}
+    with pytest.raises(openai.APIError, match=r"in the field tags, \[1,1\] has non-unique") as raised:
+        list(client.chat.completions.create(model="hermes", messages=HELLO, stream=stream, **options))
+    assert raised.value.code == "invalid_answer"
+    assert ("of the tool tool0" in str(raised.value)) == as_tool
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"response_format": as_format(schemas.chain(1000))}, "deeper than the limit of 512 levels"),
+        ({"grammar": schemas.CRASHING}, "too deep or complex"),
+        (
+            {"tools": as_tools(CITY, schemas.with_field("city", {"type": "str"})), "tool_choice": "required"},
+            "The schema of the tool tool1 cannot be enforced: in the field city, str is no type",
+        ),
+        ({"tools": as_tools({"enum": json.loads("[" * 200 + "]" * 200)})}, "tool0 is nested deeper than the limit"),
+        ({"tools": as_tools(CITY, {"enum": [0] * 2**17})}, "tool1 takes the tools past their limit"),
+        ({"tools": as_tools({"enum": [[]] * 2**19})}, "more opening brackets and braces than the limit"),
+    ],
+    ids=["chain", "crashing", "tool", "deep tool", "large tool", "brackets"],
+)
+def test_a_schema_past_a_limit_is_refused_by_name_and_the_gateway_goes_on(served, client, options, message):
+    status, reply = served[0].get("/v1/chat/completions", {"model": "hermes", "messages": HELLO, **options})
+    assert (status, message in reply["error"]["message"]) == (400, True), reply
+    (choice,) = client.chat.completions.create(**PARROT, response_format=as_format(CITY)).choices
+    assert json.loads(choice.message.content)["city"] in ("Oslo", "Lima")
+
+
 @pytest.mark.parametrize("model", FORMATS)
 def test_a_tool_call_makes_the_round_trip_in_each_format(client, model):
     request = {"model": model, "messages": HELLO, "tools": TOOLS, "temperature": 0}
@@ -195,6 +257,9 @@ def test_a_required_call_always_parses_even_with_a_template_that_knows_no_tools(
         ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
         ({"functions": [{"name": "f"}]}, 400, "functions"),
         ({"response_format": {"type": "json_object"}, "stop": "}"}, 400, "stop"),
+        ({"grammar": "start: ("}, 400, "grammar"),
+        ({"grammar": 'start: "a"', "tools": TOOLS}, 400, "grammar"),
+        ({"grammar": 'start: "a"', "response_format": {"type": "json_object"}}, 400, "grammar"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"n": 17}, 400, "n"),
         ({"temperature": "hot"}, 400, "temperature"),

@@ -1,0 +1,1 @@
+"""Constrained decoding: JSON schemas and Lark grammars, compiled and followed by llguidance in worker processes."""

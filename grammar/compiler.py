@@ -1,0 +1,103 @@
+"""Compiling a grammar. Only a worker process runs this, since a grammar can crash or stall llguidance."""
+
+import json
+from collections import defaultdict
+from functools import partial
+
+from jsonschema_rs import ValidationError, Validator
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from layerswarm.grammar.matcher import Matcher
+from layerswarm.grammar.refusals import JOINS_RECURSIVE, cause_of, locate, place_of
+from layerswarm.grammar.relax import relax, separate_references
+from layerswarm.grammar.rules import MAX_NESTING, MAX_REFERENCE_DEPTH, SCHEMA_RULE, GrammarError, json_rule, levels_of
+from layerswarm.grammar.subschemas import Schema, dict_at, field_name, walk
+from layerswarm.grammar.validation import build_validator, can_check, find_violation
+from layerswarm.protocol.errors import printable
+
+Validators = dict[str, list[Validator | None]]  # by label, which two tools may share
+
+# Forced text would be tokenized as a prompt is, so a constant that spells a special token would become that token.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+def _refusal(label: str, cause: str) -> GrammarError:
+    return GrammarError(f"{label[0].upper()}{label[1:]} cannot be enforced: {cause}.")
+
+
+def _find_cause(schema: Schema) -> str | None:
+    """Say why llguidance refuses a schema, if it does."""
+    grammar = LLMatcher.grammar_from_lark(f"start: {json_rule(schema)}")
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
+    return cause_of(messages[0]) if is_error else None
+
+
+def _read_schema(label: str, text: str) -> Schema:
+    try:
+        schema: Schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise _refusal(label, f"it is not JSON ({printable(str(error), 100)})") from None
+    if any(depth > MAX_NESTING for depth, _ in enumerate(levels_of(schema))):
+        raise _refusal(label, f"its JSON is nested deeper than the limit of {MAX_NESTING} levels")
+    if any(part.depth > MAX_REFERENCE_DEPTH for part in walk(schema)):
+        raise _refusal(label, f"along its references, it is deeper than the limit of {MAX_REFERENCE_DEPTH} levels")
+    return schema
+
+
+def _relax_if_needed(label: str, schema: Schema) -> Schema:
+    if _find_cause(schema) is None:
+        return schema
+    relaxed = relax(schema, lambda part: _find_cause(part) is None, can_check)
+    cause = _find_cause(relaxed)
+    if cause == JOINS_RECURSIVE:
+        relaxed = separate_references(relaxed)
+        cause = _find_cause(relaxed)
+    if cause is not None:
+        raise _refusal(label, locate(relaxed, cause, _find_cause))
+    return relaxed
+
+
+def _validator_for(label: str, schema: Schema, *, is_relaxed: bool) -> Validator | None:
+    try:
+        return build_validator(schema)
+    except ValidationError as error:
+        if not is_relaxed:  # llguidance enforces all of it, and overlooks a slip such as a title that is no text
+            return None
+        place = printable(field_name(error.instance_path), 100) or "its top"
+        raise _refusal(label, f"it is not valid JSON Schema at {place}: {printable(error.message)}") from None
+
+
+def _build(tokenizer: LLTokenizer, text: str) -> LLMatcher:
+    return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(f"{text}\n{_NO_FORCING}"), log_level=0, limits=_LIMITS)
+
+
+def compile_grammar(tokenizer: LLTokenizer, text: str) -> Matcher:
+    """Return a matcher at the start of an answer. Raises GrammarError."""
+    labelled = [(rule["label"], _read_schema(rule["label"], rule["schema"])) for rule in SCHEMA_RULE.finditer(text)]
+    enforced = [schema for _, schema in labelled]
+    compiled = _build(tokenizer, text)
+    if compiled.is_error() and labelled:
+        enforced = [_relax_if_needed(label, schema) for label, schema in labelled]
+        rules = map(json_rule, enforced)
+        compiled = _build(tokenizer, SCHEMA_RULE.sub(lambda rule: rule["head"] + next(rules), text))
+
+    validators: Validators = defaultdict(list)
+    for (label, schema), nearest in zip(labelled, enforced, strict=True):
+        is_relaxed = nearest is not schema or bool(dict_at(schema, "x-guidance").keys() & {"lenient", "coerce_one_of"})
+        validators[label].append(_validator_for(label, schema, is_relaxed=is_relaxed))
+    label = "the set of schemas" if len(validators) > 1 else next(iter(validators), "the grammar")
+    matcher = Matcher(compiled, label, partial(_check_answer, validators, tokenizer.eos_token) if validators else None)
+    if compiled.is_error():  # the matcher's first mask can find a fault too
+        error = compiled.get_error()
+        raise _refusal(label, cause_of(error) if validators else place_of(error) + cause_of(error))
+    return matcher
+
+
+def _check_answer(validators: Validators, end_token: int, matcher: LLMatcher) -> str | None:
+    matcher.consume_token(end_token)  # a number is captured only once it is known to be whole
+    for label, answer in matcher.get_captures():
+        violations = [validator and find_violation(validator, answer) for validator in validators.get(label, ())]
+        if violations and all(violations):
+            return f"The answer does not fit {label}: {violations[0]}."
+    return None

@@ -1,0 +1,50 @@
+"""A matcher whose work is done by grammar workers."""
+
+import itertools
+from typing import Self
+
+from layerswarm.grammar.ipc import MaskReply, MaskRequest
+from layerswarm.grammar.matcher import BaseMatcher
+from layerswarm.grammar.pool import WorkerPool
+from layerswarm.grammar.process import WorkerProcess
+from layerswarm.grammar.rules import GrammarError
+
+_LEAST_PATIENCE_S = 0.05
+# A stream is slow once its masks have taken more than the first figure, beyond the second for each.
+_SLOW_AFTER_S = 0.25
+_USUAL_MASK_S = 0.02
+_stream_numbers = itertools.count()
+
+
+class RemoteMatcher(BaseMatcher):
+    """It holds the grammar and the tokens itself, so it outlives any worker."""
+
+    def __init__(self, pool: WorkerPool, grammar: str) -> None:
+        super().__init__()
+        self._pool = pool
+        self._grammar = grammar
+        self._stream = next(_stream_numbers)
+        self._home: WorkerProcess | None = None  # the worker that served it last
+        self._compile_s = 0.0
+        self._excess_s = 0.0
+
+    def copy(self) -> Self:
+        other = super().copy()
+        other._stream = next(_stream_numbers)
+        return other
+
+    def compute(self) -> None:
+        is_risky = self._home is None or self._excess_s > _SLOW_AFTER_S
+        with self._pool.borrow(self._home, _LEAST_PATIENCE_S + self._compile_s, is_risky=is_risky) as worker:
+            reply = MaskReply(needs_grammar=True)
+            if worker is self._home:
+                reply = worker.ask(MaskRequest(self._stream, self.tokens, None))
+            if reply.needs_grammar:
+                reply = worker.ask(MaskRequest(self._stream, self.tokens, self._grammar))
+        if reply.error is not None:
+            raise GrammarError(reply.error)
+        self._home = worker
+        self._compile_s = max(self._compile_s, reply.compile_s)
+        self._excess_s = max(0.0, self._excess_s + reply.mask_s - _USUAL_MASK_S)
+        self.violation = reply.violation
+        self._mask = reply.mask
