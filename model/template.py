@@ -2,8 +2,8 @@
 
 import datetime
 import json
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,6 +12,8 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
+from layerswarm.model.added_tokens import special_tokens as special_tokens
+from layerswarm.model.markup import Markup
 from layerswarm.model.source import Source, read_json, read_text
 from layerswarm.protocol.errors import LocalError, printable
 
@@ -35,34 +37,28 @@ def _raise_exception(message: str) -> NoReturn:
 def _to_json(
     value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return "".join(encoder.iterencode(value))  # `json.dumps` would hold the GIL throughout
 
 
-@cache
-def _compile(text: str) -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
-    return environment.from_string(text)
-
-
-def special_tokens(source: Source) -> dict[str, str]:
-    """Return the texts of `bos_token`, `eos_token` and the like."""
-    configured = read_json(source, "tokenizer_config.json") or {}
-    mapped = {} if "added_tokens_decoder" in configured else read_json(source, "special_tokens_map.json") or {}
-    named = {key: value for key, value in (configured | mapped).items() if key.endswith("_token")}
-    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-    return {key: text for key, text in texts.items() if isinstance(text, str)}
+    return environment
 
 
 class ChatTemplate:
+    """A model's chat templates: the default one, and perhaps another for conversations with tools."""
+
     def __init__(self, source: Source) -> None:
         self._name = source.name
         self._special_tokens = special_tokens(source)
         self._templates = _read_templates(source)
+        self._compiled: dict[tuple[str, Markup | None], jinja2.Template] = {}
 
     @property
     def exists(self) -> bool:
@@ -71,9 +67,28 @@ class ChatTemplate:
     def text(self, *, with_tools: bool) -> str:
         return self._templates.get("tool_use" if with_tools else "default", self._templates["default"])
 
+    def parse(self) -> list[jinja2.nodes.Template]:
+        """Return the syntax trees. A template that has none is reported when it is rendered."""
+        trees = []
+        for text in self._templates.values():
+            with suppress(jinja2.TemplateError, RecursionError):
+                trees.append(_environment().parse(text))
+        return trees
+
     def render(
         self, messages: Messages, tools: Sequence[Any] | None = None, variables: Mapping[str, Any] | None = None
     ) -> str:
+        """Return the prompt as text, in which nothing tells markup from messages. `encode_chat` keeps them apart."""
+        return "".join(self.render_pieces(messages, tools, variables))
+
+    def render_pieces(
+        self,
+        messages: Messages,
+        tools: Sequence[Any] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        markup: Markup | None = None,
+    ) -> Iterator[str]:
+        """Yield the prompt piece by piece. With `markup`, the template's own control tokens come as marks."""
         if not self.exists:
             raise LocalError(f"{self._name} has no chat template. Use generate() to continue plain text.")
         if not isinstance(messages, list | tuple) or not messages or not all(map(_is_message, messages)):
@@ -82,11 +97,22 @@ class ChatTemplate:
         plain = [{key: value for key, value in message.items() if value is not None} for message in messages]
         if not isinstance(variables or {}, Mapping):
             raise LocalError('template_variables must be a dict, such as {"enable_thinking": False}.')
-        settings = {"documents": None, "add_generation_prompt": True, **self._special_tokens, **(variables or {})}
+        named = {name: markup.mark(token) if markup else token for name, token in self._special_tokens.items()}
+        settings = {"documents": None, "add_generation_prompt": True, **named, **(variables or {})}
         try:
-            return _compile(text).render(settings, messages=plain, tools=tools)
+            yield from self._compile(text, markup).generate(settings, messages=plain, tools=tools)
         except Exception as error:  # a template is the model author's code, and can raise anything
-            raise LocalError(f"The chat template of {self._name} refused: {printable(str(error))}") from None
+            reason = markup.unmark(str(error)) if markup else str(error)
+            raise LocalError(f"The chat template of {self._name} refused: {printable(reason)}") from None
+
+    def _compile(self, text: str, markup: Markup | None) -> jinja2.Template:
+        if (text, markup) not in self._compiled:
+            environment = _environment()
+            tree = environment.parse(text)
+            self._compiled[text, markup] = (
+                markup.compile(tree, environment) if markup else environment.from_string(tree)
+            )
+        return self._compiled[text, markup]
 
 
 def _is_message(message: object) -> bool:
@@ -94,11 +120,17 @@ def _is_message(message: object) -> bool:
 
 
 def _read_templates(source: Source) -> dict[str, str]:
-    if (default := read_text(source, "chat_template.jinja")) is not None:
-        tool_use = read_text(source, "additional_chat_templates/tool_use.jinja")
-        return {"default": default} | ({"tool_use": tool_use} if tool_use else {})
-    stored = (read_json(source, "tokenizer_config.json") or {}).get("chat_template")
-    stored = stored or (read_json(source, "chat_template.json") or {}).get("chat_template")
+    default = read_text(source, "chat_template.jinja")
+    templates = _stored_templates(source) if default is None else {"default": default}
+    if "default" in templates and (tool_use := read_text(source, "additional_chat_templates/tool_use.jinja")):
+        templates["tool_use"] = tool_use
+    return templates
+
+
+def _stored_templates(source: Source) -> dict[str, str]:
+    files = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
+    stored = next(filter(None, ((read_json(source, name) or {}).get("chat_template") for name in files)), None)
     if isinstance(stored, list):
-        return {each["name"]: each["template"] for each in stored if isinstance(each, dict) and "template" in each}
-    return {"default": stored} if isinstance(stored, str) else {}
+        stored = {str(each.get("name")): each.get("template") for each in stored if isinstance(each, dict)}
+    named = stored if isinstance(stored, dict) else {"default": stored}
+    return {name: text for name in ("default", "tool_use") if isinstance(text := named.get(name), str)}

@@ -1,55 +1,180 @@
 """Text to token ids, and a stream of ids back to text."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
+from layerswarm.model.added_tokens import read_added_tokens, special_tokens, tokenizer_settings
 from layerswarm.model.checkpoint import Checkpoint
+from layerswarm.model.escaping import COMPILES, EscapingEncoder
+from layerswarm.model.markup import Markup, Prompt
 from layerswarm.model.source import Source, read_json
-from layerswarm.model.template import ChatTemplate, special_tokens
+from layerswarm.model.template import ChatTemplate, Messages
+from layerswarm.model.windows import Encoded, WindowedEncoder
 from layerswarm.protocol.errors import LocalError, printable
 
 _CONTEXT_TOKENS = 8  # of the prompt; enough to tell whether the first word of the answer follows a space
 _BROKEN = "\ufffd"
-_COMPILES = hasattr(tokenizers, "CompiledTokenizer")  # from 1.0 on; transformers holds its users below that
+
+
+class TooManyTokensError(LocalError):
+    """A prompt has more tokens than its limit: exactly `tokens` if `is_exact`, and otherwise at least that many."""
+
+    def __init__(self, tokens: int, limit: int, *, is_exact: bool) -> None:
+        count = str(tokens) if is_exact else f"at least {tokens}"
+        super().__init__(f"The prompt has {count} tokens, more than the limit of {limit}.")
+        self.tokens = tokens
+        self.limit = limit
+        self.is_exact = is_exact
 
 
 def describe_tokenizer(source: Source) -> str:
-    """Return `tokenizer.json` without the truncation and padding that training may have left in it."""
-    description = (read_json(source, "tokenizer.json") or {}) | {"truncation": None, "padding": None}
-    return msgspec.json.encode(description).decode()
+    """Return `tokenizer.json` with the other files' added tokens, and without training's truncation and padding."""
+    return msgspec.json.encode(_read_description(source)).decode()
+
+
+def _read_description(source: Source) -> dict[str, Any]:
+    stored = read_json(source, "tokenizer.json") or {}
+    return stored | {"added_tokens": read_added_tokens(source, stored), "truncation": None, "padding": None}
 
 
 class Tokenizer:
+    """A model's tokenizer and chat template. Any thread may encode, and a long text does not hold up the others."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         source = checkpoint.source
-        description = describe_tokenizer(source)
+        description = _read_description(source)
         try:
-            loaded: Any = tokenizers.Tokenizer.from_str(description)
-            self._tokenizer = loaded.compile() if _COMPILES else loaded
+            self._loaded: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(description).decode())
+            self._tokenizer = self._loaded.compile() if COMPILES else self._loaded
+            self._opening, self._closing = _surrounding_ids(self._tokenizer)
         except Exception as error:  # the library raises no narrower type
             raise LocalError(f"tokenizer.json of {source.name} is damaged: {printable(str(error))}.") from None
+        self._added = description["added_tokens"]
+        for token in self._added:  # the library numbers them anew if the file leaves a gap
+            token.id = self._tokenizer.token_to_id(token.content)
         self.template = ChatTemplate(source)
-        end_token = special_tokens(source).get("eos_token")
-        end_id = self._tokenizer.token_to_id(end_token) if end_token else None
+        named = special_tokens(source)
+        declared = tokenizer_settings(source).get("chat_control_tokens")
+        self._declared_controls = [*named.values(), *(declared if isinstance(declared, list) else [])]
+        end_id = self._tokenizer.token_to_id(named["eos_token"]) if "eos_token" in named else None
         self.end_ids = checkpoint.end_ids | ({end_id} if end_id is not None else set())
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))  # in characters
+        self._encoder = WindowedEncoder(self._tokenizer, self.longest_token, is_bpe="merges" in description["model"])
+        self._unknown = _unknown_id(description["model"], self._tokenizer)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
-        except (TypeError, UnicodeError):
-            raise LocalError("The prompt is not valid Unicode text.") from None
+    def encode(self, text: str, *, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
+        """Encode a raw prompt, in which a control token's text is that token. One that begins with BOS gets no other.
+
+        More than `limit` tokens raise `TooManyTokensError`, whose count is exact up to twice the limit.
+        """
+        with _explaining_bad_text():
+            encoded = self._encoder.encode(text, _counted(limit))
+        if add_special_tokens and encoded.ids[: len(self._opening)] != self._opening:
+            encoded.ids[:0] = self._opening
+        if add_special_tokens:
+            encoded.ids.extend(self._closing)
+        return _within(limit, encoded)
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        tools: Sequence[Any] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        parse_special: bool = False,
+        limit: int | None = None,
+    ) -> list[int]:
+        """Encode a conversation through the chat template. `limit` is as for `encode`.
+
+        Only the template writes control tokens, and every string of the caller's stays text, unless `parse_special`.
+        """
+        if parse_special:
+            text = self._markup.unmark(self.template.render(messages, tools, variables))
+            return self.encode(text, add_special_tokens=False, limit=limit)
+        pieces = []
+        controls = 0
+        for piece in self.template.render_pieces(messages, tools, variables, self._markup):
+            pieces.append(piece)
+            controls += self._markup.count(piece)
+            if limit is not None and controls > 2 * limit:
+                raise TooManyTokensError(controls, limit, is_exact=False)
+        with _explaining_bad_text():
+            return _within(limit, self._encode_prompt(self._markup.split("".join(pieces)), _counted(limit)))
+
+    def as_markup(self, text: str) -> str:
+        """Return a stand-in for the program's own text, whose control tokens `encode_chat` takes as such.
+
+        It can be joined with other strings inside a message. It is a secret of this tokenizer: show it to no one.
+        """
+        return self._markup.mark(text)
+
+    def _encode_prompt(self, prompt: Prompt, most: int | None) -> Encoded:
+        """The tokenizer itself encodes the prompt, if that gives just the control tokens that the template wrote."""
+        text = self._markup.plain(prompt)
+        if self._markup.is_unambiguous(prompt, text):
+            encoded = self._encoder.encode(text, most)
+            controls = self._control_ids
+            if not encoded.is_whole or [token for token in encoded.ids if token in controls] == prompt.controls:
+                return encoded
+        return self._escaping.encode(prompt, most)
+
+    @cached_property
+    def _markup(self) -> Markup:
+        return Markup(self._added, self.template.parse(), self._declared_controls)
+
+    @cached_property
+    def _control_ids(self) -> frozenset[int]:
+        return frozenset(token.id for token in self._markup.controls.values())
+
+    @cached_property
+    def _escaping(self) -> EscapingEncoder:
+        return EscapingEncoder(self._loaded, self._encoder, self._added, self._control_ids, self._unknown)
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._tokenizer.get_vocab())
 
     def decoder(self, prompt: Sequence[int]) -> "Decoder":
         return Decoder(self._tokenizer, prompt)
+
+
+def _surrounding_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Return the ids that the post-processor puts before and after a text."""
+    around = list(tokenizer.encode("").ids)
+    sample = list(tokenizer.encode("a 1").ids)
+    count = next((at for at, token in enumerate(around) if sample[at] != token), len(around))
+    return around[:count], around[count:]
+
+
+def _unknown_id(model: Mapping[str, Any], tokenizer: Any) -> int | None:
+    if model.get("byte_fallback"):
+        return None
+    number: int | None = tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+    return number
+
+
+@contextmanager
+def _explaining_bad_text() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, UnicodeError):
+        raise LocalError("The prompt is not valid Unicode text.") from None
+
+
+def _counted(limit: int | None) -> int | None:
+    """Return up to how many tokens a prompt is counted."""
+    return None if limit is None else 2 * limit
+
+
+def _within(limit: int | None, encoded: Encoded) -> list[int]:
+    if limit is not None and len(encoded.ids) > limit:
+        raise TooManyTokensError(len(encoded.ids), limit, is_exact=encoded.is_whole)
+    return encoded.ids
 
 
 class Decoder:
@@ -64,7 +189,7 @@ class Decoder:
         self._held: list[int] = []
 
     def _start(self, context: list[int]) -> Callable[[int], str | None]:
-        if _COMPILES:
+        if COMPILES:
             stream = self._tokenizer.decode_stream(context, skip_special_tokens=True)
             return partial(stream.step)
         return partial(DecodeStream(ids=context, skip_special_tokens=True).step, self._tokenizer)
