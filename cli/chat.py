@@ -47,6 +47,9 @@ def chat(
     trust: options.Trust = None,
     audit: options.Audit = options.DEFAULT_AUDIT,
     verbose: options.Verbose = False,
+    parse_special: Annotated[
+        bool, option("--parse-special", "Take control strings in messages, such as <|im_end|>, as control tokens.")
+    ] = False,
 ) -> None:
     """Ask the swarm. Every node on the route sees the prompt and the answer."""
     from layerswarm.client import Swarm
@@ -75,7 +78,7 @@ def chat(
         home=home,
         track=track,
     ) as swarm:
-        conversation = _Conversation(swarm, system, chosen, show_route)
+        conversation = _Conversation(swarm, system, chosen, show_route, parse_special)
         if prompt is not None:
             conversation.answer(prompt)
         elif sys.stdin.isatty():
@@ -86,7 +89,10 @@ def chat(
 
 
 class _Conversation:
-    def __init__(self, swarm: "Swarm", system: str | None, chosen: "Options", show_route: bool) -> None:
+    def __init__(
+        self, swarm: "Swarm", system: str | None, chosen: "Options", show_route: bool, parse_special: bool
+    ) -> None:
+        self._parse_special = parse_special
         self._swarm, self._options, self._show_route = swarm, chosen, show_route
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages = list(self._opening)
@@ -96,7 +102,8 @@ class _Conversation:
     def _start(self, prompt: str) -> "Stream":
         if not self._swarm.tokenizer.template.exists:
             return self._swarm.generate(prompt, **self._options)
-        return self._swarm.chat([*self._messages, {"role": "user", "content": prompt}], **self._options)
+        messages = [*self._messages, {"role": "user", "content": prompt}]
+        return self._swarm.chat(messages, parse_special=self._parse_special, **self._options)
 
     def answer(self, prompt: str) -> None:
         times = [time.perf_counter()]

@@ -6,7 +6,8 @@ import math
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -37,7 +38,7 @@ from layerswarm.model.progress import Track, track_silently
 from layerswarm.model.source import MissingWeightsError
 from layerswarm.model.spec import ModelSpec
 from layerswarm.model.template import Messages
-from layerswarm.model.tokenizer import Tokenizer
+from layerswarm.model.tokenizer import Tokenizer, TooManyTokensError
 from layerswarm.protocol.errors import LocalError, SwarmError, explain_missing_extra
 from layerswarm.protocol.host import Compute, Host
 from layerswarm.protocol.messages import MAX_TOP_LOGPROBS, PRECISIONS, Fingerprint, Precision, Sampling, Wire
@@ -52,6 +53,15 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int]
 DEFAULT_AUDIT = 0.05
 _SHORT_TEXT = 1000  # characters; the way to a thread and back would take longer than tokenizing them
+
+
+@contextmanager
+def _explaining_length() -> Iterator[None]:
+    try:
+        yield
+    except TooManyTokensError as error:
+        count = str(error.tokens) if error.is_exact else f"at least {error.tokens}"
+        raise ContextLengthError(f"The prompt has {count} tokens, but the model's context is {error.limit}.") from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -281,20 +291,30 @@ class AsyncSwarm:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        parse_special: bool = False,
         **options: Unpack[Options],
     ) -> AsyncStream:
-        """Answer a conversation, through the model's chat template."""
-        return self.generate(self.encode_chat(messages, tools, template_variables), **options)
+        """Answer a conversation, through the model's chat template.
+
+        Whatever the arguments hold stays text. With `parse_special`, control strings in them count as control tokens.
+        """
+        ids = self.encode_chat(messages, tools, template_variables, parse_special=parse_special)
+        return self.generate(ids, **options)
 
     def encode_chat(
         self,
         messages: Messages,
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        *,
+        parse_special: bool = False,
     ) -> list[int]:
         """Return the prompt that `chat` would send. Any thread may call this, and `encode`."""
-        text = self.tokenizer.template.render(messages, tools, template_variables)
-        return read_ids(self._encode(text, add_special_tokens=False), self.spec)
+        with _explaining_length():
+            ids = self.tokenizer.encode_chat(
+                messages, tools, template_variables, parse_special=parse_special, limit=self.spec.context
+            )
+        return read_ids(ids, self.spec)
 
     async def score(self, prompt: Prompt) -> list[float]:
         """Return the log-probability of each token after the first."""
@@ -323,17 +343,12 @@ class AsyncSwarm:
         await self._complete(request, (start, stop))
         return np.concatenate(request.outputs)
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if len(text) > self.spec.context * self.tokenizer.longest_token:  # refuse before the long work of tokenizing
-            raise ContextLengthError(
-                f"The prompt has {len(text)} characters, far more than the context of {self.spec.context} tokens."
-            )
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens) if text else []
-
     def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids that `generate` would send. In text, control strings count as control tokens."""
-        ids = self._encode(prompt, add_special_tokens=add_special_tokens) if isinstance(prompt, str) else prompt
-        return read_ids(ids, self.spec)
+        if isinstance(prompt, str) and prompt:
+            with _explaining_length():
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, limit=self.spec.context)
+        return read_ids(prompt, self.spec)
 
     async def _encode_in_background(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str) and len(prompt) > _SHORT_TEXT:

@@ -210,9 +210,11 @@ class Swarm:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        parse_special: bool = False,
         **options: Unpack[Options],
     ) -> Stream:
-        return self._stream(partial(self._swarm.encode_chat, messages, tools, template_variables), options)
+        encode = partial(self._swarm.encode_chat, messages, tools, template_variables, parse_special=parse_special)
+        return self._stream(encode, options)
 
     def score(self, prompt: Prompt) -> list[float]:
         return self._thread.call(lambda: self._swarm.score(prompt))

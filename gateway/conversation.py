@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +18,12 @@ from layerswarm.protocol.errors import printable
 
 Turn = dict[str, Any]
 
-_TOOLS_NOTE = """You can call these functions:
-<tools>
-{tools}
+_BEFORE_TOOLS = "You can call these functions:\n<tools>\n"
+_AFTER_TOOLS = """
 </tools>
 To call one, answer with nothing but:
 <tool_call>
-{{"name": "the function's name", "arguments": {{"each parameter": "its value"}}}}
+{"name": "the function's name", "arguments": {"each parameter": "its value"}}
 </tool_call>"""
 
 
@@ -48,7 +47,7 @@ def prepare(body: ChatBody, served: Served) -> Conversation:
     template = swarm.tokenizer.template.text(with_tools=bool(tools))
     tool_format = format_of(template)
     if tool_format is None and "tool" not in template:
-        tool_format, turns, tools = HERMES, _in_plain_turns(turns, tools), None
+        tool_format, turns, tools = HERMES, _in_plain_turns(turns, tools, swarm.tokenizer.as_markup), None
     elif tool_format is None and functions:
         raise ApiError(400, f"{served.name} writes tool calls in a format that is not supported.", "tools")
     elif tool_format is not None and tool_format.opener == MISTRAL.opener:
@@ -61,7 +60,7 @@ def prepare(body: ChatBody, served: Served) -> Conversation:
             "reasoning_effort": body.reasoning_effort,
             "enable_thinking": body.reasoning_effort != "none",
         } | variables
-    ids = swarm.encode_chat(turns, tools, variables)
+    ids = swarm.encode_chat(turns, tools, variables, parse_special=body.parse_special)
 
     rules = {} if must_call or (schema := body.schema()) is None else {"answer": schema_rule("answer", schema)}
     if tool_format is not None and functions and (must_call or rules):
@@ -116,20 +115,35 @@ def _shorten_ids(turns: Sequence[Turn]) -> None:
                 holder[key] = hashlib.sha256(holder[key].encode()).hexdigest()[:9]
 
 
-def _in_plain_turns(turns: Sequence[Turn], tools: Sequence[Any] | None) -> list[Turn]:
-    """For a template that knows no tools, write them, the calls and the results as text in the Hermes format."""
+def _in_plain_turns(turns: Sequence[Turn], tools: Sequence[Any] | None, as_markup: Callable[[str], str]) -> list[Turn]:
+    """For a template that knows no tools, write them, the calls and the results as text in the Hermes format.
+
+    Only our own tags go through `as_markup`, so that only they can become control tokens.
+    """
+
+    def tagged(tag: str, text: str) -> str:
+        return as_markup(f"<{tag}>\n") + text + as_markup(f"\n</{tag}>")
+
+    def described(each: Turn) -> str:
+        return json.dumps(each["function"], ensure_ascii=False)
+
     plain: list[Turn] = []
+    parts: list[list[str]] = []  # of each plain turn's content
     for turn in turns:
-        calls = (json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"] or ())
-        content = turn["content"] + "".join(f"{HERMES.opener}\n{call}\n{HERMES.closer}" for call in calls)
+        calls = (tagged("tool_call", described(call)) for call in turn["tool_calls"] or ())
+        content = turn["content"] + "".join(calls)
         if turn["role"] != "tool":
-            plain.append(turn | {"content": content, "tool_calls": None})
-        elif plain and plain[-1]["role"] == "user":
-            plain[-1]["content"] += f"\n<tool_response>\n{content}\n</tool_response>"
-        else:
-            plain.append({"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"})
+            plain.append(turn | {"tool_calls": None})
+            parts.append([content])
+            continue
+        if not plain or plain[-1]["role"] != "user":
+            plain.append({"role": "user"})
+            parts.append([])
+        parts[-1].append(tagged("tool_response", content))
+    for turn, contents in zip(plain, parts, strict=True):
+        turn["content"] = "\n".join(contents)
     if tools:
-        note = _TOOLS_NOTE.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+        note = as_markup(_BEFORE_TOOLS) + "\n".join(map(described, tools)) + as_markup(_AFTER_TOOLS)
         opening = f"{plain.pop(0)['content']}\n\n" if plain[0]["role"] == "system" else ""
         plain.insert(0, {"role": "system", "content": opening + note})
     return plain

@@ -175,7 +175,7 @@ async def test_bad_requests_get_one_clear_error_and_reach_no_node(tiny, home):
         ]:
             with pytest.raises(LocalError, match=message):
                 client.generate(prompt, **options)
-        for prompt, message in [([5] * 513, r"513 tokens.* 512"), ("a" * 10**7, r"10000000 characters.* 512")]:
+        for prompt, message in [([5] * 513, r"513 tokens.* 512"), ("a" * 10**7, r"at least \d+ tokens.* 512")]:
             with pytest.raises(ContextLengthError, match=message):
                 client.generate(prompt)
         for messages in ([], "hi", [{"content": "hi"}]):
