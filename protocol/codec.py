@@ -9,14 +9,40 @@ from layerswarm.protocol.errors import PeerError, printable
 
 T = TypeVar("T")
 
-_TYPES = (
-    *(m.Refusal, m.Find, m.Found, m.Store, m.Stored, m.Describe, m.Description),
-    *(m.Open, m.Step, m.NarrowStep, m.Resume, m.Holding, m.Budget, m.Mask, m.Facts),
-    *(m.Heartbeat, m.Progress, m.Results, m.Failed, m.Close),
-    *(m.Proof, m.DialBack, m.DialledBack, m.Reserve, m.Reserved, m.Bridge, m.Bridged, m.Piece, m.Credit),
-    m.KeepAlive,
-)
-_BY_NAME = {kind.__name__.lower(): kind for kind in _TYPES}
+# Each message that can be sent, by its wire tag. A released tag never changes, whatever its class is called.
+MESSAGE_TYPES: dict[str, type[m.Message]] = {
+    "refusal": m.Refusal,
+    "find": m.Find,
+    "found": m.Found,
+    "store": m.Store,
+    "stored": m.Stored,
+    "describe": m.Describe,
+    "description": m.Description,
+    "open": m.Open,
+    "step": m.Step,
+    "narrowstep": m.NarrowStep,
+    "resume": m.Resume,
+    "holding": m.Holding,
+    "budget": m.Budget,
+    "mask": m.Mask,
+    "facts": m.Facts,
+    "heartbeat": m.Heartbeat,
+    "progress": m.Progress,
+    "results": m.Results,
+    "failed": m.Failed,
+    "close": m.Close,
+    "proof": m.Proof,
+    "dialback": m.DialBack,
+    "dialledback": m.DialledBack,
+    "reserve": m.Reserve,
+    "reserved": m.Reserved,
+    "bridge": m.Bridge,
+    "bridged": m.Bridged,
+    "piece": m.Piece,
+    "credit": m.Credit,
+    "keepalive": m.KeepAlive,
+}
+_TAGS = {kind: tag for tag, kind in MESSAGE_TYPES.items()}
 
 
 class _Envelope(msgspec.Struct, omit_defaults=True):
@@ -34,12 +60,17 @@ class Frame(NamedTuple):
 
 def encode(message: m.Message, request: int = 0, reply_to: int = 0) -> bytes:
     body = msgspec.Raw(msgspec.msgpack.encode(message))
-    return msgspec.msgpack.encode(_Envelope(type(message).__name__.lower(), body, request, reply_to))
+    return msgspec.msgpack.encode(_Envelope(_tag_of(type(message)), body, request, reply_to))
+
+
+def _tag_of(kind: type[m.Message]) -> str:
+    """A caller's own message class goes under its name, and peers take it for a type of a later release."""
+    return _TAGS.get(kind) or kind.__name__.lower()
 
 
 def decode(payload: bytes) -> Frame:
     envelope = decode_as(_Envelope, payload)
-    kind = _BY_NAME.get(envelope.type)
+    kind = MESSAGE_TYPES.get(envelope.type)
     return Frame(decode_as(kind, envelope.body) if kind else None, envelope.request, envelope.reply_to)
 
 

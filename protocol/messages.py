@@ -1,4 +1,8 @@
-"""Every message that peers exchange. docs/protocol.md says how they are used."""
+"""Every message that peers exchange. docs/protocol.md says how they are used.
+
+`codec.MESSAGE_TYPES` has their wire tags. A field goes over the wire under its own name, and is left out at its
+default, so released names and defaults are fixed. docs/compatibility.md says how to add a message or a field.
+"""
 
 from typing import Annotated, Literal, get_args
 

@@ -29,6 +29,14 @@ def test_unknown_fields_and_types_pass():
     assert codec.decode(frame({}, "a-later-type")).message is None
 
 
+def test_a_callers_own_message_is_sent_under_its_name_and_passes_as_unknown():
+    class Novelty(m.Message, frozen=True):
+        size: int
+
+    assert codec.encode(Novelty(1), request=2) == frame({"size": 1}, "novelty", request=2)
+    assert codec.decode(codec.encode(Novelty(1), request=2)) == (None, 2, 0)
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -1,5 +1,6 @@
 """Whatever the bytes, every decoder returns or raises one of our own errors."""
 
+import re
 from contextlib import suppress
 
 import msgpack
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from layerswarm.protocol import codec, tls, units
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import SwarmError, printable
+from layerswarm.protocol.errors import PeerError, SwarmError, printable
 from layerswarm.protocol.keystore import client_identity
 from layerswarm.protocol.limits import Limits
 from layerswarm.sim_net.parsers import PARSERS, samples, take_message, take_offer
@@ -28,12 +29,18 @@ def test_damaged_input(parser, data):
         PARSERS[parser](data.draw(damaged(samples(parser))))
 
 
-@pytest.mark.parametrize("kind", codec._TYPES, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("tag", codec.MESSAGE_TYPES)
 @seeded(15)
 @given(data=st.data())
-def test_any_well_typed_message(kind, data):
+def test_a_well_typed_message_is_read_unless_its_fields_contradict_each_other(tag, data):
+    kind = codec.MESSAGE_TYPES[tag]
+    payload = msgpack.packb({"type": tag, "body": data.draw(bodies(kind))})
+    try:
+        assert type(codec.decode(payload).message) is kind
+    except PeerError as error:
+        assert re.search("has no layers|not a range of the model|disagrees with its bytes", str(error))
     with suppress(SwarmError):
-        take_message(msgpack.packb({"type": kind.__name__.lower(), "body": data.draw(bodies(kind))}))
+        take_message(payload)
 
 
 @seeded(300)
