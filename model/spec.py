@@ -1,70 +1,82 @@
 """What the one transformer needs to know about a model. A family is only a way to fill this in.
 
-A spec is part of a model's fingerprint, without the fields that have their default. So a new field needs a default
-that means what earlier releases did, and no field may be renamed.
+`fingerprint.py` hashes each field under its `name`, and leaves it out at its default. So a released `name` or default
+never changes, whatever the attribute is called, and a new field needs a default that means what earlier releases did.
 """
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 
 
 class Rope(Struct, frozen=True, omit_defaults=True):
-    theta: float
-    dims: int  # how much of a head is rotated
-    kind: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
-    factor: float = 1.0
-    original_context: int = 0
-    slow_turns: float = 0.0  # llama3 and yarn divide frequencies that turn less often than this in that context,
-    fast_turns: float = 0.0  # keep those that turn more often than this, and blend those between
-    truncate: bool = True
-    attention_factor: float | None = None  # scales cosine and sine; None takes the kind's own formula
-    mscales: tuple[float, float] | None = None
-    divisors: tuple[float, ...] = ()  # longrope's, one per frequency
+    """How a layer rotates queries and keys by their position."""
+
+    theta: float = field(name="theta")
+    dims: int = field(name="dims")  # how much of a head is rotated
+    kind: Literal["default", "linear", "llama3", "yarn", "longrope"] = field(name="kind", default="default")
+    factor: float = field(name="factor", default=1.0)
+    original_context: int = field(name="original_context", default=0)
+    # llama3 and yarn divide frequencies that turn less often than `slow_turns` in that context,
+    # keep those that turn more often than `fast_turns`, and blend those between.
+    slow_turns: float = field(name="slow_turns", default=0.0)
+    fast_turns: float = field(name="fast_turns", default=0.0)
+    truncate: bool = field(name="truncate", default=True)
+    # scales cosine and sine; None takes the kind's own formula
+    attention_factor: float | None = field(name="attention_factor", default=None)
+    mscales: tuple[float, float] | None = field(name="mscales", default=None)
+    divisors: tuple[float, ...] = field(name="divisors", default=())  # longrope's, one per frequency
 
 
 class Experts(Struct, frozen=True, omit_defaults=True):
-    count: int
-    chosen: int
-    width: int
-    renormalised: bool  # the chosen experts' shares add up to one
-    mxfp4: bool = False
+    """A layer's mixture of experts, which stands in for its MLP."""
+
+    count: int = field(name="count")
+    chosen: int = field(name="chosen")
+    width: int = field(name="width")
+    renormalised: bool = field(name="renormalised")  # the chosen experts' shares add up to one
+    mxfp4: bool = field(name="mxfp4", default=False)
 
 
 class LayerSpec(Struct, frozen=True, omit_defaults=True):
-    rope: Rope | None
-    window: int = 0  # a token sees itself and the `window - 1` before it; 0 is no limit
-    experts: Experts | None = None
+    """What can differ from one layer to the next."""
+
+    rope: Rope | None = field(name="rope")
+    window: int = field(name="window", default=0)  # a token sees itself and the `window - 1` before it; 0 is no limit
+    experts: Experts | None = field(name="experts", default=None)
 
 
 class ModelSpec(Struct, frozen=True, omit_defaults=True):
-    family: str
-    layers: tuple[LayerSpec, ...]
-    vocab_size: int
-    context: int
-    hidden_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    mlp_width: int
-    norm_eps: float
-    tied_head: bool
-    activation: Activation = "silu"
-    gated: bool = True
-    score_divisor_squared: float | None = None  # None means `head_dim`
-    layer_norm: bool = False  # norms subtract the mean and add a bias
-    norm_offset: float = 0.0  # added to every norm weight
-    qk_norm: bool = False
-    output_norms: bool = False  # attention and MLP outputs are normed before they join the residual
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False  # on the router and experts too
-    sinks: bool = False
-    scaled_embedding: bool = False
-    learned_positions: bool = False
-    logit_cap: float = 0.0
+    """A model's sizes and maths, without its weights."""
+
+    family: str = field(name="family")
+    layers: tuple[LayerSpec, ...] = field(name="layers")
+    vocab_size: int = field(name="vocab_size")
+    context: int = field(name="context")
+    hidden_size: int = field(name="hidden_size")
+    heads: int = field(name="heads")
+    kv_heads: int = field(name="kv_heads")
+    head_dim: int = field(name="head_dim")
+    mlp_width: int = field(name="mlp_width")
+    norm_eps: float = field(name="norm_eps")
+    tied_head: bool = field(name="tied_head")
+    activation: Activation = field(name="activation", default="silu")
+    gated: bool = field(name="gated", default=True)
+    score_divisor_squared: float | None = field(name="score_divisor_squared", default=None)  # None means `head_dim`
+    layer_norm: bool = field(name="layer_norm", default=False)  # norms subtract the mean and add a bias
+    norm_offset: float = field(name="norm_offset", default=0.0)  # added to every norm weight
+    qk_norm: bool = field(name="qk_norm", default=False)
+    # attention and MLP outputs are normed before they join the residual
+    output_norms: bool = field(name="output_norms", default=False)
+    qkv_bias: bool = field(name="qkv_bias", default=False)
+    out_bias: bool = field(name="out_bias", default=False)
+    mlp_bias: bool = field(name="mlp_bias", default=False)  # on the router and experts too
+    sinks: bool = field(name="sinks", default=False)
+    scaled_embedding: bool = field(name="scaled_embedding", default=False)
+    learned_positions: bool = field(name="learned_positions", default=False)
+    logit_cap: float = field(name="logit_cap", default=0.0)
 
     @property
     def layer_count(self) -> int:
