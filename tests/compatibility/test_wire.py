@@ -1,0 +1,143 @@
+"""Today's code writes the bytes that the release sent, and reads them to the values that the release read."""
+
+from collections import defaultdict
+
+import msgpack
+import msgspec
+import pytest
+from msgspec import inspect
+
+from layerswarm.dht import offers, records
+from layerswarm.protocol import codec, seals, tensors
+from layerswarm.protocol import messages as m
+from layerswarm.protocol.identity import peer_id_of_certificate
+from layerswarm.protocol.secret import prove_as_dialer
+from support.release import signed
+from support.release.messages import FINGERPRINT, FRAMES, OFFER
+from support.release.signed import FIRST, SECOND
+from support.release.source import GOLDEN
+from support.release.values import as_released, read_table
+
+RELEASED = read_table(GOLDEN / "messages.json")
+SIGNED = {name: bytes.fromhex(text) for name, text in read_table(GOLDEN / "signed.json").items()}
+
+# Messages, fields and choices that the release lacks, as {hex of the bytes: codec.Frame(...)}.
+LATER = {}
+
+PINNED = {bytes.fromhex(entry["bytes"]): FRAMES[name] for name, entry in RELEASED.items()}
+PINNED |= {bytes.fromhex(text): frame for text, frame in LATER.items()}
+KINDS = [
+    kind
+    for kind in vars(m).values()
+    if isinstance(kind, type) and issubclass(kind, m.Message) and kind not in (m.Message, m.HopMessage)
+]
+
+
+def nested_messages(value):
+    if isinstance(value, m.Message):
+        yield value
+        value = msgspec.structs.astuple(value)
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    if isinstance(value, tuple):
+        for item in value:
+            yield from nested_messages(item)
+
+
+def pinned_instances(kind):
+    return [each for each in nested_messages(tuple(PINNED.values())) if type(each) is kind]
+
+
+def is_at_default(message, field):
+    default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+    return getattr(message, field.name) == default
+
+
+@pytest.mark.parametrize("payload", PINNED, ids=[*RELEASED, *(type(f.message).__name__ for f in LATER.values())])
+def test_a_message_is_written_as_its_golden_bytes_and_read_back_from_them(payload):
+    assert codec.encode(*PINNED[payload]) == payload
+    assert codec.decode(payload) == PINNED[payload]
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_message_has_the_tag_and_the_values_that_the_release_gave_it_defaults_included(name):
+    payload = bytes.fromhex(RELEASED[name]["bytes"])
+    values = RELEASED[name]["values"]
+    assert msgpack.unpackb(payload)["type"] == name.partition(",")[0]
+    assert as_released(codec.decode(payload).message, values) == values
+
+
+def test_every_wire_tag_has_golden_bytes():
+    assert {msgpack.unpackb(payload)["type"] for payload in PINNED} == set(codec.MESSAGE_TYPES)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+def test_every_message_has_golden_bytes_with_each_field_set_and_with_only_the_required(kind):
+    instances = pinned_instances(kind)
+    optional = [field for field in msgspec.structs.fields(kind) if not field.required]
+    assert [each for each in instances if all(is_at_default(each, field) for field in optional)]
+    assert not [field.name for field in optional if all(is_at_default(each, field) for each in instances)]
+
+
+def test_every_value_of_a_choice_has_golden_bytes():
+    seen = defaultdict(set)  # by the values that a choice allows
+    for kind in KINDS:
+        for field in inspect.type_info(kind).fields:
+            is_list = isinstance(field.type, inspect.VarTupleType)
+            choice = field.type.item_type if is_list else field.type
+            if isinstance(choice, inspect.LiteralType):
+                for message in pinned_instances(kind):
+                    value = getattr(message, field.name)
+                    seen[choice.values].update(value if is_list else [value])
+    assert seen
+    assert not [set(allowed) - values for allowed, values in seen.items() if set(allowed) - values]
+
+
+def test_a_renamed_class_keeps_its_wire_tag():
+    name = m.Close.__name__
+    m.Close.__name__ = "EndSession"
+    try:
+        assert codec.encode(*FRAMES["close"]).hex() == RELEASED["close"]["bytes"]
+    finally:
+        m.Close.__name__ = name
+
+
+def test_greetings_proofs_records_seals_and_activations_are_the_releases():
+    assert signed.derive() == SIGNED
+
+
+def test_the_releases_greeting_gives_its_peer_id():
+    certificate = msgpack.unpackb(SIGNED["greeting"])["certificate"]
+    assert peer_id_of_certificate(certificate) == SIGNED["peer id"].hex()
+
+
+async def test_the_releases_proof_admits_it_to_a_private_swarm():
+    pipe = signed.Pipe(SECOND, SIGNED["proof of the listener"])
+    await prove_as_dialer(pipe, signed.SECRET, FIRST.peer_id)
+    assert pipe.sent == [SIGNED["proof of the dialer"]]
+
+
+@pytest.mark.parametrize(("place", "key"), [("the model", FINGERPRINT.config), ("all models", offers.ALL_MODELS)])
+def test_the_releases_records_verify_and_hold_its_offer(place, key):
+    offer = records.verify(codec.decode_as(m.Record, SIGNED[f"offer for {place}"]))
+    assert (offer.signer, offer.key, offer.sequence) == (FIRST.peer_id, key, signed.SEQUENCE)
+    assert codec.decode_as(m.Offer, offer.value) == OFFER
+    withdrawal = records.verify(codec.decode_as(m.Record, SIGNED[f"withdrawal for {place}"]))
+    assert (withdrawal.key, withdrawal.value) == (key, b"")
+
+
+def test_the_releases_seals_verify_and_a_changed_one_does_not():
+    chain = SIGNED["chain of seals"]
+    signers = [
+        (FIRST.public_key, SIGNED["terms of the first hop"]),
+        (SECOND.public_key, SIGNED["terms of the second hop"]),
+    ]
+    assert seals.find_forger(chain, signers, SIGNED["hash of the ids"]) is None
+    assert seals.output_digest(chain, 0) == SIGNED["hash of the first hop's output"]
+    assert seals.output_digest(chain, 1) == SIGNED["hash of the second hop's output"]
+    assert seals.find_forger(bytes(1) + chain[1:], signers, SIGNED["hash of the ids"]) == 1
+
+
+def test_the_releases_int8_step_widens_to_the_rows_that_the_release_read():
+    step = tensors.widen(codec.decode(SIGNED["step on the int8 wire"]).message, signed.ROWS.shape[1])
+    assert step.activations.values == SIGNED["rows from the int8 wire"]
