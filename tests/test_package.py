@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from layerswarm.client import Swarm
-from layerswarm.protocol import messages
+from layerswarm.protocol import codec, messages
 from support.swarms import error_of
 
 ROOT = Path(__file__).parents[1]
@@ -91,11 +91,11 @@ def test_the_bare_client_gets_the_librarys_tokens(local, tiny):
         assert [int(each) for each in said.split()] == [token.id for token in tokens]
 
 
-def test_the_manual_names_every_field_that_a_client_meets():
+def test_the_manual_names_every_wire_tag_and_every_field():
     page = (ROOT / "docs" / "messages.md").read_text(encoding="utf-8")
-    kinds = "Find Found Contact Record Description Offer Fingerprint Refusal HopKey Open Successor Sampling Step Tensor"
-    kinds += " Results Budget Mask Facts Heartbeat Progress Failed Close"
-    fields = {field for kind in kinds.split() for field in getattr(messages, kind).__struct_fields__}
+    assert not [tag for tag in codec.MESSAGE_TYPES if f"| `{tag}` |" not in page]
+    kinds = [kind for kind in vars(messages).values() if isinstance(kind, type) and issubclass(kind, messages.Message)]
+    fields = {field for kind in kinds for field in kind.__struct_encode_fields__}
     assert not {field for field in fields if f"`{field}`" not in page}
 
 
