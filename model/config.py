@@ -1,5 +1,7 @@
 """Typed reading of a `config.json`, which remembers the keys that nobody asked for."""
 
+import json
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -11,6 +13,12 @@ T = TypeVar("T")
 
 _Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+def _is_finite(value: object) -> bool:
+    """A section is not looked into, since only the keys that are read matter."""
+    numbers = value if isinstance(value, list) else [value]
+    return all(math.isfinite(number) for number in numbers if isinstance(number, float))
 
 
 class Config:
@@ -28,6 +36,8 @@ class Config:
         self._read.add(key)
         if self._values.get(key) is None:
             return default
+        if kind is not Any and not _is_finite(self._values[key]):
+            self.refuse(key, "only finite numbers")
         try:
             return msgspec.convert(self._values[key], kind)
         except msgspec.ValidationError as error:
@@ -58,7 +68,7 @@ class Config:
             self.refuse(key, f"only {msgspec.json.encode(supported).decode()}")
 
     def refuse(self, key: str, supported: str) -> NoReturn:
-        value = printable(msgspec.json.encode(self._values.get(key)).decode(), 80)
+        value = printable(json.dumps(self._values.get(key), ensure_ascii=False, separators=(",", ":")), 80)
         raise LocalError(
             f"config.json sets {self._prefix}{key} to {value}, but layerswarm supports {supported}. "
             "Choose another model; docs/models.md lists those that work."

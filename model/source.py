@@ -1,5 +1,6 @@
 """What a folder and a hub repository have in common."""
 
+import json
 import logging
 import re
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_STRICT_FILE = "tokenizer.json"  # the tokenizers library reads it, and takes only standard JSON
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,10 @@ class WeightFile:
 
 class MissingWeightsError(LocalError):
     """The weights cannot be listed. A client does without."""
+
+
+class HubError(LocalError):
+    """The hub could not be asked or refused the token, which says nothing about the model."""
 
 
 class Source(Protocol):
@@ -62,13 +68,26 @@ def read_json(source: Source, name: str, *, may_refetch: bool = True) -> dict[st
     if (text := read_text(source, name)) is None:
         return None
     try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
+        return msgspec.json.decode(text, type=dict[str, Any]) if name == _STRICT_FILE else _parse_as_python(text)
+    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         problem = f"{source.small_file(name)} is damaged: {error}."
     if not (may_refetch and source.refetch(name)):
         raise LocalError(f"{problem} Mend it, or copy or download it again.")
     log.warning("%s It was fetched again.", problem)
     return read_json(source, name, may_refetch=False)
+
+
+def _parse_as_python(text: str) -> dict[str, Any]:
+    """Read JSON as transformers does, with `Infinity` and `NaN`. A lone surrogate, which is no text, becomes ?."""
+    encoded = json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
+    return msgspec.convert(json.loads(encoded, object_hook=_untag_float), dict[str, Any])
+
+
+def _untag_float(members: dict[str, Any]) -> object:
+    """transformers 5 writes such a number as {"__float__": "Infinity"}."""
+    if len(members) == 1 and members.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(members["__float__"])
+    return members
 
 
 def weight_file_names(source: Source) -> list[str]:
