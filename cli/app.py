@@ -1,6 +1,5 @@
 """The `layerswarm` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
-import io
 import os
 import sys
 from importlib import metadata
@@ -9,10 +8,12 @@ from typing import Annotated
 import typer
 
 from layerswarm.cli import cache, chat, doctor, fingerprint, gateway, node, plan, reputation, secret, sim, status
-from layerswarm.cli.console import show_logs
-from layerswarm.protocol.errors import SwarmError, explain_missing_extra, explain_os_error
+from layerswarm.cli.console import prepare_streams, show_logs
+from layerswarm.protocol.errors import SwarmError, explain_missing_extra, explaining_os_errors
 
 _NODE_PACKAGES = {"numba", "llvmlite", "torch"}
+# The others were set for other programs. They would switch the compiler off, slow the kernels or print dumps.
+_NUMBA_SETTINGS = {"NUMBA_CACHE_DIR", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX"}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -47,13 +48,14 @@ def _common(
 
 
 def run() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+    prepare_streams()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses NumPy's BLAS, whose threads cost memory
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    for name in [name for name in os.environ if name.startswith("NUMBA_") and name not in _NUMBA_SETTINGS]:
+        del os.environ[name]
     try:
-        app(prog_name="layerswarm")
+        with explaining_os_errors():
+            app(prog_name="layerswarm")
     except SwarmError as error:
         sys.exit(f"Error: {error}")
     except ModuleNotFoundError as error:
@@ -62,5 +64,3 @@ def run() -> None:
         if package not in _NODE_PACKAGES:
             raise
         sys.exit(f"Error: {explain_missing_extra('Running layers')}")
-    except OSError as error:
-        sys.exit(f"Error: {f'{error.filename}: ' if error.filename else ''}{explain_os_error(error)}")

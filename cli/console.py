@@ -1,10 +1,12 @@
 """Logs and progress, on standard error."""
 
+import io
 import logging
+import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -18,11 +20,29 @@ PLAIN_PROGRESS_S = 2.0
 line_is_open = threading.Event()  # an answer has stopped in the middle of the terminal's line
 
 
+def prepare_streams() -> None:
+    """Make the standard streams safe to use, however the process was started."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        stream = getattr(sys, name)
+        if stream is None:  # opened in this order, each takes its own descriptor, which a socket would otherwise get
+            stream = open(os.devnull, mode, encoding="utf-8")  # noqa: SIM115
+            setattr(sys, name, stream)
+        if isinstance(stream, io.TextIOWrapper):
+            # Input that is not text is refused as a prompt. A model may write what the terminal's encoding lacks.
+            stream.reconfigure(errors="surrogateescape" if name == "stdin" else "replace")
+
+
+def _print_aside(text: str) -> None:
+    """Work goes on although the log's reader has left or its disk is full."""
+    with suppress(OSError):
+        print(text, file=sys.stderr, flush=True)  # looked up now, since a progress bar redirects it
+
+
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = "\n" * (line_is_open.is_set() and sys.stderr.isatty()) + self.format(record)
         line_is_open.clear()
-        print(text, file=sys.stderr, flush=True)  # looked up now, since a progress bar redirects it
+        _print_aside(text)
 
 
 def show_logs(verbose: bool) -> None:
@@ -68,7 +88,7 @@ def _lines(title: str, total_bytes: int) -> Iterator[Advance]:
             done_bytes = min(total_bytes, done_bytes + size_bytes)
 
     def show() -> None:
-        print(f"{title}: {format_size(done_bytes)} of {format_size(total_bytes)}", file=sys.stderr, flush=True)
+        _print_aside(f"{title}: {format_size(done_bytes)} of {format_size(total_bytes)}")
 
     def keep_showing() -> None:
         while not over.wait(PLAIN_PROGRESS_S):

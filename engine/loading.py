@@ -14,12 +14,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from layerswarm.engine.buffers import release
-from layerswarm.engine.cpu.jit import CACHE_FOLDER
+from layerswarm.engine.cpu.jit import CACHE_FOLDER, IS_CACHING
 from layerswarm.engine.cpu.precompile import ensure_compiled
 from layerswarm.engine.packing import Bytes
 from layerswarm.engine.unit_file import map_unit, pack_unit
 from layerswarm.engine.weights import Unit, Weights
-from layerswarm.model.cache import folder_bytes, packed_folder
+from layerswarm.model.backoff import stopped_by
+from layerswarm.model.cache import OTHER_CACHE, folder_bytes, packed_folder
 from layerswarm.model.checkpoint import Checkpoint
 from layerswarm.model.formats import unit_bytes
 from layerswarm.model.headers import DamagedFileError
@@ -27,7 +28,7 @@ from layerswarm.model.layout import parts_of, units_for
 from layerswarm.model.progress import Advance, Track, track_silently
 from layerswarm.model.stopping import check_stop, run_together
 from layerswarm.model.tensors import Tensors
-from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.errors import LocalError, explaining_os_errors
 from layerswarm.protocol.home import replacing
 from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.units import Range, format_size
@@ -59,7 +60,8 @@ class Loader:
 
     def __post_init__(self) -> None:
         self._spec = self.checkpoint.spec
-        self.fingerprint, self._files = self.checkpoint.weights(self._track_until_stopped)
+        with stopped_by(self.stop), explaining_os_errors(OTHER_CACHE):
+            self.fingerprint, self._files = self.checkpoint.weights(self._track_until_stopped)
 
     def at(self, precision: Precision, stop: threading.Event) -> "Loader":
         """Return a loader of the same weights, without working out their fingerprint again."""
@@ -81,6 +83,7 @@ class Loader:
 
             yield checked
 
+    @explaining_os_errors(OTHER_CACHE)
     def load(self, layers: Range, *, for_gpu: bool = False) -> Weights:
         """For a GPU, each unit leaves the host's memory again once it is checked."""
         names = units_for(self._spec, layers)
@@ -93,6 +96,7 @@ class Loader:
             units[name] = Unit.over(content, self._spec, name, self.precision)
         return Weights(self._spec, layers, self.precision, units)
 
+    @explaining_os_errors(OTHER_CACHE)
     def prepare(self, layers: Range) -> None:
         """Put the layers on disk without bringing them into memory."""
         self._build([name for name in units_for(self._spec, layers) if not self._path(name).exists()])
@@ -117,7 +121,8 @@ class Loader:
         return content
 
     def _compile(self) -> None:
-        _check_room_for_kernels()
+        if IS_CACHING:
+            _check_room_for_kernels()
         ensure_compiled(self.stop)
         check_stop(self.stop)
 
@@ -127,7 +132,8 @@ class Loader:
             return
         parts = {unit: parts_of(self._spec, unit) for unit in units}
         wanted = [part for each in parts.values() for part in each]
-        tensors = Tensors(self.checkpoint.source, self._files, wanted, self.stop, tied_head=self._spec.tied_head)
+        with stopped_by(self.stop):
+            tensors = Tensors(self.checkpoint.source, self._files, wanted, self.stop, tied_head=self._spec.tied_head)
         fetched = {unit: sum(fetch.end - fetch.begin for fetch in tensors.fetches(parts[unit])) for unit in units}
         self._check_disk(fetched)
         self._compile()

@@ -11,11 +11,12 @@ from pathlib import Path
 import msgspec
 
 from layerswarm.protocol.errors import LocalError
-from layerswarm.protocol.home import replacing, resolve_home
+from layerswarm.protocol.home import make_folder, replacing, resolve_home
 from layerswarm.protocol.messages import Fingerprint, Precision
 from layerswarm.protocol.units import Range
 
 PACKED_FORMAT = 1
+OTHER_CACHE = "Choose another folder with --cache or LAYERSWARM_CACHE."
 _LABEL_FILE = "label.json"
 
 
@@ -38,7 +39,11 @@ class CachedModel:
 def resolve_cache(cache: str | os.PathLike[str] | None, home: str | os.PathLike[str] | None) -> Path:
     """Return the folder for everything that can be fetched or worked out again."""
     chosen = cache or os.environ.get("LAYERSWARM_CACHE")
-    return (resolve_home(chosen) if chosen else resolve_home(home) / "cache").resolve()
+    if not chosen:
+        chosen = resolve_home(home) / "cache"
+        if not os.path.lexists(chosen):  # it is made when something is stored
+            return chosen.resolve()
+    return make_folder(chosen, "the cache", OTHER_CACHE).resolve()
 
 
 def packed_folder(cache: Path, name: str, fingerprint: Fingerprint, precision: Precision) -> Path:
@@ -47,7 +52,11 @@ def packed_folder(cache: Path, name: str, fingerprint: Fingerprint, precision: P
     folder = cache / "layers" / f"{model_id}-{precision}-v{PACKED_FORMAT}"
     if not (folder / _LABEL_FILE).exists():
         with replacing(folder / _LABEL_FILE) as file:
-            file.write(msgspec.json.encode(_Label(PACKED_FORMAT, name, precision, fingerprint)))
+            file.write(
+                msgspec.json.encode(
+                    _Label(PACKED_FORMAT, name.encode(errors="replace").decode(), precision, fingerprint)
+                )
+            )
     return folder
 
 

@@ -1,6 +1,9 @@
 """Errors that say whose fault they are."""
 
 import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class SwarmError(Exception):
@@ -25,10 +28,30 @@ class SecretError(PeerError):
 
 def explain_os_error(error: OSError) -> str:
     """Return the end of a sentence that says what failed."""
-    advice = " Free some space on that disk, or choose a folder on another." * (
-        error.errno in (errno.ENOSPC, errno.EDQUOT)
-    )
-    return f"{error.strerror or error}.{advice}"
+    reason = f"{error.strerror or error}."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{reason} Free some space on that disk, or choose a folder on another."
+    if error.errno == errno.ENOENT and not _has_working_directory():
+        return f"{reason} The working directory has been deleted, so change to another."
+    return reason
+
+
+def _has_working_directory() -> bool:
+    try:
+        os.getcwd()
+    except OSError:
+        return False
+    return True
+
+
+@contextmanager
+def explaining_os_errors(advice: str = "") -> Iterator[None]:
+    """Turn a failure of the file system into a `LocalError` that names the path."""
+    try:
+        yield
+    except OSError as error:
+        path = f"{printable(str(error.filename))}: " if error.filename else ""
+        raise LocalError(f"{path}{explain_os_error(error)} {advice}".rstrip()) from None
 
 
 def explain_missing_extra(what: str, extra: str = "node") -> str:

@@ -9,18 +9,40 @@ from typing import IO
 
 import platformdirs
 
-from layerswarm.protocol.errors import LocalError, explain_os_error
+from layerswarm.protocol.errors import LocalError, explain_os_error, printable
 
 
 def resolve_home(home: str | os.PathLike[str] | None) -> Path:
     """Return the state folder, created if need be."""
-    chosen = home or os.environ.get("LAYERSWARM_HOME") or platformdirs.user_data_dir("layerswarm", appauthor=False)
+    if chosen := home or os.environ.get("LAYERSWARM_HOME"):
+        return make_folder(chosen, "state", "Choose another with --home or LAYERSWARM_HOME.")
+    origin = "XDG_DATA_HOME" if os.environ.get("XDG_DATA_HOME") else "HOME"
+    try:
+        usual = platformdirs.user_data_dir("layerswarm", appauthor=False)
+    except (RuntimeError, OSError):
+        usual = "~"
+    if usual.startswith("~"):
+        raise LocalError("This user has no home folder. Set HOME, or choose a folder for state with --home.")
+    return make_folder(usual, "state", f"Mend {origin}, or choose another folder with --home.")
+
+
+def make_folder(chosen: str | os.PathLike[str], purpose: str, advice: str) -> Path:
+    """Return a folder that the user named, created if need be. Its path holds if the working directory changes."""
+    if not isinstance(chosen, str | os.PathLike):
+        raise LocalError(f"The folder for {purpose} must be a path, not {type(chosen).__name__}.")
     path = Path(os.path.expanduser(chosen))
     try:
+        path = path.absolute()
         path.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        reason = "It is not a folder."
     except OSError as error:
-        raise LocalError(f"Cannot use {path} for state: {error.strerror}. Choose another with --home.") from None
-    return path
+        reason = explain_os_error(error)
+    except ValueError:
+        reason = "No path may have such characters here."
+    else:
+        return path
+    raise LocalError(f"Cannot use {printable(str(path))} for {purpose}: {reason} {advice}")
 
 
 @contextmanager

@@ -12,11 +12,12 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from filelock import FileLock, Timeout
 
-from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.errors import LocalError, explaining_os_errors
 from layerswarm.protocol.home import replacing
 from layerswarm.protocol.identity import Identity, short
 
 _HEADER = b"layerswarm identity, format 1\n"  # PEM readers pass over text before the first block
+_OTHER_HOME = "Choose another folder with --home."
 
 
 class _Starts(msgspec.Struct):
@@ -27,7 +28,7 @@ class _Starts(msgspec.Struct):
 def client_identity(home: Path) -> Identity:
     """Return the lasting identity that all clients of this state folder share."""
     path = _folder(home) / "client.pem"
-    with FileLock(path.with_suffix(".lock")):
+    with explaining_os_errors(_OTHER_HOME), FileLock(path.with_suffix(".lock")):
         return _load_or_create(path)
 
 
@@ -36,12 +37,15 @@ def node_identity(home: Path) -> Iterator[Identity]:
     """Hold the first node identity that no running node holds, creating one if need be."""
     for slot in itertools.count():
         path = _folder(home) / f"node-{slot}.pem"
-        try:
-            held = FileLock(path.with_suffix(".lock"), timeout=0, thread_local=False).acquire()
-        except Timeout:
-            continue
+        with explaining_os_errors(_OTHER_HOME):
+            try:
+                held = FileLock(path.with_suffix(".lock"), timeout=0, thread_local=False).acquire()
+            except Timeout:
+                continue
         with held:
-            yield replace(_load_or_create(path), starts=_count_start(path.with_suffix(".json")))
+            with explaining_os_errors(_OTHER_HOME):
+                identity = replace(_load_or_create(path), starts=_count_start(path.with_suffix(".json")))
+            yield identity
         return
 
 
@@ -56,7 +60,7 @@ def _folder(home: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise LocalError(f"Cannot write to {home}: {error.strerror}. Choose another folder with --home.") from None
+        raise LocalError(f"Cannot write to {home}: {error.strerror}. {_OTHER_HOME}") from None
     return folder
 
 

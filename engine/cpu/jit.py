@@ -1,16 +1,30 @@
 """How kernels are compiled, and where the compiled code is kept."""
 
 import hashlib
+import logging
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
 import platformdirs
-from numba.core.registry import cpu_target
+
+from layerswarm.protocol.errors import LocalError, explain_os_error, printable
+
+try:
+    import numba
+    from numba.core.registry import cpu_target
+except ValueError as error:
+    _settings = ", ".join(sorted(name for name in os.environ if name.startswith("NUMBA_"))) or ".numba_config.yaml"
+    raise LocalError(f"Numba cannot start: {str(error).rstrip('.')}. Check {_settings}.") from None
+
+log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+if numba.config.DISABLE_JIT:
+    raise LocalError("NUMBA_DISABLE_JIT is set, but the kernels run only when compiled. Unset it.")
 
 TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, CPU name, features
 FEATURES = frozenset(name[1:] for name in TARGET[2].split(",") if name.startswith("+"))
@@ -20,20 +34,47 @@ def _cache_folder() -> Path:
     # Numba notices a change only in a cached function's own file, so the folder's name covers all that it calls.
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     digest = hashlib.sha256(repr((sources, TARGET, numba.__version__)).encode()).hexdigest()[:16]
-    root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("layerswarm", appauthor=False)
-    return Path(root) / f"kernels-{digest}"
+    try:
+        root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("layerswarm", appauthor=False)
+    except (RuntimeError, OSError):  # the user has no home folder
+        root = "~"
+    return Path(os.path.expanduser(root)) / f"kernels-{digest}"
+
+
+def _can_cache_in(folder: Path) -> bool:
+    """Numba would otherwise fail, or fall back on a folder in which it does not notice a changed source."""
+    reason = "This user has no home folder."
+    if not str(folder).startswith("~"):
+        try:
+            folder.absolute().mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return True
+        except OSError as error:
+            reason = explain_os_error(error)
+    log.warning(
+        "Cannot keep the compiled kernels in %s: %s They are compiled at each start, which takes time and memory. "
+        "Set NUMBA_CACHE_DIR to a folder that can be written.",
+        printable(str(folder)),
+        reason,
+    )
+    return False
 
 
 CACHE_FOLDER = _cache_folder()
+IS_CACHING = _can_cache_in(CACHE_FOLDER)
 
 
 def kernel(function: F) -> F:
     """Compile a function that Python calls. It runs without the GIL, and is cached on disk."""
-    others, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
+    others_folder = numba.config.CACHE_DIR
+    others_locators = numba.config.CACHE_LOCATOR_CLASSES
+    numba.config.CACHE_DIR = str(CACHE_FOLDER)
+    numba.config.CACHE_LOCATOR_CLASSES = ""
     try:
-        return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)(function))
+        return cast(F, numba.njit(nogil=True, cache=IS_CACHING, error_model="numpy", no_cfunc_wrapper=True)(function))
     finally:
-        numba.config.CACHE_DIR = others
+        numba.config.CACHE_DIR = others_folder
+        numba.config.CACHE_LOCATOR_CLASSES = others_locators
 
 
 def routine(function: F) -> F:

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
+from layerswarm.engine.cpu import jit
 from layerswarm.engine.cpu.crew import Crew
-from layerswarm.engine.cpu.jit import CACHE_FOLDER
 from layerswarm.engine.cpu.program import INSTRUCTION, TOKEN
 from layerswarm.engine.cpu.sampling import Sampler
 from layerswarm.engine.packing import pack
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 # Numba keeps separate code for each copy of the source, and drops it when a file's time changes.
 _STAMP = sys.version, [(path, path.stat().st_mtime_ns) for path in sorted(Path(__file__).parent.glob("*.py"))]
-_DONE = CACHE_FOLDER / f"done-{hashlib.sha256(repr(_STAMP).encode()).hexdigest()[:16]}"
+_DONE = jit.CACHE_FOLDER / f"done-{hashlib.sha256(repr(_STAMP).encode()).hexdigest()[:16]}"
 
 
 def call_every_kernel() -> None:
@@ -34,9 +34,9 @@ def call_every_kernel() -> None:
 
 def ensure_compiled(stop: threading.Event) -> None:
     """If this fails, each kernel is compiled when it is first called."""
-    lock = FileLock(CACHE_FOLDER / "compiling.lock")
+    lock = FileLock(jit.CACHE_FOLDER / "compiling.lock")
     with suppress(OSError):
-        while not _DONE.exists() and not stop.is_set():
+        while jit.IS_CACHING and not _DONE.exists() and not stop.is_set():
             with suppress(Timeout), lock.acquire(timeout=0.2):
                 if not _DONE.exists():
                     _compile_in_child(stop)
