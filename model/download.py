@@ -5,86 +5,109 @@ import struct
 import threading
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-import httpx2
-from huggingface_hub import constants, get_session
-from huggingface_hub.utils import build_hf_headers
+import huggingface_hub as hf
 
+from layerswarm.model import backoff, hub_requests
+from layerswarm.model.backoff import Backoff, TransientError
+from layerswarm.model.hub_requests import LinkRefusedError, RefusedError
+from layerswarm.model.hub_settings import SettingError, advise_on_route
 from layerswarm.model.progress import Advance
 from layerswarm.model.source import WeightFile
 from layerswarm.model.stopping import check_stop
-from layerswarm.protocol.errors import LocalError, explain_os_error, printable
+from layerswarm.protocol.errors import LocalError, explain_os_error
 
 log = logging.getLogger(__name__)
 
 STALL_TIMEOUT_S = 8.0
-FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 5.0
+FIRST_PAUSE_S = backoff.FIRST_PAUSE_S
+LONGEST_PAUSE_S = backoff.LONGEST_PAUSE_S
 HEADER_TRIES = 5
 BODY_TRIES = 60  # minutes, so that a long download outlasts a router's restart
+_LINK_TRIES = 4  # a CDN that refuses so many new links in a row will not change its mind
 _CHUNK = struct.Struct("<II")  # a journal's entry: size and CRC-32
 
 
-class _CutError(Exception):
-    """The transfer failed in a way that another try may mend."""
-
-
-def _stream(file: WeightFile, begin: int, end: int, timeout_s: float) -> Iterator[bytes]:
-    if file.url is None or constants.HF_HUB_OFFLINE:
-        raise LocalError(f"{file.name} is not on this machine, and HF_HUB_OFFLINE forbids fetching it.")
-    # On a redirect to another host, httpx leaves out the token.
-    headers = build_hf_headers() | {"Range": f"bytes={begin}-{end - 1}", "Accept-Encoding": "identity"}
+def _stream(file: WeightFile, begin: int, end: int, failures: int) -> Iterator[bytes]:
+    if file.url is None:
+        raise LocalError(f"{file.name} is not on this machine, and there is nowhere to fetch it from.")
+    # A mirror may have to fetch the whole file before its first byte, so later tries are more patient.
+    timeout_s = STALL_TIMEOUT_S * min(max(1, failures), 4)
+    link = hub_requests.link_to(file.url)
+    # Some mirrors sign a link for one method or range, so after two failures the hub redirects this very request.
+    target = link.resolve(timeout_s) if failures < 2 else file.url
+    headers = {"Range": f"bytes={begin}-{end - 1}", "Accept-Encoding": "identity"}
     try:
-        with get_session().stream("GET", file.url, headers=headers, timeout=timeout_s, follow_redirects=True) as reply:
-            if reply.status_code in (408, 429) or reply.status_code >= 500:
-                raise _CutError(f"HTTP {reply.status_code}")
-            if reply.status_code >= 400:
-                raise LocalError(f"The hub refused {file.name} (HTTP {reply.status_code}). Check HF_TOKEN.")
+        with hub_requests.get(target, timeout_s, headers) as reply:
             if reply.status_code != 206 or reply.headers.get("Content-Range") != f"bytes {begin}-{end - 1}/{file.size}":
                 raise LocalError(
-                    f"{constants.ENDPOINT} does not send the parts of {file.name} that are asked for. "
+                    f"{hf.constants.ENDPOINT} does not send the parts of {file.name} that are asked for. "
                     "Fetch the whole model with `hf download`, and it will be used from there."
                 )
+            if reply.history:
+                link.remember(str(reply.url))
             for chunk in reply.iter_raw():
                 yield chunk[: end - begin]
                 begin = min(end, begin + len(chunk))
-    except httpx2.HTTPError as error:
-        raise _CutError(printable(str(error), 100) or type(error).__name__) from None
+    except LinkRefusedError:
+        link.forget(target)
+        raise
     if begin < end:
-        raise _CutError("the answer ended early")
+        raise TransientError("the answer ended early")
 
 
 def _resuming(file: WeightFile, begin: int, end: int, stop: threading.Event, tries: int) -> Iterator[bytes]:
     """Give up after so many tries in a row that bring nothing."""
-    failures = 0
+    pauses = Backoff(stop, tries)
+    refusals = 0
     while begin < end:
         try:
             check_stop(stop)
-            # A mirror may have to fetch the whole file before its first byte, so later tries are more patient.
-            for chunk in _stream(file, begin, end, STALL_TIMEOUT_S * min(max(1, failures), 4)):
+            for chunk in _stream(file, begin, end, pauses.failures):
                 yield chunk
-                begin, failures = begin + len(chunk), 0
+                begin += len(chunk)
+                refusals = 0
+                pauses.reset()
                 check_stop(stop)
-        except _CutError as cut:
-            if (failures := failures + 1) >= tries:
-                raise LocalError(
-                    f"Cannot download {file.name}: {cut}. Check the network and start again; what arrived is kept."
-                ) from None
-            level = logging.WARNING if failures == 4 else logging.DEBUG
-            log.log(level, "The download of %s was cut (%s). Trying again.", file.name, cut)
-            stop.wait(min(FIRST_PAUSE_S * 2 ** (failures - 1), LONGEST_PAUSE_S))
+        except TransientError as cut:
+            refusals = refusals + 1 if isinstance(cut, LinkRefusedError) else 0
+            if refusals >= _LINK_TRIES:
+                raise
+            level = logging.WARNING if pauses.failures == 3 and cut.retry_after_s is None else logging.DEBUG
+            log.log(level, "The download of %s was cut (%s).", file.name, cut)
+            pauses.pause(cut)
+
+
+@contextmanager
+def _explaining(file: WeightFile) -> Iterator[None]:
+    try:
+        yield
+    except TransientError as error:
+        advice = "Start again later" if error.status == 429 else f"{advise_on_route()}, and start again"
+        raise LocalError(
+            f"Cannot download {file.name} from the hub: {error}. {advice}; what arrived is kept."
+        ) from None
+    except SettingError as error:
+        raise LocalError(f"{file.name} is not on this machine, and the hub cannot be asked. {error}") from None
+    except RefusedError as error:
+        repository = (file.url or "").removeprefix(f"{hf.constants.ENDPOINT}/").rpartition("/resolve/")[0]
+        advice = error.explain_access(repository) or f"It answered {error}. For a private model, set HF_TOKEN."
+        raise LocalError(f"The hub refused {file.name}. {advice}") from None
 
 
 def fetch_bytes(file: WeightFile, stop: threading.Event, begin: int, end: int) -> bytes:
-    return b"".join(_resuming(file, begin, end, stop, HEADER_TRIES))
+    with _explaining(file):
+        return b"".join(_resuming(file, begin, end, stop, HEADER_TRIES))
 
 
 def fetch_into(path: Path, file: WeightFile, begin: int, end: int, advance: Advance, stop: threading.Event) -> None:
     """Append to `path` whatever it lacks of the range. A journal beside it says which bytes can be trusted."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+b") as target, path.with_name(f"{path.name}.journal").open("a+b") as journal:
+        with _explaining(file), path.open("a+b") as target, Path(f"{path}.journal").open("a+b") as journal:
             held = _keep_verified(target, journal)
             advance(held)
             for chunk in _resuming(file, begin + held, end, stop, BODY_TRIES):

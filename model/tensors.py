@@ -4,7 +4,6 @@ import logging
 import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -72,9 +71,13 @@ class Tensors:
         if len(holders) > 1 and (index := read_json(source, INDEX_FILE)) is not None:
             names |= {_HEAD} if tied else set()
             holders = {file for name, file in index["weight_map"].items() if _PREFIX.sub("", name) in names}
-        with ThreadPoolExecutor(PARALLEL_FETCHES) as pool:
-            headers = list(pool.map(self._header, sorted(holders)))
-        self._spans = {_PREFIX.sub("", name): span for header in headers for name, span in header.items()}
+        headers: dict[str, dict[str, Span]] = {name: {} for name in sorted(holders)}
+
+        def read(name: str) -> None:
+            headers[name] = self._header(name)
+
+        run_together([partial(read, name) for name in headers], PARALLEL_FETCHES, stop)
+        self._spans = {_PREFIX.sub("", name): span for header in headers.values() for name, span in header.items()}
         for piece in pieces:
             self._check(piece.tensor, piece.shape, ["U8"] if piece.scales else ["BF16", "F16", "F32"])
             if piece.scales:

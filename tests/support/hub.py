@@ -2,13 +2,27 @@
 
 import hashlib
 import json
+import math
+import os
 import re
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub as hf
+import pytest
 
 COMMIT = "c0ffee" + "0" * 34
 NAME = "friends/tiny"
+
+
+@dataclass
+class _Failure:
+    pattern: str
+    status: int
+    headers: dict
+    times: float
 
 
 class Hub(ThreadingHTTPServer):
@@ -23,6 +37,11 @@ class Hub(ThreadingHTTPServer):
         self.released = threading.Event()
         self.ignores_ranges = False
         self.redirect_to = None
+        self.cdn = None  # another `Hub`, to which signed links for the weights lead
+        self.signature = 0  # of the links that are valid; as a CDN, it answers others with `expired_status`
+        self.expired_status = 403
+        self.commit = COMMIT
+        self.failures = []
         self.lock = threading.Lock()
 
     def __enter__(self):
@@ -38,8 +57,36 @@ class Hub(ThreadingHTTPServer):
     def url(self):
         return f"http://127.0.0.1:{self.server_port}"
 
+    def fail(self, pattern, status, headers=None, times=math.inf):
+        """Answer so to requests whose method and path match."""
+        self.failures.append(_Failure(pattern, status, headers or {}, times))
+
+    def count(self, pattern):
+        return sum(bool(re.search(pattern, f"{method} {path}")) for method, path, _ in self.requests)
+
     def environment(self, folder):
         return {"HF_ENDPOINT": self.url, "HF_HOME": str(folder), "HF_HUB_CACHE": str(folder / "hub"), "HF_TOKEN": ""}
+
+    @contextmanager
+    def in_this_process(self, folder):
+        """Stand in for the real hub. Its library reads most settings at import, and the rest for a new session."""
+        with pytest.MonkeyPatch.context() as patch:
+            for name in [name for name in os.environ if re.search("_proxy$|^SSL_CERT_|^HF_|^HUGGING", name, re.I)]:
+                patch.delenv(name)
+            patch.setattr(hf.constants, "ENDPOINT", self.url)
+            patch.setattr(hf.hf_api.api, "endpoint", self.url)
+            template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+            patch.setattr(hf.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+            patch.setattr(hf.constants, "HF_HUB_CACHE", str(folder / "hub"))
+            patch.setattr(hf.constants, "HF_TOKEN_PATH", str(folder / "token"))
+            patch.setattr(hf.constants, "HF_STORED_TOKENS_PATH", str(folder / "stored_tokens"))
+            patch.setattr(hf.constants, "HF_HUB_OFFLINE", False)
+            patch.setattr(hf.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+            hf.close_session()
+            try:
+                yield self
+            finally:
+                hf.close_session()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -48,7 +95,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, status, length=0, **headers):
         self.send_response(status)
-        for name, value in {"Content_Length": length, "X_Repo_Commit": COMMIT, **headers}.items():
+        for name, value in {"Content_Length": length, "X_Repo_Commit": self.server.commit, **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
 
@@ -58,8 +105,20 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append((self.command, self.path, self.headers))
-        if self.path.startswith(f"/api/models/{NAME}"):
-            files = [{"rfilename": path.name} for path in hub.folder.iterdir()]
+        if failure := self._take_failure():
+            self.send_response(failure.status)
+            for name, value in {"Content-Length": "0", **failure.headers}.items():
+                self.send_header(name, value)
+            self.end_headers()
+        elif link := re.fullmatch(r"/signed/(.+)\?signature=(\d+)", self.path):
+            if int(link[2]) == hub.signature:
+                with suppress(ConnectionError):
+                    self._send_file(hub.folder / link[1])
+            else:
+                self._reply(hub.expired_status)
+        elif self.path.startswith(f"/api/models/{NAME}"):
+            paths = [path.relative_to(hub.folder) for path in hub.folder.rglob("*") if path.is_file()]
+            files = [{"rfilename": path.as_posix()} for path in paths]
             body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode()
             self._reply(200, len(body))
             self.wfile.write(body)
@@ -67,15 +126,27 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(404, X_Error_Code="RepoNotFound")
         elif hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             self._reply(401, X_Error_Code="GatedRepo")
-        elif match[1] not in ("main", "v1", COMMIT):
+        elif match[1] not in ("main", "v1", hub.commit):
             self._reply(404, X_Error_Code="RevisionNotFound")
         elif not (path := hub.folder / match[2]).is_file():
             self._reply(404, X_Error_Code="EntryNotFound")
+        elif hub.cdn and path.suffix == ".safetensors":
+            link = f"{hub.cdn.url}/signed/{match[2]}?signature={hub.cdn.signature}"
+            sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
+            self._reply(302, Location=link, X_Linked_Etag=f'"{sha256}"', X_Linked_Size=path.stat().st_size)
         elif hub.redirect_to and self.command == "GET" and path.suffix == ".safetensors":
             self._reply(302, Location=hub.redirect_to + self.path)
         else:
             with suppress(ConnectionError):
                 self._send_file(path)
+
+    def _take_failure(self):
+        with self.server.lock:
+            for failure in self.server.failures:
+                if failure.times > 0 and re.search(failure.pattern, f"{self.command} {self.path}"):
+                    failure.times -= 1
+                    return failure
+        return None
 
     def _send_file(self, path):
         content = path.read_bytes()
