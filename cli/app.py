@@ -1,5 +1,6 @@
 """The `layerswarm` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
+import logging
 import os
 import sys
 from importlib import metadata
@@ -9,13 +10,18 @@ import typer
 
 from layerswarm.cli import cache, chat, doctor, fingerprint, gateway, node, plan, reputation, secret, sim, status
 from layerswarm.cli.console import prepare_streams, show_logs
+from layerswarm.cli.variables import Commands, variables_behind
 from layerswarm.protocol.errors import SwarmError, explain_missing_extra, explaining_os_errors
+
+log = logging.getLogger(__name__)
 
 _NODE_PACKAGES = {"numba", "llvmlite", "torch"}
 # The others were set for other programs. They would switch the compiler off, slow the kernels or print dumps.
 _NUMBA_SETTINGS = {"NUMBA_CACHE_DIR", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX"}
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 for command in (
     sim.sim,
     node.node,
@@ -47,16 +53,28 @@ def _common(
     show_logs(verbose)
 
 
-def run() -> None:
-    prepare_streams()
+def _prepare_environment() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses NumPy's BLAS, whose threads cost memory
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     for name in [name for name in os.environ if name.startswith("NUMBA_") and name not in _NUMBA_SETTINGS]:
         del os.environ[name]
+    if key_log := os.environ.get("SSLKEYLOGFILE"):  # virus scanners set it, and aiohttp opens it when imported
+        try:
+            open(key_log, "ab").close()
+        except OSError as error:
+            log.warning("SSLKEYLOGFILE is ignored, since it cannot be written: %s.", error.strerror)
+            del os.environ["SSLKEYLOGFILE"]
+
+
+def run() -> None:
+    prepare_streams()
+    _prepare_environment()
     try:
         with explaining_os_errors():
             app(prog_name="layerswarm")
     except SwarmError as error:
+        for name in variables_behind(str(error), os.environ, sys.argv[1:]):
+            log.info("%s is set in the environment.", name)
         sys.exit(f"Error: {error}")
     except ModuleNotFoundError as error:
         if (package := (error.name or "").partition(".")[0]) == "matplotlib":

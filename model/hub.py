@@ -22,7 +22,14 @@ from layerswarm.model.hub_cache import COMMIT, CacheWriteError, HubCache, Notes
 from layerswarm.model.hub_requests import RefusedError
 from layerswarm.model.hub_settings import SettingError, advise_on_route, download_timeout_s
 from layerswarm.model.progress import Track
-from layerswarm.model.source import HubError, MissingWeightsError, WeightFile, explain_missing, weight_file_names
+from layerswarm.model.source import (
+    INDEX_FILE,
+    HubError,
+    MissingWeightsError,
+    WeightFile,
+    explain_missing,
+    weight_file_names,
+)
 from layerswarm.model.stopping import check_stop
 from layerswarm.protocol.errors import LocalError
 
@@ -38,6 +45,7 @@ TRIES = 5
 _REQUIRED_FILES = ("config.json", "tokenizer.json")
 # Whoever opens a model fetches these, so that any other command on the machine works offline.
 _OFFLINE_FILES = (
+    INDEX_FILE,
     "generation_config.json",
     "adapter_config.json",
     "tokenizer_config.json",

@@ -130,3 +130,22 @@ def test_a_log_that_cannot_be_written_neither_ends_a_command_nor_reaches_its_out
 def test_input_that_is_not_text_is_refused(tiny, address):
     script = r"""printf 'caf\351\n' | PYTHONIOENCODING=utf-8:strict "$@" """
     assert "not valid Unicode" in error_of(run_in_shell(script, "chat", "--model", tiny, "--join", address))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("LAYERSWARM_SEED", "x"), ("LAYERSWARM_AUDIT", "5"), ("LAYERSWARM_SECRET_FILE", "old.key")]
+)
+def test_a_bad_value_is_traced_to_its_variable(tiny, address, name, value):
+    result = run_command("chat", "Hi", "--model", tiny, "--join", address, env={name: value})
+    assert error_of(result)
+    assert name in result.stderr
+
+
+def test_a_variable_that_a_flag_overrides_is_not_blamed():
+    assert "'--seed'" in error_of(run_command("chat", "--seed=x", env={"LAYERSWARM_SEED": "1"}))
+
+
+def test_a_command_works_although_the_tls_key_log_cannot_be_written(address, tmp_path):
+    result = run_command("status", "--join", address, env={"SSLKEYLOGFILE": str(tmp_path)})
+    assert result.returncode == 0
+    assert "SSLKEYLOGFILE is ignored" in result.stderr

@@ -306,7 +306,7 @@ def test_opening_a_model_fetches_what_an_offline_run_needs(hub, cache, monkeypat
 
 
 def test_opening_takes_one_request_for_each_file_that_exists_and_later_only_one(hub, cache):
-    for expected in (6, 1):  # the commit and the listing, then two configs and the tokenizer's two files
+    for expected in (7, 1):  # the commit and the listing, then two configs, the index and the tokenizer's two files
         hub.requests.clear()
         checkpoint = open_checkpoint(NAME, cache)
         Tokenizer(checkpoint)
