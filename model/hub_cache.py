@@ -57,6 +57,9 @@ def _save(path: Path, content: bytes) -> Path:
         with replacing(path) as file:
             file.write(content)
     except LocalError as error:
+        with suppress(OSError):
+            if path.read_bytes() == content:  # Windows replaces no file that another process saved and is reading
+                return path
         raise CacheWriteError(f"{error} Set {cache_setting()} to a folder that can be written.") from None
     with suppress(OSError):
         path.chmod(path.parent.stat().st_mode & 0o666)  # several users may share the cache
