@@ -11,10 +11,11 @@ from typing import Any
 
 import msgspec
 
+from layerswarm.model.adapters import ADAPTER_FILE, explain_adapter
 from layerswarm.model.families import read_spec
 from layerswarm.model.folder import Folder
 from layerswarm.model.progress import Track, track_silently
-from layerswarm.model.source import Source, WeightFile, explain_missing, read_json
+from layerswarm.model.source import INDEX_FILE, SINGLE_FILE, Source, WeightFile, explain_missing, read_json
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.messages import Fingerprint
@@ -40,7 +41,7 @@ class Checkpoint:
 def open_checkpoint(model: str | os.PathLike[str], cache: Path) -> Checkpoint:
     """Read a model's small files, from a folder or the hub. No weights are read or fetched."""
     source = _source(os.fspath(model), cache)
-    config = _required_json(source, "config.json")
+    config = _read_config(source)
     spec, unknown_keys = read_spec(config)
     if unknown_keys:
         log.warning(
@@ -58,7 +59,21 @@ def open_checkpoint(model: str | os.PathLike[str], cache: Path) -> Checkpoint:
 
 def open_spec(model: str | os.PathLike[str], cache: Path) -> ModelSpec:
     """Read only the config."""
-    return read_spec(_required_json(_source(os.fspath(model), cache), "config.json"))[0]
+    return read_spec(_read_config(_source(os.fspath(model), cache)))[0]
+
+
+def _read_config(source: Source) -> dict[str, Any]:
+    """Refuse a model for which transformers would load other weights than we do."""
+    if source.small_file(ADAPTER_FILE) is not None:
+        raise LocalError(explain_adapter(source.location))
+    config = _required_json(source, "config.json")
+    named = config.get("transformers_weights")
+    if named is not None and named != (INDEX_FILE if source.small_file(INDEX_FILE) else SINGLE_FILE):
+        raise LocalError(
+            f"config.json sets transformers_weights to '{printable(str(named), 80)}', but layerswarm reads only "
+            f"{SINGLE_FILE}, or else {INDEX_FILE}. Give the weights that name, and remove the key."
+        )
+    return config
 
 
 def _required_json(source: Source, name: str) -> dict[str, Any]:

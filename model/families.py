@@ -304,7 +304,7 @@ FAMILIES = {
 # Keys that concern training, bookkeeping or other programs.
 _HARMLESS_KEYS = frozenset(
     {"architectures", "auto_map", "cache_implementation", "dtype", "initializer_range", "is_llama_config"}
-    | {"id2label", "label2id"}
+    | {"id2label", "label2id", "transformers_weights"}
     | {"model_type", "output_router_logits", "pretraining_tp", "router_aux_loss_coef", "router_jitter_noise"}
     | {"task_specific_params", "torch_dtype", "transformers.js_config", "transformers_version", "use_cache"}
 )

@@ -12,6 +12,7 @@ from tokenizers.decoders import DecodeStream
 from layerswarm.model.added_tokens import read_added_tokens, special_tokens, tokenizer_settings
 from layerswarm.model.checkpoint import Checkpoint
 from layerswarm.model.escaping import COMPILES, EscapingEncoder
+from layerswarm.model.ignored import warn_of_ignored
 from layerswarm.model.markup import Markup, Prompt
 from layerswarm.model.source import Source, read_json
 from layerswarm.model.template import ChatTemplate, Messages
@@ -50,22 +51,24 @@ class Tokenizer:
         source = checkpoint.source
         description = _read_description(source)
         try:
-            self._loaded: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(description).decode())
-            self._tokenizer = self._loaded.compile() if COMPILES else self._loaded
+            loaded: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(description).decode())
+            self._tokenizer = loaded.compile() if COMPILES else loaded
             self._opening, self._closing = _surrounding_ids(self._tokenizer)
         except Exception as error:  # the library raises no narrower type
             raise LocalError(f"tokenizer.json of {source.name} is damaged: {printable(str(error))}.") from None
+        self._loaded = loaded
         self._added = description["added_tokens"]
         for token in self._added:  # the library numbers them anew if the file leaves a gap
             token.id = self._tokenizer.token_to_id(token.content)
+        warn_of_ignored(checkpoint, description)
         self.template = ChatTemplate(source)
         named = special_tokens(source)
         declared = tokenizer_settings(source).get("chat_control_tokens")
         self._declared_controls = [*named.values(), *(declared if isinstance(declared, list) else [])]
         end_id = self._tokenizer.token_to_id(named["eos_token"]) if "eos_token" in named else None
         self.end_ids = checkpoint.end_ids | ({end_id} if end_id is not None else set())
-        self.longest_token = max(map(len, self._tokenizer.get_vocab()))  # in characters
-        self._encoder = WindowedEncoder(self._tokenizer, self.longest_token, is_bpe="merges" in description["model"])
+        self._encoder = WindowedEncoder.for_tokenizer(self._tokenizer, description)
+        self.longest_token = self._encoder.longest_token  # in characters
         self._unknown = _unknown_id(description["model"], self._tokenizer)
 
     def encode(self, text: str, *, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:

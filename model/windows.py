@@ -9,9 +9,10 @@ overlap is also encoded alone: it ends where one window ends and begins where th
 import re
 import time
 import unicodedata
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 WINDOW = 2048  # characters; a few milliseconds of work
 _OVERLAP_TOKENS = 24
@@ -37,6 +38,13 @@ class WindowedEncoder:
     tokenizer: Any
     longest_token: int  # in characters
     is_bpe: bool  # other models choose a word's pieces all at once, and get the text in one call
+    digit_group: int  # some pre-tokenizers cut a number into groups, counted from its beginning
+
+    @classmethod
+    def for_tokenizer(cls, tokenizer: Any, description: Mapping[str, Any]) -> Self:
+        group = re.search(r"(?:\{N\}|\\d)\{1,([1-9])\}", str(description.get("pre_tokenizer")))
+        longest_token = max(map(len, tokenizer.get_vocab()))
+        return cls(tokenizer, longest_token, "merges" in description["model"], int(group[1]) if group else 1)
 
     def encode(self, text: str, most: int | None = None) -> Encoded:
         """Stop early once there are more than `most` tokens."""
@@ -62,9 +70,9 @@ class _Progress:
     def __init__(self, encoder: WindowedEncoder, text: str) -> None:
         self._encoder = encoder
         self._text = text
-        self._start = 0  # of the last window
-        self._behind = ""  # what stood in front of that window
-        self._ahead = ""  # and after it
+        self._starts = [(0, "")]  # of the windows, each with the text that was put in front of it
+        self._ahead = ""  # the text that was put after the last
+        self._least_overlap = max(_CONTEXT, encoder.longest_token)  # holds any added token that a window's end cuts
         self._run_end = 0
         self._shift = 0
         self._shared: dict[int, int] = {}  # one object for each id, which makes the list a fifth of the size
@@ -74,15 +82,13 @@ class _Progress:
     def advance(self) -> None:
         count = _OVERLAP_TOKENS + len(self._call(self._ahead))
         shifts = self._shifts()
-        while count < len(self.ids) and self._can_cut():
+        while count < len(self.ids):
             spelled = self._encoder.tokenizer.decode(self.ids[-count:], skip_special_tokens=False)
-            start = self.end - max(len(spelled) - len(self._ahead), _CONTEXT)
+            start = self.end - max(len(spelled) - len(self._ahead), self._least_overlap)
             if any(self._splice(start, shift) for shift in shifts):
                 return
-            shifts = iter(range(3))
+            shifts = iter((0, -1, -2))
             count *= 2
-        self._start = 0
-        self._behind = ""
         self.end, self._ahead = self._next_end(0)
         self.ids = self._share(self._call(self._text[: self.end] + self._ahead))
 
@@ -92,13 +98,13 @@ class _Progress:
         for distance in range(self._encoder.longest_token + 1):
             yield from {distance, -distance} - {self._shift}
 
-    def _can_cut(self) -> bool:
-        """Unicode normalization sorts a whole run of combining marks."""
-        return not all(map(unicodedata.combining, self._text[self.end - _CONTEXT : self.end]))
+    def _can_begin_at(self, start: int) -> bool:
+        """Unicode normalization sorts a run of combining marks, so a window must hold it from its beginning."""
+        return 0 < start <= self.end - self._least_overlap and not unicodedata.combining(self._text[start])
 
     def _splice(self, guess: int, shift: int) -> bool:
         start = guess + shift
-        if not 0 < start < self.end:
+        if not self._can_begin_at(start):
             return False
         behind = self._look_behind(start)
         overlap = self._call(behind + self._text[start : self.end] + self._ahead)
@@ -112,19 +118,21 @@ class _Progress:
             return False
         seam = (first + last) // 2
         self.ids[seam - len(overlap) :] = self._share(window[seam:])
-        self._start = start
-        self._behind = behind
+        insort(self._starts, (start, behind))
         self._ahead = ahead
         self._shift = shift
         self.end = end
         return True
 
     def _look_behind(self, start: int) -> str:
-        """Return the text before the run in which a window begins, since that can decide where the run's word ends."""
-        if start < self._start:
-            return self._text[max(0, start - _CONTEXT) : start]
-        passed = self._behind + self._text[self._start : start]
-        return passed.rstrip("".join(set(self._text[start : self.end])))[-_CONTEXT:]
+        """Return a short text that leaves the pre-tokenizer in the state that all text before `start` would."""
+        earlier, behind = self._starts[bisect_left(self._starts, (start, "")) - 1]
+        passed = behind + self._text[earlier:start]
+        if not _is_digit(self._text[start]):  # what precedes a run can decide where the run's word ends
+            return passed.rstrip("".join(set(self._text[start : self.end])))[-_CONTEXT:]
+        stem = passed.rstrip("".join(filter(_is_digit, set(passed))))
+        unfinished = (len(passed) - len(stem)) % self._encoder.digit_group
+        return stem[-_CONTEXT:] + passed[len(passed) - unfinished :]
 
     def _next_end(self, start: int) -> tuple[int, str]:
         """Return where the next window ends and, if that is inside a long run, the text after the run."""
@@ -143,6 +151,10 @@ class _Progress:
 
     def _share(self, ids: list[int]) -> list[int]:
         return [self._shared.setdefault(token, token) for token in ids]
+
+
+def _is_digit(character: str) -> bool:
+    return unicodedata.category(character).startswith("N")
 
 
 def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
