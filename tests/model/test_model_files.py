@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 import transformers
 
+from layerswarm.client.grammar import Grammars
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.tokenizer import Tokenizer, describe_tokenizer
 from layerswarm.protocol.errors import LocalError
@@ -93,9 +94,11 @@ def test_tokens_that_other_files_add_are_as_in_transformers_and_leave_the_finger
     assert checkpoint.config_key == open_checkpoint(tiny, folder).config_key
 
 
-def test_an_end_token_that_only_the_config_lists_ends_an_answer(folder):
+def test_an_end_token_that_only_the_config_lists_ends_an_answer_and_is_known_to_grammars(folder):
     update(folder, {CONFIG: {"added_tokens_decoder": {NEXT: {"content": "<done>"}}, "eos_token": "<done>"}})
-    assert load(folder).end_ids == {1, NEXT}
+    tokenizer = load(folder)
+    assert tokenizer.end_ids == {1, NEXT}
+    assert Grammars(open_checkpoint(folder, folder), tokenizer).tokens.decode_bytes([NEXT]) == b"<done>"
 
 
 @pytest.mark.parametrize(
