@@ -159,6 +159,7 @@ async def _find_model(join: list[str], home: Path | None, secret_file: Path | No
     from layerswarm.client.connection import joined
     from layerswarm.client.survey import survey
     from layerswarm.client.trust import read_trust
+    from layerswarm.model.backoff import run_stoppably
     from layerswarm.model.checkpoint import explain_not_on_hub, is_on_hub
 
     trusted = read_trust(trust)
@@ -169,7 +170,10 @@ async def _find_model(join: list[str], home: Path | None, secret_file: Path | No
     if not models:
         raise LocalError("The swarm serves no model. Start a node with: layerswarm node MODEL --join ADDRESS")
     cache, served = resolve_cache(None, home), [each for each in models if not each.missing()] or models
-    names = sorted({each.name for each in served[:20] if is_on_hub(each.name, each.fingerprint.config, cache)})
+    names = await run_stoppably(
+        asyncio.to_thread,
+        lambda: sorted({each.name for each in served[:20] if is_on_hub(each.name, each.fingerprint.config, cache)}),
+    )
     if len(names) == 1:
         return names[0]
     if names:

@@ -32,6 +32,7 @@ from layerswarm.client.trust import Trust, read_trust
 from layerswarm.client.warmth import Warmth
 from layerswarm.client.watch import Timing
 from layerswarm.grammar.matcher import BaseMatcher
+from layerswarm.model.backoff import run_stoppably
 from layerswarm.model.cache import resolve_cache
 from layerswarm.model.checkpoint import Checkpoint, open_checkpoint
 from layerswarm.model.progress import Track, track_silently
@@ -130,7 +131,7 @@ class AsyncSwarm:
         addresses, host = read_join(self._join), self._host or client_host(self._home)
         connection, stop = Connection(host, addresses, self._secret), threading.Event()
         try:
-            checkpoint, tokenizer, weights = await host.compute(self._read_model)
+            checkpoint, tokenizer, weights = await run_stoppably(host.compute, self._read_model)
             directory = Directory(connection, checkpoint.source.name, checkpoint.config_key, weights, self._trust)
             await connection.join()
             draft_model = (

@@ -11,6 +11,7 @@ from layerswarm.client.drafters import GRADES, Guess
 from layerswarm.engine.kv import KvCache
 from layerswarm.engine.loading import Loader
 from layerswarm.engine.runner import Engine, Job
+from layerswarm.model.backoff import stopped_by
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.progress import Track
 from layerswarm.model.tokenizer import Tokenizer
@@ -26,7 +27,8 @@ class DraftModel:
     def __init__(
         self, model: str | os.PathLike[str], tokenizer: Tokenizer, cache: Path, track: Track, stop: threading.Event
     ) -> None:
-        checkpoint = open_checkpoint(model, cache)
+        with stopped_by(stop):
+            checkpoint = open_checkpoint(model, cache)
         if Tokenizer(checkpoint).vocabulary() != tokenizer.vocabulary():
             raise LocalError(
                 f"{checkpoint.source.name} cannot draft for this model, because its tokenizer differs. "

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import msgspec
 from filelock import FileLock
 
-from layerswarm.protocol.errors import LocalError, printable
+from layerswarm.protocol.errors import LocalError, explaining_os_errors, printable
 from layerswarm.protocol.home import replacing
 from layerswarm.protocol.messages import Digest
 
@@ -79,7 +79,7 @@ def read_standings(path: Path) -> dict[str, Standing]:
 @contextmanager
 def editing_standings(path: Path) -> Iterator[dict[str, Standing]]:
     """Several programs may share the file."""
-    with FileLock(path.with_suffix(".lock")):
+    with explaining_os_errors(), FileLock(path.with_suffix(".lock")):
         yield (standings := read_standings(path))
         with replacing(path) as file:
             file.write(msgspec.json.encode(_Stored(1, _weightiest(standings))))

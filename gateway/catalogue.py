@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
 
 from layerswarm.client import AsyncSwarm, LocalError, SwarmError
@@ -10,6 +11,7 @@ from layerswarm.client.connection import Connection
 from layerswarm.client.survey import ModelStatus, survey
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.served import Served
+from layerswarm.model.backoff import run_stoppably
 from layerswarm.model.checkpoint import explain_not_on_hub, is_on_hub
 from layerswarm.protocol.errors import printable
 from layerswarm.protocol.tasks import Tasks
@@ -74,7 +76,7 @@ class Catalogue:
                 if is_served or key in self._tried_at or max(len(self.served), len(self._tried_at)) >= MAX_MODELS:
                     continue
                 try:
-                    if await asyncio.to_thread(is_on_hub, *key, self._cache):
+                    if await run_stoppably(asyncio.to_thread, partial(is_on_hub, *key, self._cache)):
                         await self._open(status.name)
                 except SwarmError as error:
                     log.warning("%s is not served. %s", printable(status.name, 100), error)

@@ -5,7 +5,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC
@@ -37,6 +37,15 @@ def stopped_by(stop: threading.Event) -> Iterator[None]:
         yield
     finally:
         _stop.reset(previous)
+
+
+async def run_stoppably(compute: Callable[[Callable[[], T]], Awaitable[T]], work: Callable[[], T]) -> T:
+    """Do work on another thread. Cancelling this call ends the work's wait for the hub."""
+    stop = threading.Event()
+    try:
+        return await compute(stopped_by(stop)(work))
+    finally:
+        stop.set()
 
 
 def current_stop() -> threading.Event:

@@ -15,9 +15,9 @@ from layerswarm.model.adapters import ADAPTER_FILE, explain_adapter
 from layerswarm.model.families import read_spec
 from layerswarm.model.folder import Folder
 from layerswarm.model.progress import Track, track_silently
-from layerswarm.model.source import INDEX_FILE, SINGLE_FILE, Source, WeightFile, explain_missing, read_json
+from layerswarm.model.source import INDEX_FILE, SINGLE_FILE, HubError, Source, WeightFile, explain_missing, read_json
 from layerswarm.model.spec import ModelSpec
-from layerswarm.protocol.errors import LocalError, printable
+from layerswarm.protocol.errors import LocalError, explaining_os_errors, printable
 from layerswarm.protocol.messages import Fingerprint
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ class Checkpoint:
         return Fingerprint(self.config_key, hashlib.sha256(joined.encode()).hexdigest()), files
 
 
+@explaining_os_errors()
 def open_checkpoint(model: str | os.PathLike[str], cache: Path) -> Checkpoint:
     """Read a model's small files, from a folder or the hub. No weights are read or fetched."""
     source = _source(os.fspath(model), cache)
@@ -57,6 +58,7 @@ def open_checkpoint(model: str | os.PathLike[str], cache: Path) -> Checkpoint:
     return Checkpoint(source, spec, hashlib.sha256(normalised).hexdigest(), frozenset(end_ids))
 
 
+@explaining_os_errors()
 def open_spec(model: str | os.PathLike[str], cache: Path) -> ModelSpec:
     """Read only the config."""
     return read_spec(_read_config(_source(os.fspath(model), cache)))[0]
@@ -105,7 +107,7 @@ def _source(model: str, cache: Path) -> Source:
 
 def explain_not_on_hub(names: Iterable[str]) -> str:
     return (
-        f"The swarm serves {', '.join(printable(name, 100) for name in names)}, whose tokenizer is not on the hub. "
+        f"The swarm serves {', '.join(printable(name, 100) for name in names)}, whose tokenizer the hub does not give. "
         "Give --model FOLDER; the folder needs the model's config and tokenizer, but no weights."
     )
 
@@ -115,5 +117,8 @@ def is_on_hub(name: str, config_key: str, cache: Path) -> bool:
     try:
         hub_like = HUB_NAME.fullmatch(name) and not os.path.exists(name)
         return bool(hub_like) and open_checkpoint(name, cache).config_key == config_key
+    except HubError as error:
+        log.warning("%s", error)
+        return False
     except LocalError:
         return False

@@ -1,12 +1,14 @@
 """A model in a folder. Its weights are hashed once, and the result kept in a manifest or in the state folder."""
 
 import hashlib
+import os
 from functools import partial
 from pathlib import Path
 
 import msgspec
 from filelock import FileLock
 
+from layerswarm.model.cache import OTHER_CACHE
 from layerswarm.model.headers import DamagedFileError, read_header
 from layerswarm.model.progress import Track
 from layerswarm.model.source import (
@@ -18,7 +20,7 @@ from layerswarm.model.source import (
     read_json,
     weight_file_names,
 )
-from layerswarm.protocol.errors import LocalError
+from layerswarm.protocol.errors import LocalError, explaining_os_errors
 from layerswarm.protocol.home import replacing
 from layerswarm.protocol.messages import Count, Digest
 
@@ -71,7 +73,7 @@ def _sample(path: Path, size: int) -> str:
 class Folder:
     def __init__(self, path: Path, cache: Path) -> None:
         self._path, self._cache = path.resolve(), cache
-        self.name = self._path.name
+        self.name = os.fsencode(self._path.name).decode(errors="replace")
         self.location = f"The folder {path}"
 
     def small_file(self, name: str) -> Path | None:
@@ -128,7 +130,8 @@ class Folder:
         paths = self._weight_paths()
         stamp = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in paths]
         memo = self._cache / "hashes" / f"{hashlib.sha256(repr(stamp).encode()).hexdigest()}.json"
-        with FileLock(memo.with_suffix(".lock")):  # nodes that start together hash once
+        # Nodes that start together hash once.
+        with explaining_os_errors(OTHER_CACHE), FileLock(memo.with_suffix(".lock")):
             if (manifest := recall_manifest(memo)) is None:
                 manifest = self._hash(paths, track)
                 manifest.save(memo)

@@ -16,6 +16,7 @@ from layerswarm.engine.loading import Loader
 from layerswarm.engine.probe import Trial, take_device
 from layerswarm.engine.runner import Engine
 from layerswarm.engine.selfcheck import start_checked
+from layerswarm.model.backoff import run_stoppably
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.progress import Track
 from layerswarm.model.stopping import StoppedError
@@ -70,7 +71,7 @@ class Service:
         trial = Trial(checkpoint.spec, serving.precision or "int4", serving.threads, serving.device, serving.backend)
         self._spec = checkpoint.spec
         sizing = self._size_for(take_device(trial, self._stop))
-        self._name = serving.name or checkpoint.source.name
+        self._name = (serving.name or checkpoint.source.name).encode(errors="replace").decode()
         self._target, placing = sizing.first_share()
         budget = sizing.budget(self._target)
         self.fetch_layer_s = sizing.footprints["bf16"].layer_bytes / _SLOW_DOWNLOAD_BYTES_PER_S
@@ -98,7 +99,7 @@ class Service:
         return self._sizing
 
     async def plan(self) -> Offer:
-        self.offer = await self._compute(self._plan)
+        self.offer = await run_stoppably(self._compute, self._plan)
         return self.offer
 
     def current_offer(self) -> Offer:
