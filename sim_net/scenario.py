@@ -1,6 +1,7 @@
 """A scenario file, read and checked before any process starts. docs/simulator.md describes the format."""
 
-import re
+import io
+import sys
 import tomllib
 from collections.abc import Callable
 from importlib import resources
@@ -13,6 +14,7 @@ from msgspec import Meta, Struct
 from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.units import parse_duration, parse_range, parse_rate, parse_size, suggest
+from layerswarm.sim_net.scenario_errors import explain_invalid, explain_syntax, explain_value
 
 CLIENTS = "clients"
 MAX_NODES = 64
@@ -94,9 +96,13 @@ class Expectations(_Table, kw_only=True):
     finished: Share = 1.0
     matches_reference: bool = True
     covered: Share | None = None
-    tokens_per_second: Annotated[float, Meta(ge=0)] | None = None
+    tokens_per_second: Annotated[float, Meta(ge=0, le=sys.float_info.max)] | None = None
     first_token_p95: Seconds | None = None
     longest_pause: Seconds | None = None
+
+
+class _Versioned(Struct):
+    format: Literal[1] = 1
 
 
 class Scenario(_Table, kw_only=True):
@@ -119,22 +125,7 @@ class Scenario(_Table, kw_only=True):
 
 _TABLES: dict[str, type[Struct]] = {"": Scenario, "nodes": NodeSpec, "links": LinkSpec, "load": Load}
 _TABLES |= {"events": Event, "expect": Expectations}
-_EXAMPLES = {
-    "nodes": '[[nodes]] for a table, or nodes = ["a", "b"] in an event',
-    "links": "[[links]]",
-    "events": "[[events]]",
-    "load": "[load]",
-    "expect": "[expect]",
-    "name": 'name = "my-laptop", with no spaces',
-    "between": 'between = ["a", "b"]',
-    "at": 'at = "10s"',
-    "action": 'action = "kill"',
-    "node": 'node = "a"',
-    **{key: f"{key} = 0.95" for key in ("covered", "finished", "arrivals_per_second")},
-    **{key: f"{key} = 2" for key in ("slowdown", "clients", "seed", "tokens_per_second")},
-    **{key: f"{key} = 64" for key in ("context", "prompt_tokens", "answer_tokens")},
-    **{key: f"{key} = true" for key in ("nat", "matches_reference")},
-}
+_KEYS = {name: table.__struct_fields__ for name, table in _TABLES.items()}
 _CHOICES = {"action": get_args(Action), "precision": get_args(Precision)}
 
 
@@ -145,21 +136,30 @@ def read_scenario(name: str) -> Scenario:
         with (resources.files(__package__) / "scenarios" / f"{name}.toml" if is_shipped else path).open("rb") as file:
             if len(content := file.read(_MAX_FILE_BYTES + 1)) > _MAX_FILE_BYTES:
                 raise LocalError("it is larger than 1 MiB.")
-        scenario = msgspec.convert(tomllib.loads(content.decode("utf-8-sig")), Scenario, dec_hook=_read_unit)
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+        scenario = _convert(tomllib.loads(text))
         _check(scenario)
     except OSError as error:
         raise LocalError(f"Cannot read the scenario {shown}: {error.strerror}. {suggest(name, SHIPPED)}") from None
     except UnicodeError:
         raise LocalError(f"{shown} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise LocalError(
-            f'{shown} is not valid TOML: {error}. Text needs straight quotes, as in "20ms", and paths need /.'
-        ) from None
-    except msgspec.ValidationError as error:
-        raise LocalError(f"{shown}: {_explain(str(error))}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise LocalError(f"{shown} is not valid TOML: {explain_syntax(str(error), text)}") from None
+    except (RecursionError, ValueError):
+        raise LocalError(f"{shown} has lists that are nested too deeply, or a number with too many digits.") from None
     except LocalError as error:
         raise LocalError(f"{shown}: {error}") from None
     return scenario
+
+
+def _convert(document: dict[str, Any]) -> Scenario:
+    """A number or a boolean in quotes means the same as without them."""
+    try:
+        # The format comes first, since a later one may have keys that this release lacks.
+        msgspec.convert(document, _Versioned, strict=False)
+        return msgspec.convert(document, Scenario, strict=False, dec_hook=_read_unit)
+    except msgspec.ValidationError as error:
+        raise LocalError(explain_invalid(str(error), document, _KEYS, _CHOICES)) from None
 
 
 def _read_unit(kind: type, value: Any) -> Any:
@@ -169,55 +169,52 @@ def _read_unit(kind: type, value: Any) -> Any:
         raise ValueError(str(error)) from None
 
 
-def _explain(message: str) -> str:
-    """Put the place first, counting tables from 1, and add the likely fix."""
-    problem, _, path = message.partition(" - at `$.")
-    path = path.removesuffix("`")
-    place = re.sub(r"\[(\d+)\]", lambda match: f" {int(match[1]) + 1}", path).replace(".", ", ")
-    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
-        key, known = unknown[1], _TABLES[path.partition("[")[0]].__struct_fields__
-        problem = f"there is no key '{printable(key, 40)}'. {suggest(key, known)}"
-    elif (value := re.fullmatch(r"Invalid enum value '(.*)'", problem)) and (
-        key := path.rpartition(".")[2]
-    ) in _CHOICES:
-        problem = f"there is no {key} '{printable(value[1], 40)}'. {suggest(value[1], _CHOICES[key])}"
-    elif missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
-        problem = f"{missing[1]} is missing. Add it, as in {_EXAMPLES[missing[1]]}."
-    elif path == "format":
-        problem = "this release reads format 1."
-    elif problem.startswith("Expected") and (key := re.sub(r"\[\d+\]", "", path).rpartition(".")[2]) in _EXAMPLES:
-        bound = f"{problem}. " if re.search("[<>]=? ", problem) else ""
-        problem = f"{bound}Write it as in {_EXAMPLES[key]}."
-    return f"{place}: {printable(problem)}" if place else printable(problem)
-
-
 def _check(scenario: Scenario) -> None:
     names = [node.name for node in scenario.nodes]
     if not 0 < scenario.duration <= 86_400:
-        raise LocalError("duration: it must be above 0, and at most 24h.")
+        raise LocalError(f"duration: it must be above 0, and at most 24h, not {scenario.duration:g}s.")
+    if scenario.model and not scenario.model.isprintable():  # TOML reads the \t of C:\temp as a tab
+        raise LocalError(f"model: {explain_value('model', scenario.model)}")
     for number, name in enumerate(names, 1):
         if name == CLIENTS or name in names[: number - 1]:
             raise LocalError(f"nodes {number}, name: '{name}' is taken. Choose another.")
     for number, link in enumerate(scenario.links, 1):
-        _check_names(f"links {number}", link.between, [*names, CLIENTS])
-        if link.bandwidth < 1000 or link.delay + link.jitter > 0.4:
-            raise LocalError(
-                f"links {number}: give a bandwidth of 8kbit or more, and at most 400ms of delay and jitter."
-            )
+        _check_link(f"links {number}", link, names)
     for number, event in enumerate(scenario.events, 1):
-        place = f"events {number}"
-        _check_names(place, event.names, names)
-        if event.at > scenario.duration:
-            raise LocalError(f"{place}, at: that is after the end. Raise duration, which is {scenario.duration:g}s.")
-        if not event.names and event.action not in ("heal", "churn"):
-            raise LocalError(f'{place}: {event.action} needs node = "NAME", or nodes = ["NAME", ...].')
-        if (event.action == "churn") != (event.every is not None) or (event.every is not None and event.every < 1):
-            raise LocalError(f'{place}: churn, and only churn, takes a time of at least 1s, such as every = "10s".')
-        if event.lasting is not None and event.action in ("join", "heal"):
-            raise LocalError(f"{place}, lasting: {event.action} takes none.")
+        _check_event(f"events {number}", event, names, scenario.duration)
     for key in ("prompt_tokens", "answer_tokens"):
         if isinstance(lengths := getattr(scenario.load, key), list) and (len(lengths) != 2 or lengths[0] > lengths[1]):
-            raise LocalError(f"load, {key}: write one length, or the shortest and the longest, such as [16, 64].")
+            raise LocalError(f"load, {key}: {explain_value(key, lengths)}")
+
+
+def _check_link(place: str, link: LinkSpec, names: list[str]) -> None:
+    _check_names(place, link.between, [*names, CLIENTS])
+    if link.bandwidth < 1000:
+        raise LocalError(f"{place}, bandwidth: give 8kbit or more, not {8 * link.bandwidth / 1000:g}kbit.")
+    if link.delay + link.jitter > 0.4:
+        raise LocalError(
+            f"{place}: give at most 400ms of delay and jitter together, "
+            f"not {1000 * link.delay:g}ms and {1000 * link.jitter:g}ms."
+        )
+
+
+def _check_event(place: str, event: Event, names: list[str], duration_s: float) -> None:
+    _check_names(place, event.names, names)
+    if event.at > duration_s:
+        raise LocalError(
+            f"{place}, at: that is after the end. Lower at, which is {event.at:g}s, "
+            f"or raise duration, which is {duration_s:g}s."
+        )
+    if not event.names and event.action not in ("heal", "churn"):
+        raise LocalError(f'{place}: {event.action} needs node = "NAME", or nodes = ["NAME", ...].')
+    if event.action == "churn" and event.every is None:
+        raise LocalError(f'{place}: every is missing, which churn needs. Add it, as in every = "10s".')
+    if event.action != "churn" and event.every is not None:
+        raise LocalError(f'{place}, every: only churn takes it, not {event.action}. Remove every = "{event.every:g}s".')
+    if event.every is not None and event.every < 1:
+        raise LocalError(f"{place}, every: give at least 1s, not {event.every:g}s.")
+    if event.lasting is not None and event.action in ("join", "heal"):
+        raise LocalError(f'{place}, lasting: {event.action} takes none. Remove lasting = "{event.lasting:g}s".')
 
 
 def _check_names(place: str, given: list[str], known: list[str]) -> None:
