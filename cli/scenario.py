@@ -1,6 +1,7 @@
 """`layerswarm sim SCENARIO`."""
 
 import asyncio
+import bisect
 import json
 import logging
 import os
@@ -19,7 +20,6 @@ from layerswarm.cli.status import format_model
 from layerswarm.engine.loading import Loader
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.protocol.errors import LocalError, SwarmError, printable
-from layerswarm.protocol.identity import short
 from layerswarm.sim_net.play import Play, check_against
 from layerswarm.sim_net.record import describe, summarise
 from layerswarm.sim_net.scenario import Scenario
@@ -27,6 +27,7 @@ from layerswarm.sim_net.scenario import Scenario
 log = logging.getLogger(__name__)
 
 _LOGGED_S = 10.0
+_RATE_WINDOW_S = 5.0
 
 
 def run_scenario(
@@ -82,12 +83,15 @@ def keep_up(model: str, address: str) -> None:
 def _progress(play: Play, scenario: Scenario) -> str:
     streams, now_s = play.record.streams, play.elapsed_s()
     finished, failed = sum(each.is_finished for each in streams), sum(each.error is not None for each in streams)
-    rate = sum(at > now_s - 5 for each in streams[-200:] for at in each.times_s) / min(5, max(now_s, 1))
+    since_s = now_s - _RATE_WINDOW_S
+    recent = sum(len(each.times_s) - bisect.bisect(each.times_s, since_s) for each in streams)
+    rate = recent / min(_RATE_WINDOW_S, max(now_s, 1))
+    share = play.record.coverage[-1][1]
+    served = "every layer is served" if share == 1 else f"OUTAGE, {1 - share:.0%} of the layers have no node"
     return (
-        f"{min(now_s, scenario.duration):.0f} of {scenario.duration:g} s: "
-        f"{play.record.coverage[-1][1]:.0%} of the layers served; "
-        f"{len(streams) - finished - failed} streams running, {finished} finished, {failed} failed; "
-        f"{sum(each.failovers for each in streams)} failovers; {rate:.0f} tokens/s"
+        f"{min(now_s, scenario.duration):.0f} of {scenario.duration:g} s: {served}; "
+        f"answers: {len(streams) - finished - failed} running, {finished} finished, {failed} failed; "
+        f"failovers: {sum(each.failovers for each in streams)}; {rate:.0f} tokens/s"
     )
 
 
@@ -114,9 +118,7 @@ def _view(play: Play, scenario: Scenario) -> Iterator[Callable[[], None]]:
     def draw() -> None:
         tell()
         lines = [*map(format_model, play.status), _progress(play, scenario).replace("; ", "\n", 1)]
-        text = "\n".join(lines)
-        for node in (node for model in play.status for node in model.nodes):
-            text = text.replace(short(node.peer_id), f"{play.cast.name_of(node.peer_id) or short(node.peer_id):8}")
+        text = play.cast.with_names("\n".join(lines), width=max(len(node.name) for node in scenario.nodes))
         display.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
 
     with Live(console=rich_console(), auto_refresh=False, redirect_stdout=False) as display:

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from layerswarm.client import AsyncStream, AsyncSwarm, SwarmError
-from layerswarm.client.connection import joined
+from layerswarm.client.connection import Connection, joined
 from layerswarm.client.survey import ModelStatus, survey
 from layerswarm.model.spec import ModelSpec
 from layerswarm.node.settings import Serving
@@ -18,8 +18,9 @@ from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.tasks import Tasks
 from layerswarm.sim_net.cast import Cast
 from layerswarm.sim_net.processes import LocalSwarm
-from layerswarm.sim_net.record import Record, StreamRecord
+from layerswarm.sim_net.record import Record, StreamRecord, TokenTrip, setup_of
 from layerswarm.sim_net.scenario import Event, Scenario
+from layerswarm.sim_net.timeline import unserved
 
 WATCH_S = 0.5
 GRACE_S = 120.0  # after the end, for the streams that are still running
@@ -52,9 +53,12 @@ def _ask(client: AsyncSwarm, stream: StreamRecord) -> AsyncStream:
 
 
 class Play:
+    """One run of a scenario, which fills `record`."""
+
     def __init__(self, scenario: Scenario, model: str, spec: ModelSpec, cache: Path) -> None:
-        self.record, self.status = Record(), list[ModelStatus]()
-        self.cast = Cast(scenario, model, cache, lambda text: self.record.events.append((self.elapsed_s(), text)))
+        self.record = Record(setup=setup_of(scenario, model, spec.layer_count))
+        self.status: list[ModelStatus] = []
+        self.cast = Cast(scenario, model, cache, self._note_event, self._note_coverage)
         self._scenario, self._model, self._spec, self._cache = scenario, model, spec, cache
         self._began = 0.0
 
@@ -71,9 +75,11 @@ class Play:
                 for h in homes
             )
             clients = [await stack.enter_async_context(swarm) for swarm in swarms]
+            observer = await stack.enter_async_context(joined(self.cast.address, folder / "observer"))
+            await self._survey(observer)
             stack.push_async_callback((tasks := Tasks()).close)
             self._began = time.monotonic()
-            tasks.spawn(self._watch_forever(on_look))
+            tasks.spawn(self._watch_forever(observer, on_look))
             for event in scenario.events:
                 tasks.spawn(self._play_at_its_time(event))
             askers = [tasks.spawn(self._keep_asking(number, client)) for number, client in enumerate(clients)]
@@ -87,18 +93,28 @@ class Play:
         await asyncio.sleep(event.at - self.elapsed_s())
         await self.cast.play(event, self._spec.layer_count)
 
-    async def _watch_forever(self, on_look: Callable[[], None]) -> None:
-        count = self._spec.layer_count
-        async with joined(self.cast.address, self.cast.local.folder / "observer") as connection:
-            while True:
-                self.status = await survey(connection)
-                nodes = (node for model in self.status for node in model.nodes if node.offer.state == "serving")
-                self.cast.serving = {node.peer_id: (node.offer.start, node.offer.stop) for node in nodes}
-                missing = sum(stop - start for start, stop in self.status[0].missing()) if self.status else count
-                self.record.coverage.append((self.elapsed_s(), 1 - missing / count))
-                self.cast.notice_exits()
-                on_look()
-                await asyncio.sleep(WATCH_S)
+    async def _watch_forever(self, observer: Connection, on_look: Callable[[], None]) -> None:
+        while True:
+            self.cast.notice_exits()
+            self._note_coverage()
+            on_look()
+            await asyncio.sleep(WATCH_S)
+            await self._survey(observer)
+
+    async def _survey(self, observer: Connection) -> None:
+        self.status = await survey(observer)
+        self.cast.note_survey({node.peer_id: node.offer for model in self.status for node in model.nodes})
+
+    def _note_event(self, text: str) -> None:
+        self.record.events.append((self.elapsed_s(), text))
+
+    def _note_coverage(self) -> None:
+        now_s = self.elapsed_s()
+        states = self.cast.states()
+        missing = sum(stop - start for start, stop in unserved(states, self._spec.layer_count))
+        self.record.coverage.append((now_s, 1 - missing / self._spec.layer_count))
+        if not self.record.node_states or states != self.record.node_states[-1][1]:
+            self.record.node_states.append((now_s, states))
 
     async def _keep_asking(self, number: int, client: AsyncSwarm) -> None:
         load, rng, due_s = self._scenario.load, random.Random(f"client {number} {self._scenario.seed}"), 0.0
@@ -127,15 +143,27 @@ class Play:
                 async for token in stream:
                     if stream.failovers > record.failovers and record.times_s:
                         record.pauses_s.append(self.elapsed_s() - record.times_s[-1])
+                    elif record.times_s:
+                        record.trips.append(self._trip_of(stream))
                     record.tokens.append(token)
                     record.times_s.append(self.elapsed_s())
                     record.failovers, record.hop_times = stream.failovers, stream.hop_times
                     record.precisions |= {hop.precision for hop in stream.route}
             except SwarmError as error:
-                record.error = str(error)
+                # Advice on starting a node is of no use in a simulated swarm.
+                record.error = self.cast.with_names(str(error)).partition(" To add one:")[0]
             record.ended_s = self.elapsed_s()
             if not record.is_finished and record.error is None:
                 record.error = "No route had the context for the whole answer."
+
+    def _trip_of(self, stream: AsyncStream) -> TokenTrip:
+        """The network's part comes from the scenario's links, since a measured round trip includes queueing."""
+        names = [self.cast.name_of(hop.peer_id) for hop in stream.route]
+        network_s = self.cast.link_time_s(names[-1], names[0], 0)  # the ring carries only the token's id
+        for hop, sender, receiver in zip(stream.route, names, names[1:], strict=False):
+            row_bytes = self._spec.hidden_size * (4 if hop.precision == "float32" else 2)
+            network_s += self.cast.link_time_s(sender, receiver, row_bytes)
+        return TokenTrip(network_s, sum(hop.compute_s for hop in stream.hop_times))
 
     async def compare_with_reference(self, threads: int) -> None:
         """Run each stream again on one undisturbed node that holds the whole model at the stream's precision."""

@@ -74,12 +74,16 @@ class NodeProcess:
         if self.process.stdin is not None:
             self.process.stdin.close()
 
-    def stop(self, timeout_s: float = 10.0) -> int:
-        """Ask the node to leave, with SIGTERM where there is one, and return its exit status."""
+    def ask_to_leave(self) -> None:
+        """Windows has no SIGTERM, and `terminate` kills there."""
         if sys.platform == "win32" and self.process.stdin is not None:
             self.process.stdin.close()
         else:
             self.process.terminate()
+
+    def stop(self, timeout_s: float = 10.0) -> int:
+        """Ask the node to leave, and return its exit status."""
+        self.ask_to_leave()
         return self.process.wait(timeout_s)
 
     def freeze(self) -> None:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shlex
@@ -12,7 +13,7 @@ from layerswarm.model.families import read_spec
 from layerswarm.protocol.errors import LocalError
 from layerswarm.sim_net.play import check_against
 from layerswarm.sim_net.record import Record, StreamRecord, summarise
-from layerswarm.sim_net.scenario import SHIPPED, Expectations, read_scenario
+from layerswarm.sim_net.scenario import SHIPPED, Event, Expectations, LinkSpec, Load, NodeSpec, Scenario, read_scenario
 from support.swarms import COMMAND, error_of, run_command, wait_until
 
 FORMAT_1 = """format = 1
@@ -99,6 +100,38 @@ def test_crlf_and_a_byte_order_mark_change_nothing(tmp_path):
         ("[load]", "[[load]]", "load: Write it as in [load]"),
         ('at = "2s"', "", 'events 1: at is missing. Add it, as in at = "10s"'),
         ("format = 1", "format = 2", "reads format 1"),
+        ("format = 1", "format = 2\nweather = 1", "format: Write it as in format = 1, not format = 2."),
+        ("format = 1", 'format = "v1"', 'format: Write it as in format = 1, not format = "v1".'),
+        ("format = 1", "version = 1", "there is no key 'version'. Did you mean format?"),
+        ("seed = 3", "model = 3", 'model: Write it as in model = "models/smol", not model = 3.'),
+        (
+            "seed = 3",
+            r'model = "C:\temp"',
+            r'not model = "C:\temp". It takes a hub name or a folder, in quotes, with /',
+        ),
+        ("seed = 3", r'model = "C:\Users"', "Paths need / in place of"),
+        ("seed = 3", "seed = " + "1" * 5000, "a number with too many digits"),
+        ("seed = 3", "seed = 3\nseed = 4", "Give each key once in its table"),
+        ("seed = 3", "seed: 3", "Put = between a key and its value"),
+        ("seed = 3", "precision = 8", 'Write it as in precision = "int8", not precision = 8.'),
+        ("clients = 2", 'duration = "1s"', "load: there is no key 'duration' here. It belongs at the top of the file"),
+        ("nat = true", 'nat = "yes"', 'nodes 3, nat: Write it as in nat = true, not nat = "yes".'),
+        ("nat = true", "nat = True", "in lower case. Write it as in nat = true. That line is: nat = True"),
+        ("slowdown = 3", "slowdown = 1,5", "with a decimal point"),
+        ('"2ms"', "2ms", 'Write it as in delay = "20ms". That line is: delay = 2ms'),
+        ('"2ms"', "\u201c2ms\u201d", "Text needs straight quotes"),
+        ('"2ms"', '"2s"', "links 1: give at most 400ms of delay and jitter together, not 2000ms and 0ms."),
+        ("[5, 40]", "[40, 5]", "not prompt_tokens = [40, 5]. It takes a whole number"),
+        (
+            'nodes = ["first"]',
+            'nodes = "first"',
+            'events 2, nodes: Write it as in nodes = ["a", "b"], not nodes = "first".',
+        ),
+        (
+            'lasting = "1s"',
+            "[expect]\ncovered = 95",
+            "not covered = 95. It takes a share from 0 to 1, where 0.95 is 95 %",
+        ),
     ],
 )
 def test_a_mistake_is_refused_with_its_place_and_the_likely_fix(tmp_path, right, wrong, message):
@@ -106,12 +139,49 @@ def test_a_mistake_is_refused_with_its_place_and_the_likely_fix(tmp_path, right,
         read_scenario(written(tmp_path, FORMAT_1.replace(right, wrong)))
 
 
+@pytest.mark.parametrize(
+    ("right", "typed"),
+    [
+        ("format = 1", 'format = "1"'),
+        ("seed = 3", 'seed = "3"'),
+        ("slowdown = 3", 'slowdown = "3.0"'),
+        ("clients = 2", "clients = 2.0"),
+        ("nat = true", 'nat = "True"'),
+        ("[5, 40]", '["5", "40"]'),
+        ("\n", "\r"),
+    ],
+)
+def test_what_can_mean_only_one_thing_reads_as_the_clean_file(tmp_path, right, typed):
+    clean = read_scenario(written(tmp_path, FORMAT_1))
+    assert read_scenario(written(tmp_path, FORMAT_1.replace(right, typed))) == clean
+
+
+@pytest.mark.parametrize(
+    ("table", "frame"),
+    [
+        (Scenario, "{}"),
+        (NodeSpec, "[[nodes]]\n{}"),
+        (LinkSpec, "[[links]]\n{}"),
+        (Load, "[load]\n{}"),
+        (Event, "[[events]]\n{}"),
+        (Expectations, "[expect]\n{}"),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_named_with_its_key_and_a_fix_whatever_the_key(tmp_path, table, frame):
+    for key, value in itertools.product(table.__struct_fields__, ["[7171]", "-7171.5", "7171-01-01", "[[7171]]"]):
+        nodes = "" if table is NodeSpec or (table, key) == (Scenario, "nodes") else 'nodes = [{ name = "a" }]\n'
+        with pytest.raises(LocalError) as refusal:
+            read_scenario(written(tmp_path, nodes + frame.format(f"{key} = {value}")))
+        assert re.search(rf"\b{key}\b.*7171", message := str(refusal.value).partition(".toml: ")[2]), message
+        assert "Write " in message
+
+
 def test_each_expectation_can_fail():
     stream = StreamRecord([1], 3, 0, 0.0, [Token(1, "a", 0)] * 2, [2.0, 2.5], ended_s=5.5, matches_reference=False)
     record = Record([stream], [(0, 1.0), (1, 0.5)], duration_s=10)
-    strict = Expectations(covered=0.6, tokens_per_second=0.3, first_token_p95=1.9, longest_pause=2.9)
+    strict = Expectations(covered=0.11, tokens_per_second=0.3, first_token_p95=1.9, longest_pause=2.9)
     lax = Expectations(
-        finished=0, matches_reference=False, covered=0.5, tokens_per_second=0.2, first_token_p95=2, longest_pause=3
+        finished=0, matches_reference=False, covered=0.1, tokens_per_second=0.2, first_token_p95=2, longest_pause=3
     )
     assert [check["held"] for check in summarise(record, strict)["expectations"]] == [False] * 6
     assert (summarise(record, lax)["held"], summarise(Record(), Expectations())["held"]) == (True, False)
@@ -127,6 +197,13 @@ def test_a_run_survives_its_events_equals_the_reference_and_its_status_tells_of_
     assert (report["finished"], report["compared"], report["matches_reference"]) == (report["streams"],) * 2 + (True,)
     assert [event["text"] for event in report["events"]] == ["kill second", "partition first", "heal first"]
     assert (report["failovers"] > 0, report["token_s"]["max"] > 0.9) == (True, True)
+    _, partitioned_s, healed_s = (event["at_s"] for event in report["events"])
+    (outage,) = [each for each in report["outages"] if each["start_s"] < healed_s and partitioned_s < each["end_s"]]
+    assert outage["end_s"] - outage["start_s"] > 0.5  # although it is shorter than a survey's patience
+    assert (outage["causes"]["first"], report["covered"] < 1) == ("cut off", True)
+    assert [span["state"] for span in report["node_states"]["second"]][-1] == "killed"
+    assert 0 < report["token_time_s"]["network"] < 0.041  # at most the way to hidden and back
+    assert ("Node hidden: layers 3:6" in page, "first was cut off" in page) == (True, True)
     assert ("<svg" in page, "kill second" in page, "<b>" in page, re.findall(r'(?:src|href)="[^#]', page)) == (
         True,
         True,
@@ -134,6 +211,19 @@ def test_a_run_survives_its_events_equals_the_reference_and_its_status_tells_of_
         [],
     )
     assert "which has layers 0:6" in error_of(run_command("sim", "lan", "--model", tiny))
+
+
+def test_a_run_that_loses_its_only_node_leads_with_what_failed_and_calls_the_node_by_its_name(tiny, tmp_path):
+    text = """duration = "2s"
+nodes = [{name = "_only", layers = "0:6"}]
+events = [{at = "0.5s", action = "kill", node = "_only"}]
+load = {answer_tokens = 8, wait = "0.1s"}
+expect = {covered = 0.99, matches_reference = false}"""
+    lines = run_command("sim", written(tmp_path, text), "--model", tiny).stdout.splitlines()
+    assert lines[0] == "FAILED: 2 of 2 expectations did not hold."
+    assert any(line.endswith("to the end. No node served layers 0:6: _only was killed.") for line in lines)
+    assert any("failed: No usable node serves layers 0:6" in line and "Node _only " in line for line in lines)
+    assert not re.findall(r"Node [0-9a-f]{8}\b", "\n".join(lines))
 
 
 def test_a_kept_swarm_can_be_asked_and_not_even_a_frozen_node_outlives_a_killed_simulator(tiny, tmp_path, monkeypatch):
