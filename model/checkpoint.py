@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from layerswarm.model.adapters import ADAPTER_FILE, explain_adapter
 from layerswarm.model.families import read_spec
+from layerswarm.model.fingerprint import config_key
 from layerswarm.model.folder import Folder
 from layerswarm.model.progress import Track, track_silently
 from layerswarm.model.source import INDEX_FILE, SINGLE_FILE, HubError, Source, WeightFile, explain_missing, read_json
@@ -50,12 +49,11 @@ def open_checkpoint(model: str | os.PathLike[str], cache: Path) -> Checkpoint:
             "If one of them changes the model's maths, the answers will be wrong.",
             printable(", ".join(unknown_keys)),
         )
-    # Parsed and sorted, so that line ends and indentation make no difference.
-    normalised = msgspec.json.encode([spec, _required_json(source, "tokenizer.json")], order="sorted")
+    key = config_key(spec, _required_json(source, "tokenizer.json"))
     configs = [config, config.get("text_config") or {}, read_json(source, "generation_config.json") or {}]
     ends = [each.get("eos_token_id") for each in configs]
     end_ids = [token for end in ends for token in (end if isinstance(end, list) else [end]) if isinstance(token, int)]
-    return Checkpoint(source, spec, hashlib.sha256(normalised).hexdigest(), frozenset(end_ids))
+    return Checkpoint(source, spec, key, frozenset(end_ids))
 
 
 @explaining_os_errors()
