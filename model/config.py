@@ -12,7 +12,7 @@ from layerswarm.protocol.errors import LocalError, printable
 T = TypeVar("T")
 
 _Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-_Positive = Annotated[float, msgspec.Meta(gt=0)]
+_Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]  # float32 must hold it
 
 
 def _is_finite(value: object) -> bool:

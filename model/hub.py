@@ -53,6 +53,7 @@ _OFFLINE_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "processor_config.json",
     "additional_chat_templates/tool_use.jinja",
 )
 _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/\w[\w.-]{0,99}\.jinja")

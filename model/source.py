@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from layerswarm.model.adapters import ADAPTER_FILE, explain_adapter
 from layerswarm.model.progress import Track
 from layerswarm.protocol.errors import LocalError, printable
 
@@ -109,6 +110,8 @@ def explain_missing(source: Source, name: str) -> str:
         return any(file.endswith(tuple(suffixes)) for file in files)
 
     files = source.file_names()
+    if ADAPTER_FILE in files:
+        return explain_adapter(source.location)
     if not has([".safetensors"]) and has([".gguf"]):
         return (
             f"{source.location} holds GGUF files, which layerswarm cannot read. Use the model that they were made from."

@@ -76,6 +76,7 @@ class Tokenizer:
 
         More than `limit` tokens raise `TooManyTokensError`, whose count is exact up to twice the limit.
         """
+        self._refuse_huge(text, limit)
         with _explaining_bad_text():
             encoded = self._encoder.encode(text, _counted(limit))
         if add_special_tokens and encoded.ids[: len(self._opening)] != self._opening:
@@ -108,7 +109,7 @@ class Tokenizer:
             if limit is not None and controls > 2 * limit:
                 raise TooManyTokensError(controls, limit, is_exact=False)
         with _explaining_bad_text():
-            return _within(limit, self._encode_prompt(self._markup.split("".join(pieces)), _counted(limit)))
+            return _within(limit, self._encode_prompt(self._markup.split("".join(pieces)), limit))
 
     def as_markup(self, text: str) -> str:
         """Return a stand-in for the program's own text, whose control tokens `encode_chat` takes as such.
@@ -117,15 +118,23 @@ class Tokenizer:
         """
         return self._markup.mark(text)
 
-    def _encode_prompt(self, prompt: Prompt, most: int | None) -> Encoded:
+    def _encode_prompt(self, prompt: Prompt, limit: int | None) -> Encoded:
         """The tokenizer itself encodes the prompt, if that gives just the control tokens that the template wrote."""
         text = self._markup.plain(prompt)
+        self._refuse_huge(text, limit)
+        most = _counted(limit)
         if self._markup.is_unambiguous(prompt, text):
             encoded = self._encoder.encode(text, most)
             controls = self._control_ids
             if not encoded.is_whole or [token for token in encoded.ids if token in controls] == prompt.controls:
                 return encoded
         return self._escaping.encode(prompt, most)
+
+    def _refuse_huge(self, text: str, limit: int | None) -> None:
+        """A model other than BPE gets its text in one call, which cannot be stopped."""
+        least = len(text) // self.longest_token
+        if limit is not None and least > limit and not self._encoder.is_bpe:
+            raise TooManyTokensError(least, limit, is_exact=False)
 
     @cached_property
     def _markup(self) -> Markup:

@@ -82,6 +82,8 @@ def test_a_model_that_is_not_bpe_gets_the_ids_of_one_call(load):
 
     tokenizer, library = load(replace(STYLES["llama3"], make=unigram))
     assert tokenizer.encode("a" * 9003) == library.encode("a" * 9003).ids
+    with pytest.raises(TooManyTokensError, match="at least"):  # a count of the whole would be exact
+        tokenizer.encode("a" * 100_000, limit=500)
 
 
 @pytest.mark.parametrize("name", ["chatml", "mistral", "phi3"])
