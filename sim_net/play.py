@@ -20,7 +20,7 @@ from layerswarm.sim_net.cast import Cast
 from layerswarm.sim_net.processes import LocalSwarm
 from layerswarm.sim_net.record import Record, StreamRecord, TokenTrip, setup_of
 from layerswarm.sim_net.scenario import Event, Scenario
-from layerswarm.sim_net.timeline import unserved
+from layerswarm.sim_net.timeline import NodeState, backdate_silence, unserved
 
 WATCH_S = 0.5
 GRACE_S = 120.0  # after the end, for the streams that are still running
@@ -99,7 +99,17 @@ class Play:
             self._note_coverage()
             on_look()
             await asyncio.sleep(WATCH_S)
+            asked_s = self.elapsed_s()
             await self._survey(observer)
+            self._backdate_silence(asked_s)
+
+    def _backdate_silence(self, asked_s: float) -> None:
+        amended = backdate_silence(self.record.node_states, self.cast.states(), asked_s)
+        for samples in (self.record.coverage, self.record.node_states):
+            while samples and samples[-1][0] > asked_s:
+                samples.pop()
+        for at_s, states in amended:
+            self._note_states(at_s, states)
 
     async def _survey(self, observer: Connection) -> None:
         self.status = await survey(observer)
@@ -109,12 +119,13 @@ class Play:
         self.record.events.append((self.elapsed_s(), text))
 
     def _note_coverage(self) -> None:
-        now_s = self.elapsed_s()
-        states = self.cast.states()
+        self._note_states(self.elapsed_s(), self.cast.states())
+
+    def _note_states(self, at_s: float, states: dict[str, NodeState]) -> None:
         missing = sum(stop - start for start, stop in unserved(states, self._spec.layer_count))
-        self.record.coverage.append((now_s, 1 - missing / self._spec.layer_count))
+        self.record.coverage.append((at_s, 1 - missing / self._spec.layer_count))
         if not self.record.node_states or states != self.record.node_states[-1][1]:
-            self.record.node_states.append((now_s, states))
+            self.record.node_states.append((at_s, states))
 
     async def _keep_asking(self, number: int, client: AsyncSwarm) -> None:
         load, rng, due_s = self._scenario.load, random.Random(f"client {number} {self._scenario.seed}"), 0.0

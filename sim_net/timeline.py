@@ -1,5 +1,6 @@
 """A run's course: what each node was doing, and when layers were missing. A sample holds until the next one."""
 
+import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Generic, Literal, NamedTuple, TypeVar
 
@@ -29,6 +30,9 @@ class NodeState(NamedTuple):
     layers: Range | None = None
 
 
+Look = tuple[float, dict[str, NodeState]]  # when, and each node's state by its name
+
+
 class Span(NamedTuple, Generic[T]):
     """A stretch of time in which a value did not change."""
 
@@ -56,6 +60,23 @@ def spans_of(samples: Iterable[tuple[float, T]], duration_s: float) -> list[Span
             spans[-1] = spans[-1]._replace(end_s=at_s)
         spans.append(Span(at_s if spans else 0.0, duration_s, value))
     return [span for span in spans if span.end_s > span.start_s]
+
+
+def backdate_silence(samples: Sequence[Look], states: dict[str, NodeState], asked_s: float) -> list[Look]:
+    """Return the samples from `asked_s` on, with the nodes that `states` has as unreachable being so from then.
+
+    A survey that began at `asked_s` waits seconds for such a node, which was silent all the while.
+    """
+    first = max(0, bisect.bisect(samples, asked_s, key=lambda sample: sample[0]) - 1)
+    amended = []
+    for at_s, earlier in samples[first:]:
+        silent = {
+            name: node
+            for name, node in states.items()
+            if node.state == "unreachable" and earlier[name].state == "serving"
+        }
+        amended.append((max(at_s, asked_s), earlier | silent))
+    return amended
 
 
 def unserved(states: Mapping[str, NodeState], layer_count: int) -> list[Range]:
