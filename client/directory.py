@@ -8,7 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from layerswarm.client.connection import Connection
+from layerswarm.client.diagnosis import Diagnoses
 from layerswarm.client.reputation import Reputation
+from layerswarm.dht.census import Answer
 from layerswarm.protocol.errors import LocalError, PeerError, printable
 from layerswarm.protocol.identity import short
 from layerswarm.protocol.link import Link
@@ -60,16 +62,18 @@ class Directory:
         self.problems: dict[str, tuple[Offer, str]] = {}  # why nodes that are on offer cannot be used
         self.own_streams = Counter[str]()  # by node
         self.rng, self.is_private = connection.rng, connection.is_private
+        self.diagnoses = Diagnoses(connection.peers)
         self._slow: dict[str, tuple[float, float]] = {}  # by how much, and until when
         self._connection = connection
         self._live: dict[str, Server] = {}
+        self._instances: dict[str, bytes] = {}  # of the nodes' processes, as they last answered
         self._avoided: dict[str | tuple[str, str], float] = {}  # peers and pairs of peers, until when
         self._probes: dict[str, _Probe] = {}
         self._refresh: asyncio.Task[None] | None = None
         self._refreshed_at = float("-inf")
         self._tasks = Tasks()
         self._now = asyncio.get_running_loop().time
-        connection.peers.on_link_closed(self._forget)
+        connection.peers.on_link_closed(self.note_closed)
 
     def servers(self) -> list[Server]:
         if self.weights is None:
@@ -110,7 +114,10 @@ class Directory:
         keys = sorted(self._avoided, key=self._avoided.__getitem__)[forgiven:]
         return {key for key in keys if isinstance(key, str)}, {key for key in keys if not isinstance(key, str)}
 
-    def _forget(self, link: Link) -> None:
+    def instance_of(self, peer_id: str) -> bytes | None:
+        return self._instances.get(peer_id)
+
+    def note_closed(self, link: Link) -> None:
         if self._connection.peers.open_link(link.peer_id) is None:
             self._live.pop(link.peer_id, None)
 
@@ -150,6 +157,11 @@ class Directory:
         ask(known)  # beside the lookup, since each takes a timeout when peers have fallen silent
         offers = known | await self._connection.find_offers(self.config_key)
         self.problems = {peer_id: problem for peer_id, problem in self.problems.items() if peer_id in offers}
+        self._instances = {
+            peer_id: instance
+            for peer_id, instance in self._instances.items()
+            if peer_id in offers or peer_id in self._live or peer_id in self.own_streams
+        }
         for peer_id in [each for each in offers if self.objection_to(each)]:
             self.problems[peer_id] = offers.pop(peer_id), self.objection_to(peer_id)
             self._live.pop(peer_id, None)
@@ -176,6 +188,13 @@ class Directory:
             self._live.pop(peer_id, None)
             self.problems[peer_id] = stored, str(error)
             return False
+        self.note_answer(peer_id, Answer(description, round_trip_s), own_before)
+        return True
+
+    def note_answer(self, peer_id: str, answer: Answer, own_before: int = 0) -> None:
+        """`own_before` is how many of our streams the node had when it was asked."""
+        description, round_trip_s = answer
+        self._instances[peer_id] = description.instance
         self._live.pop(peer_id, None)
         if (offer := description.offer) is None or offer.fingerprint.config != self.config_key:
             self.problems.pop(peer_id, None)
@@ -190,8 +209,8 @@ class Directory:
             self.problems.pop(peer_id, None)
             others = max(0, description.sessions - max(own_before, self.own_streams[peer_id]))
             self._live[peer_id] = Server(peer_id, offer, round_trip_s, others)
-        return True
 
     async def close(self) -> None:
         self.reputation.save()
+        await self.diagnoses.close()
         await self._tasks.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from layerswarm.protocol.tasks import Tasks
 from layerswarm.protocol.tensors import Floats, pack, tokens_per_step, unpack
 from layerswarm.protocol.waiting import wait_for_event
 from layerswarm.routing.cost import CONTEXT_DOUBLES_TIME
-from layerswarm.routing.route import Route, offered_compute_s, token_delay_s
+from layerswarm.routing.route import Hop, Route, offered_compute_s, token_delay_s
 from layerswarm.routing.twins import is_sealed, signers_of
 
 __all__ = ["Epoch", "Request"]
@@ -37,6 +38,7 @@ class Epoch:
         self.route = route
         self.keys = [m.HopKey(peers.peer_id, session, *hop.layers) for hop in route]
         self.links: list[Link] = []
+        self.was_idle = False  # at some heartbeat every hop had answered, and nothing was asked of them
         self._peers, self._request, self._number, self._timing = peers, request, number, timing
         self._watch = Watch(len(route), timing, max(hop.server.round_trip_s for hop in route))
         self._has_ring = timing.ring and request.goal == "generate" and request.mask is None and not request.is_forced
@@ -48,6 +50,7 @@ class Epoch:
         self._context = min(hop.server.offer.context for hop in route)
         self._feed: Feed | None = None  # once the hops are open
         self._delivered_before, self._busy_beats = request.delivered, 0  # beats at which a token was awaited
+        self._open_beats = 0  # such beats since the last token; if none follows, they were a failure and not slowness
         self._masked = 0  # the last position for which the last hop has a mask
         self._now = asyncio.get_running_loop().time
         self._wanted_at = self._opened_at = self._now()
@@ -61,7 +64,7 @@ class Epoch:
         dials = (self._peers.connect(hop.server.contact) for hop in self.route)
         for index, outcome in enumerate(await asyncio.gather(*dials, return_exceptions=True)):
             if isinstance(outcome, PeerError):
-                return Failure("lost", index, str(outcome))
+                return Failure("lost", index, str(outcome), symptom="closed")
             if isinstance(outcome, BaseException):
                 raise outcome
             self.links.append(outcome)
@@ -111,6 +114,7 @@ class Epoch:
     async def _watch_until_over(self, feed: Feed, on_beat: Callable[[], Failure | None]) -> Failure | None:
         request = self._request
         while True:
+            due_at = self._now() + self._timing.heartbeat_s
             await wait_for_event(self._over, self._timing.heartbeat_s)
             if self._failure is not None and self._failure.kind == "link":
                 await asyncio.sleep(_SECOND_OPINION_S)
@@ -118,12 +122,15 @@ class Epoch:
                 return None
             for index, link in enumerate(self.links):
                 if link.failure is not None:
-                    return Failure("lost", index, link.failure)
+                    return Failure("lost", index, link.failure, symptom="closed")
+            is_own_delay = self._watch.hears_nobody or self._now() > due_at + self._fair_token_s()
             signs = [link.signs_of_life for link in self.links]
             if failure := self._failure or self._watch.beat(feed.sent, request.delivered, signs):
                 return self._naming_successor(failure)
             feed.note_heartbeat(len(request.ids), self.reports[0].ringed if self.reports[0] else 0)
-            self._time_beat()
+            if not is_own_delay:
+                self._time_beat()
+            self.was_idle |= self.was_admitted and request.delivered == len(request.ids)
             self._carry(insist=True)
             is_unneeded = feed.sent < len(request.ids) or request.delivered == len(request.ids)
             paused = is_unneeded and self._now() > self._wanted_at + _PAUSE_S
@@ -135,7 +142,7 @@ class Epoch:
     def _time_beat(self) -> None:
         request = self._request
         if request.delivered > self._delivered_before and request.delivered < min(len(request.ids), self._limit()):
-            self._busy_beats += 1
+            self._open_beats += 1
 
     def slowness(self) -> float | None:
         """Return how many times as long as offered a token has taken by our own clock, if there have been enough."""
@@ -152,7 +159,7 @@ class Epoch:
         if failure.kind != "link":
             return failure
         successor = short(self.route[failure.hop + 1].peer_id)
-        return Failure("link", failure.hop, f"cannot reach node {successor}, which {failure.reason}")
+        return replace(failure, reason=f"cannot reach node {successor}, which {failure.reason}")
 
     def end(self) -> None:
         self._over.set()
@@ -213,6 +220,15 @@ class Epoch:
         return self._watch.reports
 
     @property
+    def computed(self) -> dict[Hop, int]:
+        """The positions that each hop last reported."""
+        return {hop: report.computed for hop, report in zip(self.route, self.reports, strict=True) if report}
+
+    @property
+    def quiet_hops(self) -> list[int]:
+        return self._watch.quiet_hops
+
+    @property
     def was_admitted(self) -> bool:
         return self._watch.all_answered
 
@@ -233,6 +249,8 @@ class Epoch:
                     self._tasks.spawn(self._upload_inputs(self._request.inputs, message.received))
                 case m.Results() if index == len(self.route) - 1:
                     self._request.take_results(message, self._feed.furthest, self.route)
+                    self._busy_beats += self._open_beats
+                    self._open_beats = 0
                     self.carry_tokens()
                 case m.Step() if index == len(self.route) - 1:
                     self._request.take_outputs(message)

@@ -2,7 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +15,7 @@ from layerswarm.client.watch import Failure
 from layerswarm.protocol.errors import SwarmError
 from layerswarm.protocol.identity import short
 from layerswarm.protocol.messages import PRECISIONS, Precision
+from layerswarm.protocol.stopwatch import Stopwatch
 from layerswarm.protocol.units import Range, format_ranges
 from layerswarm.routing.cost import TYPICAL_ANSWER_TOKENS, Need, Server
 from layerswarm.routing.coverage import missing_ranges
@@ -23,6 +26,7 @@ from layerswarm.routing.twins import with_twins
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 1.0
 SPREAD = 0.08  # each stream sees each node as up to this much slower, so that clients do not all choose alike
 _LOCKSTEP_SEARCHES = 40  # after so many without a token, the pauses are random
+RESET_PATIENCE_S = 3.0  # how long a link may go on being reset, without progress, before the stream leaves it
 _CLEARLY, _RELUCTANCE = 0.8, 1000.0
 
 
@@ -52,34 +56,79 @@ def _numerics(route: Route, is_narrow: bool) -> list[tuple[Precision, str, bool]
 
 
 class Planner:
+    """Counts the time without progress against `wait`. While `stopwatch` is entered, a sleep does not count."""
+
     def __init__(self, directory: Directory, wish: Wish) -> None:
         self.is_running = False  # the stream was admitted, so a want of room may delay it but never end it
         self._directory, self._wish = directory, wish
-        self._now = asyncio.get_running_loop().time
+        self.stopwatch = Stopwatch()
+        self._now = self.stopwatch.elapsed_s
         self._banned = set(wish.shunned)  # for the whole stream
         self._disputes: set[tuple[str, str]] = set()  # likewise; either of the pair may be the one at fault
         self._doubled: set[str] = set()
         self._full: set[str] = set()  # until the next pause
-        self._retried: set[tuple[str, str]] = set()  # links, and sessions that a node lost
+        self._unreached: set[str] = set()  # until the next search; it may be this client's fault
+        self._likely_down: set[str] = set()  # with no control to prove it; they are blamed if the stream fails
+        self._breaks = Counter[tuple[str, str]]()  # of links, and of sessions that a node lost, since the last progress
         self._troubles: dict[str, tuple[Hop, str]] = {}
-        self._searches, self._waited_s = 0, 0.0  # since the last result
-        self._found_at = 0.0
+        self._searches, self._waited_s = 0, 0.0  # since the last progress
+        self._counted_at = 0.0  # up to when the time has been counted as waiting, or let off
+        self._is_waiting = False
+
+    @property
+    def left_s(self) -> float:
+        """Of `wait`."""
+        return self._wish.wait_s - self._waited_s - (self._now() - self._counted_at if self._is_waiting else 0.0)
 
     def note_progress(self) -> None:
         self.is_running, self._searches, self._waited_s = True, 0, 0.0
-        self._retried.clear()
+        self._counted_at = self._now()
+        self._breaks.clear()
         self._full.clear()
+        self._unreached.clear()
+        self._likely_down.clear()
+
+    def _count_time(self, *, as_waiting: bool) -> None:
+        if as_waiting:
+            self._waited_s += self._now() - self._counted_at
+        self._counted_at = self._now()
+
+    def _is_repeat(self, pair: tuple[str, str]) -> bool:
+        """The time that an attempt took to fail counts as waiting only if it has failed there before."""
+        return pair in self._breaks or (self._searches > 0 and pair[0] in self._troubles)
+
+    @contextmanager
+    def waiting_for(self, peer_id: str) -> Iterator[None]:
+        self._count_time(as_waiting=self._is_repeat((peer_id, "")))
+        self._is_waiting = True
+        try:
+            yield
+        finally:
+            self._is_waiting = False
+            self._count_time(as_waiting=True)
+
+    def _may_retry(self, failure: Failure, breaks: int) -> bool:
+        """`breaks` counts this one too."""
+        if failure.kind == "outage":
+            return breaks <= 2 or self._waited_s < max(RESET_PATIENCE_S, self._wish.wait_s)
+        if failure.symptom == "closed":
+            return breaks <= 2 or self._waited_s < RESET_PATIENCE_S
+        return breaks <= (2 if failure.kind == "gone" else 1)
+
+    async def pause_before_retry(self) -> None:
+        if (breaks := max(self._breaks.values(), default=0)) > 1:
+            await asyncio.sleep(min(FIRST_PAUSE_S * (breaks - 1), LONGEST_PAUSE_S / 2))
 
     def note_failure(self, route: Route, failure: Failure) -> bool:
         """Return whether to try the same route once more."""
         hop = route[failure.hop]
         pair = hop.peer_id, route[failure.hop + 1].peer_id if failure.kind in ("link", "disputed") else ""
-        if failure.kind in ("link", "gone") and pair not in self._retried:
-            self._retried.add(pair)
-            return True
         pausing = self.is_running and failure.kind == "full"
-        if self._searches and hop.peer_id in self._troubles and not pausing:  # a repeated failure counts as waiting
-            self._waited_s += self._now() - self._found_at
+        self._count_time(as_waiting=self._is_repeat(pair) and not pausing)
+        if failure.kind in ("link", "gone") or failure.is_node_up:
+            self._breaks[pair] += 1
+            if self._may_retry(failure, self._breaks[pair]):
+                return True
         self._troubles[hop.peer_id] = hop, failure.reason
         if failure.kind == "link":
             self._directory.avoid_pair(*pair)
@@ -89,6 +138,10 @@ class Planner:
             (self._banned if hop.peer_id in self._doubled else self._doubled).add(hop.peer_id)
         elif failure.kind == "full":
             self._full.add(hop.peer_id)
+        elif failure.kind in ("outage", "unreachable"):
+            self._unreached.add(hop.peer_id)
+            if failure.kind == "unreachable" and not failure.is_excused:
+                self._likely_down.add(hop.peer_id)
         else:
             if failure.kind != "left" and not failure.is_excused:
                 self._directory.reputation.note_failure(hop.peer_id)
@@ -111,13 +164,15 @@ class Planner:
                     await self._directory.wait_for_dawdlers()
                     if route := self._choose(before, tokens):
                         break
+                    for peer_id in sorted(self._likely_down):
+                        self._directory.reputation.note_failure(peer_id)
                     raise error
                 before_waiting()
                 await asyncio.sleep(min(self._pause_s(), left_s))
             self._searches += 1
             route = await self._search(before, tokens, has_paused=error is not None)
             self._waited_s += 0 if endless else self._now() - began
-        self._found_at = self._now()
+        self._count_time(as_waiting=False)
         return route
 
     def _pause_s(self) -> float:
@@ -127,6 +182,7 @@ class Planner:
         return min(FIRST_PAUSE_S * self._searches, LONGEST_PAUSE_S)
 
     async def _search(self, before: Route, tokens: int, *, has_paused: bool) -> Route | None:
+        self._unreached.clear()
         if has_paused and self._searches % 2:  # full nodes and suspect ones get their next try in turn
             self._full.clear()
         # A far node answers during the pause, and a refresh would again take it for a dawdler.
@@ -184,7 +240,7 @@ class Planner:
     ) -> tuple[list[Server], set[tuple[str, str]]]:
         """Return the nodes to choose among, and the pairs that may not follow each other."""
         warm, (peers, pairs) = self._wish.warm, self._directory.avoided(forgiven)
-        left_out, rng = peers | self._full | {without}, self._directory.rng
+        left_out, rng = peers | self._full | self._unreached | {without}, self._directory.rng
         familiar = {hop.peer_id for hop in (*before, *(warm.route if warm else ()))}
 
         def drag(peer_id: str) -> float:

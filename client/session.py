@@ -4,10 +4,14 @@ import asyncio
 import itertools
 import logging
 from collections import Counter
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from layerswarm.client.epoch import Epoch
+from layerswarm.client.headway import Headway
 from layerswarm.client.planner import Planner, Wish
+from layerswarm.client.reconnection import Reconnection
 from layerswarm.client.request import Request
 from layerswarm.client.switchboard import Switchboard
 from layerswarm.client.watch import Failure
@@ -24,6 +28,16 @@ SLOW_FACTOR, SLOW_BEATS = 3.0, 6  # a hop that is this many times as slow as it 
 _SLOW_AT_LEAST_S = 0.02
 
 
+def _describe_break(route: Route, failure: Failure) -> str:
+    """Say what happened, where nothing shows that a node is at fault."""
+    hop = route[failure.hop]
+    if failure.kind == "link":
+        return f"The link from node {hop} to node {route[failure.hop + 1]} broke"
+    if failure.kind == "gone" or not failure.symptom:
+        return f"This client's session on node {hop} has expired"
+    return f"This client's link to node {hop} was interrupted"
+
+
 class Session:
     def __init__(self, switchboard: Switchboard, request: Request, wish: Wish, planner: Planner | None = None) -> None:
         self.request, self.wish = request, wish
@@ -34,6 +48,7 @@ class Session:
         self._id = switchboard.connection.rng.randbytes(16)
         self._planner = planner or Planner(switchboard.directory, wish)
         self._opened: dict[tuple[str, m.HopKey], Link] = {}
+        self._headway = Headway()
         self._slow_beats = Counter[Hop]()
         self._counted: set[str] = set()  # the nodes on which the directory counts this stream
         self._token_s: dict[Hop, float] = {}  # as each hop last reported it
@@ -52,31 +67,53 @@ class Session:
             epoch.carry_tokens()
 
     async def run(self) -> None:
-        board, request, planner = self.switchboard, self.request, self._planner
+        planner = self._planner
         try:
-            self.route, redial = await planner.find((), len(request.ids), self._close_hops), None
-            for number in itertools.count():
-                self._count_on({hop.peer_id for hop in self.route})
-                epoch = Epoch(board.connection.peers, request, self.route, self._id, number, board.timing)
-                board.epochs[self._id], delivered = epoch, request.delivered
-                age_s = max(1e-6, self._now() - self.began_at) if planner.is_running else 0.0
-                try:
-                    failure = await epoch.run(age_s, redial, partial(self._reconsider, epoch))
-                finally:
-                    hops = zip(epoch.route, epoch.keys, epoch.links, strict=False)
-                    self._opened |= {(hop.peer_id, key): link for hop, key, link in hops}
-                    self._note_pace(epoch)
-                if failure is None:
-                    return
-                planner.is_running |= epoch.was_admitted
-                if request.delivered > delivered:
-                    planner.note_progress()
-                await self._recover(failure)
-                redial = failure.hop if failure.kind == "link" and self.route == epoch.route else None
+            with planner.stopwatch:
+                self.route = await planner.find((), len(self.request.ids), self._close_hops)
+                redial = None
+                for number in itertools.count():
+                    route = self.route
+                    if (failure := await self._run_epoch(number, redial)) is None:
+                        return
+                    await self._recover(failure)
+                    redial = failure.hop if failure.kind == "link" and self.route == route else None
         finally:
-            board.epochs.pop(self._id, None)
+            self.switchboard.epochs.pop(self._id, None)
             self._count_on(set())
             self._close_hops()
+
+    async def _run_epoch(self, number: int, redial: int | None) -> Failure | None:
+        """Return why the epoch failed, once that is known."""
+        board, request, planner = self.switchboard, self.request, self._planner
+        self._count_on({hop.peer_id for hop in self.route})
+        epoch = Epoch(board.connection.peers, request, self.route, self._id, number, board.timing)
+        board.epochs[self._id] = epoch
+        delivered = request.delivered
+        paused_s = planner.stopwatch.paused_s
+        age_s = max(1e-6, self._now() - self.began_at) if planner.is_running else 0.0
+        with closing(Reconnection(board.connection.peers, board.directory, planner, epoch)) as reconnection:
+            try:
+                failure = await epoch.run(age_s, redial, partial(self._on_beat, epoch, reconnection))
+            finally:
+                hops = zip(epoch.route, epoch.keys, epoch.links, strict=False)
+                self._opened |= {(hop.peer_id, key): link for hop, key, link in hops}
+                self._note_pace(epoch)
+            if failure is None:
+                return None
+            planner.is_running |= epoch.was_admitted
+            has_advanced = self._headway.note_epoch(epoch.route, epoch.computed, len(request.ids), failure)
+            if has_advanced or request.delivered > delivered or epoch.was_idle:
+                planner.note_progress()
+            if failure.kind == "lost" and failure.symptom:
+                return await reconnection.explain(failure, len(request.ids))
+        if failure.kind == "gone" and planner.stopwatch.paused_s > paused_s:
+            return replace(failure, kind="outage")
+        return failure
+
+    def _on_beat(self, epoch: Epoch, reconnection: Reconnection) -> Failure | None:
+        reconnection.note_heartbeat()
+        return self._reconsider(epoch)
 
     def _note_pace(self, epoch: Epoch) -> None:
         """Our clock times only the whole route, so its nodes share the blame. Other routes then clear the innocent."""
@@ -120,8 +157,9 @@ class Session:
     async def _recover(self, failure: Failure) -> None:
         old, hop = self.route, self.route[failure.hop]
         if self._planner.note_failure(old, failure):
-            log.info("Node %s %s. Trying the same route again.", hop, failure.reason)
+            log.info("%s. Trying the same route again.", _describe_break(old, failure))
             self.failovers += 1
+            await self._planner.pause_before_retry()
             return
         if failure.kind == "full" and not self.request.is_wanted.is_set():
             self._close_hops()
@@ -131,8 +169,11 @@ class Session:
         if failure.kind == "full" and (self.route == old or not self._planner.is_running):
             return
         self.failovers += 1
-        gone = "".join(f", and {each} is out too" for each in old if each not in (*self.route, hop))
         new = " and ".join(str(each) for each in self.route if each not in old) or "the same route"
+        if failure.kind in ("outage", "unreachable"):
+            log.warning("%s. Going on with %s.", _describe_break(old, failure), new)
+            return
+        gone = "".join(f", and {each} is out too" for each in old if each not in (*self.route, hop))
         log.warning("Node %s %s%s. Going on with %s.", hop, failure.reason, gone, new)
 
     def _close_hops(self, keep: Route = ()) -> None:

@@ -24,13 +24,24 @@ class Failure:
     """`lost`: the node is gone or stuck. `wrong`: it sent nonsense. `link`: it cannot reach the next hop.
 
     `left`: it still works, but another would serve better. `disputed`: the next hop says that it sent nonsense.
-    `doubled`: it cannot hold all its hops of this route at once.
+    `doubled`: it cannot hold all its hops of this route at once. `gone`: it has dropped the session.
+
+    A `lost` with a `symptom` is only a suspicion, which a diagnosis may turn into one of three others. `reset`: the
+    node is up, and only the link to it broke. `outage`: it is up, and the trouble was the client's own.
+    `unreachable`: neither it nor a peer as far away answers.
     """
 
-    kind: Literal["lost", "wrong", "link", "full", "gone", "left", "disputed", "doubled"]
+    kind: Literal[
+        "lost", "wrong", "link", "full", "gone", "left", "disputed", "doubled", "reset", "outage", "unreachable"
+    ]
     hop: int
     reason: str
-    is_excused: bool = False  # the node said beforehand that it would not serve
+    is_excused: bool = False  # the node said beforehand that it would not serve, or is unlikely to be the cause
+    symptom: Literal["", "closed", "silent"] = ""  # of a link, if that is all that was seen
+
+    @property
+    def is_node_up(self) -> bool:
+        return self.kind in ("reset", "outage")
 
 
 def blame(failed: Failed, hop: int, hop_count: int) -> Failure:
@@ -39,7 +50,7 @@ def blame(failed: Failed, hop: int, hop_count: int) -> Failure:
         case "input" if hop:
             return Failure("disputed", hop - 1, reason)
         case "link" if hop < hop_count - 1:
-            return Failure("link", hop, reason)
+            return Failure("link", hop, reason, symptom="closed" if reason.endswith("closed the connection") else "")
         case "full" if failed.is_doubled:
             return Failure("doubled", hop, "has no room for several hops of so long a stream")
         case "full" | "gone":
@@ -76,6 +87,18 @@ class Watch:
     def all_answered(self) -> bool:
         return None not in self.reports
 
+    @property
+    def hears_nobody(self) -> bool:
+        """Whether no hop has been heard since the last heartbeat."""
+        return all(self._silent_beats)
+
+    @property
+    def quiet_hops(self) -> list[int]:
+        """Those whose links have been silent for half of the time after which they are lost."""
+        stalls = {hop: each[0] for (place, hop), each in self._stalls.items() if place == "silence"}
+        least_beats = self._silence_timeout_s / 2 / self._timing.heartbeat_s
+        return [hop for hop, stall in stalls.items() if stall.beats >= least_beats]
+
     def hear(self, hop: int, report: Progress | None = None) -> None:
         self._silent_beats[hop] = 0
         self.reports[hop] = report or self.reports[hop]
@@ -99,7 +122,8 @@ class Watch:
                 (0, timing.queue_timeout_s),
             )
             if self._stuck(("silence", hop), beats > 0, *counters):
-                return Failure("lost", hop, f"was silent for {timing.step_timeout_s:g} s")
+                symptom: Literal["", "silent"] = "silent" if hop in self.quiet_hops else ""
+                return Failure("lost", hop, f"was silent for {timing.step_timeout_s:g} s", symptom=symptom)
         reports = [report for report in self.reports if report is not None]
         if any(silences) or not self.all_answered:
             return None  # an old report could put a frozen node's fault on its link

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from layerswarm.protocol.errors import PeerError
 from layerswarm.protocol.messages import Contact, Describe, Description, Offer
 from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.stopwatch import awake_timeout
 
 
 class Answer(NamedTuple):
@@ -22,7 +23,7 @@ async def describe(peers: Peers, contact: Contact) -> Answer:
 async def take_census(peers: Peers, offers: Mapping[str, Offer], timeout_s: float) -> dict[str, Answer | PeerError]:
     async def ask(peer_id: str) -> Answer | PeerError:
         try:
-            async with asyncio.timeout(timeout_s):
+            async with awake_timeout(timeout_s):
                 return await describe(peers, Contact(peer_id, offers[peer_id].addresses))
         except PeerError as error:
             return error

@@ -52,6 +52,14 @@ class Hop:
         if plan.key.start == 0:
             self.receive(0, plan.ids, [b""] * len(plan.ids))
 
+    def restore(self, ids: Sequence[int], digests: Sequence[bytes], outputs: Sequence[bytes]) -> None:
+        """Hold again what this very hop had computed when it was freed, so that nobody has to send it once more."""
+        self.ids = list(ids)
+        self.digests = list(digests)
+        self.outputs = list(outputs)
+        self._inputs = []
+        self.open(self.plan)
+
     @property
     def received(self) -> int:
         return len(self.ids)

@@ -38,9 +38,12 @@ class Prefixes(Generic[Cache]):
         return [entry for entry in reversed(self._used_at) if replace(entry.key, session=key.session) == key]
 
     def find(self, key: HopKey, ids: Sequence[int], now: float) -> tuple[Prefix[Cache], int] | None:
-        """Return the entry that begins most like these ids, and for how many. Its digests have the last word."""
+        """Return the entry that begins most like these ids, and for how many. Its digests have the last word.
+
+        A session's own entry comes first: activations that a client uploads all have the same ids.
+        """
         matches = ((entry, agreement(entry.ids, ids)) for entry in self._entries_for(key))
-        best = max(matches, key=lambda match: match[1], default=None)
+        best = max(matches, key=lambda match: (match[0].key == key, match[1]), default=None)
         if best is None or best[1] == 0:
             return None
         del self._used_at[best[0]]

@@ -107,6 +107,8 @@ class Seats:
             prefix, length = found
             cache.borrow(prefix.cache, length)
             seat.cached = prefix.digests[:length], prefix.outputs[:length]
+            if prefix.key == plan.key and plan.key.start:  # its client's link broke, or it had to give way
+                seat.hop.restore(prefix.ids[:length], *seat.cached)
             seat.skip_cached()
         self.trim()
         return seat

@@ -110,7 +110,8 @@ class Sessions:
             seat.sender.cancel()
         if plan.redial and seat.onward is not None and seat.onward is not seat.client:
             for each in self._peers.links_to(seat.onward.peer_id):  # they all take the same path
-                each.close("stopped carrying steps")
+                if each.opened_at <= seat.onward.closed_at:  # a later one is another stream's redial
+                    each.close("stopped carrying steps")
         seat.client, seat.onward, seat.heard_at = link, None, self._now()
         seat.ring_link, seat.ringed, seat.holding = None, 0, None
         seat.hop.open(plan)

@@ -1,6 +1,5 @@
 """From an address or a circuit to a pipe whose far end is who it should be, and belongs to our swarm."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -9,6 +8,7 @@ from layerswarm.protocol.errors import PeerError
 from layerswarm.protocol.identity import short
 from layerswarm.protocol.network import Carrier, Network, Pipe
 from layerswarm.protocol.secret import prove_as_dialer, prove_as_listener
+from layerswarm.protocol.stopwatch import awake_timeout
 
 
 class Dialer:
@@ -27,7 +27,7 @@ class Dialer:
 
     async def _open(self, start: Callable[[], Awaitable[Pipe]], expected: str | None, timeout_s: float) -> Pipe:
         try:
-            async with asyncio.timeout(timeout_s):
+            async with awake_timeout(timeout_s):
                 pipe = await start()
                 try:
                     if expected not in (None, pipe.peer_id):

@@ -18,6 +18,14 @@ class PeerError(SwarmError):
     """A peer is unreachable, failed or broke the protocol, so another peer may help."""
 
 
+class RefusedError(PeerError):
+    """A peer's machine answered that nothing listens on the port."""
+
+
+class OfflineError(PeerError):
+    """This machine has no route to a peer's network."""
+
+
 class VersionError(PeerError):
     """A peer speaks another version of the protocol."""
 

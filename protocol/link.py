@@ -14,6 +14,7 @@ from layerswarm.protocol.errors import PeerError, SecretError, printable
 from layerswarm.protocol.identity import short
 from layerswarm.protocol.messages import DialledBack, KeepAlive, Message, NarrowStep, Piece, Refusal, Step
 from layerswarm.protocol.network import Pipe
+from layerswarm.protocol.stopwatch import awake_timeout
 
 if TYPE_CHECKING:
     from layerswarm.protocol.circuit import Circuit
@@ -54,7 +55,8 @@ class Link:
         self._request_numbers = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Message | None]] = {}
         self._loop = asyncio.get_running_loop()
-        self._heard_at = self.used_at = self._loop.time()
+        self.opened_at = self.heard_at = self.used_at = self._loop.time()
+        self.closed_at = math.inf
         self._bulk_at = -math.inf
         self._messages_received = 0
 
@@ -65,6 +67,11 @@ class Link:
     @property
     def buffered_bytes(self) -> int:
         return self._queued_bytes + self._pipe.buffered_bytes
+
+    @property
+    def may_have_backlog(self) -> bool:
+        """Whether what we send now may wait behind activations."""
+        return self._loop.time() <= self._bulk_at + _BULK_LINGERS_S
 
     @property
     def signs_of_life(self) -> int:
@@ -103,17 +110,17 @@ class Link:
         answer = self._replies[number] = self._loop.create_future()
         self.send(message, request=number)
         try:
-            async with asyncio.timeout(timeout_s):
+            async with awake_timeout(timeout_s) as stopwatch:
                 reply = await answer
         except TimeoutError:
             # Unless the request is merely behind steps, the path may be dead, so let the next one dial afresh.
-            if self._heard_at <= asked_at and self._bulk_at + _BULK_LINGERS_S < asked_at:
+            if self.heard_at <= asked_at and self._bulk_at + _BULK_LINGERS_S < asked_at:
                 self.close("stopped answering")
             raise PeerError(f"did not answer within {timeout_s:g} s") from None
         finally:
             del self._replies[number]
         if isinstance(reply, expected):
-            if not isinstance(reply, DialledBack):  # that one takes a dial as well
+            if not isinstance(reply, DialledBack) and not stopwatch.paused_s:  # a dial-back takes a dial as well
                 self._note_round_trip(self._loop.time() - asked_at)
             return reply
         if isinstance(reply, Refusal) and reply.wants_secret:
@@ -134,6 +141,7 @@ class Link:
         if self.failure is not None:
             return
         self.failure = reason
+        self.closed_at = self._loop.time()
         self._closed.set()
         self._has_room.set()
         for answer in self._replies.values():
@@ -172,7 +180,7 @@ class Link:
         while True:
             message, request, reply_to = codec.decode(payload := await self._pipe.receive())
             self._raise_if_closed()
-            self._heard_at = self.used_at = self._loop.time()
+            self.heard_at = self.used_at = self._loop.time()
             self._messages_received += 1
             queued_before = self._queued_bytes
             if reply_to:

@@ -3,6 +3,8 @@
 import asyncio
 from typing import Generic, TypeVar
 
+from layerswarm.protocol.stopwatch import Stopwatch
+
 Key = TypeVar("Key")
 Answer = TypeVar("Answer")
 
@@ -14,7 +16,8 @@ class Patience(Generic[Key, Answer]):
     """Watches tasks that give a false value on failure. Until one succeeds, it waits for as long as they take."""
 
     def __init__(self) -> None:
-        self._now = asyncio.get_running_loop().time
+        self._stopwatch = Stopwatch()  # our own pause makes nobody a dawdler
+        self._now = self._stopwatch.elapsed_s
         self._running: dict[asyncio.Task[Answer], tuple[Key, float]] = {}
         self._grace_s: dict[asyncio.Task[Answer], float] = {}  # of those not yet reported as dawdlers
         self._ended_at: dict[asyncio.Task[Answer], float] = {}
@@ -40,7 +43,8 @@ class Patience(Generic[Key, Answer]):
         """Wait for news, and return the new answers and the new dawdlers."""
         deadline = min(self._deadlines().values(), default=None)
         timeout_s = None if deadline is None else max(deadline - self._now(), 0.001)
-        await asyncio.wait(self._running, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        with self._stopwatch:
+            await asyncio.wait(self._running, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         answers = []
         for task in [task for task in self._running if task.done()]:
             key, started_at = self._running.pop(task)

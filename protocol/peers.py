@@ -102,6 +102,13 @@ class Peers:
             localities = await self._dialer.localities(host)
             self.reach = max([self.reach, *localities])
 
+    async def resolve(self, host: str) -> list[str]:
+        """Return the IP addresses of a host, if it has any."""
+        try:
+            return await self._network.resolve(host)
+        except PeerError:
+            return []
+
     async def locality(self, address: str) -> Locality:
         """Say from how far away a direct address can be dialled."""
         try:
@@ -141,15 +148,14 @@ class Peers:
         if contact not in self._dials:
             self._dials[contact] = self._tasks.spawn(_outcome(partial(self._dial_contact, contact)))
         if isinstance(outcome := await asyncio.shield(self._dials[contact]), PeerError):
+            if (link := self.open_link(contact.peer_id)) is not None:  # a later dial has overtaken this one
+                return link
             raise outcome
         return outcome
 
     async def _dial_contact(self, contact: Contact) -> Link:
         try:
-            # Behind one router, the address that our user gave may be the only one that works.
-            given = [address for address, link in self._given.items() if link.peer_id == contact.peer_id][-1:]
-            attempts = [partial(self._dial, replace(a, peer_id=contact.peer_id), Locality.LOOPBACK) for a in given]
-            link = await self._race([*self._attempts(contact), *attempts])
+            link = await self.redial(contact)
             if link.is_relayed and (ours := direct_only(self.addresses)):
                 with suppress(PeerError, TimeoutError):
                     async with asyncio.timeout(_TURN_ROUND_S):
@@ -157,6 +163,13 @@ class Peers:
             return self.open_link(contact.peer_id) or link
         finally:
             del self._dials[contact]
+
+    async def redial(self, contact: Contact) -> Link:
+        """Return a new link to a peer, whatever links and dials there are already."""
+        # Behind one router, the address that our user gave may be the only one that works.
+        given = [address for address, link in self._given.items() if link.peer_id == contact.peer_id][-1:]
+        attempts = [partial(self._dial, replace(a, peer_id=contact.peer_id), Locality.LOOPBACK) for a in given]
+        return await self._race([*self._attempts(contact), *attempts])
 
     async def dial_afresh(self, contact: Contact) -> Link:
         """Return a new link, which shows that one of the addresses works."""
@@ -172,7 +185,13 @@ class Peers:
         while waiting or running:
             if waiting:
                 running.append(self._tasks.spawn(_outcome(waiting.pop(0))))
-            await asyncio.wait(running, timeout=HEAD_START_S if waiting else None, return_when=asyncio.FIRST_COMPLETED)
+            head_start_s = HEAD_START_S if waiting else None
+            try:
+                await asyncio.wait(running, timeout=head_start_s, return_when=asyncio.FIRST_COMPLETED)
+            except asyncio.CancelledError:
+                for task in running:
+                    task.cancel()
+                raise
             for task in [task for task in running if task.done()]:
                 running.remove(task)
                 if isinstance(outcome := task.result(), Link):

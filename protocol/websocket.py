@@ -1,6 +1,7 @@
 """The real network: one port per node, carrying WebSockets, carrying TLS."""
 
 import asyncio
+import errno
 import ipaddress
 import logging
 import socket
@@ -13,7 +14,7 @@ from aiohttp import web
 
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.doorway import Doorway
-from layerswarm.protocol.errors import PeerError
+from layerswarm.protocol.errors import OfflineError, PeerError, RefusedError
 from layerswarm.protocol.http import reason_for, serve_http
 from layerswarm.protocol.identity import Identity
 from layerswarm.protocol.limits import Limits, origin_of
@@ -69,6 +70,13 @@ async def _close(websocket: _Socket) -> None:
             await websocket.close()
 
 
+def _dial_error(error: OSError) -> PeerError:
+    message = f"cannot be reached ({reason_for(error)})"
+    if isinstance(error, ConnectionRefusedError):
+        return RefusedError(message)
+    return OfflineError(message) if error.errno in (errno.ENETDOWN, errno.ENETUNREACH) else PeerError(message)
+
+
 async def _refuse_redirects(
     request: aiohttp.ClientRequest, send: Callable[[aiohttp.ClientRequest], Awaitable[aiohttp.ClientResponse]]
 ) -> aiohttp.ClientResponse:
@@ -118,7 +126,7 @@ class WebSocketNetwork:
         except aiohttp.ClientSSLError:
             raise PeerError("does not speak TLS, which wss:// asks for") from None
         except aiohttp.ClientConnectorError as error:
-            raise PeerError(f"cannot be reached ({reason_for(error.os_error)})") from None
+            raise _dial_error(error.os_error) from None
         except (aiohttp.ClientError, OSError):
             raise PeerError("is not a layerswarm node (it did not open a WebSocket)") from None
         try:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import LocalError, PeerError
+from layerswarm.protocol.errors import LocalError, PeerError, RefusedError
 from layerswarm.protocol.host import Host
 from layerswarm.protocol.identity import Identity
 from layerswarm.protocol.limits import Limits
@@ -153,7 +153,7 @@ class Machine:
         await self.awake.wait()
         await remote.awake.wait()
         if self.is_dead or remote.is_dead or port not in remote._listeners:
-            raise PeerError("cannot be reached (Connection refused)")
+            raise RefusedError("cannot be reached (Connection refused)")
         near, far = _MemoryPipe(self, remote), _MemoryPipe(remote, self)
         near.other, far.other = far, near
         skewed_context(remote.skew).run(remote._tasks.spawn, remote._serve(port, far))
