@@ -70,7 +70,10 @@ async def _greet_all(connection: Connection, join: Sequence[Address]) -> dict[st
             await connection.join()
         return {address.endpoint: problem for address, problem in connection.strangers.items()}
     outcomes = await asyncio.gather(*map(connection.dht.greet, join), return_exceptions=True)
-    return {a.endpoint: outcome for a, outcome in zip(join, outcomes, strict=True) if isinstance(outcome, PeerError)}
+    problems = {a.endpoint: each for a, each in zip(join, outcomes, strict=True) if isinstance(each, PeerError)}
+    if not len(connection.dht.table):
+        await connection.join_through_known_peers(problems.values())
+    return problems
 
 
 def _list(problems: Mapping[str, PeerError], kind: type[PeerError] = PeerError) -> str:
@@ -83,6 +86,8 @@ def _judge_first_addresses(join: Sequence[Address], problems: Mapping[str, PeerE
     if not is_in and len(dead) == len(problems):
         nobody = "none was given, and no node answered on the local network or from the last run"
         return Finding(check, "FAIL", _list(dead) or nobody, _FIND)
+    if join and is_in and all(address.endpoint in problems for address in join):
+        return Finding(check, "warn", f"{_list(problems)}; joined through peers remembered from the last run", _FIND)
     if dead:
         return Finding(check, "warn", _list(dead), _FIND)
     return Finding(check, "ok", f"a node answers at {', '.join(a.endpoint for a in join)}" if join else "found a node")

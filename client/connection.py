@@ -13,7 +13,7 @@ from layerswarm.dht.mdns import SEARCH_S, Lan, is_mdns_allowed, open_lan
 from layerswarm.dht.offers import find_offers
 from layerswarm.dht.refusals import advise_on, list_problems
 from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import PeerError
+from layerswarm.protocol.errors import PeerError, SecretError
 from layerswarm.protocol.home import resolve_home
 from layerswarm.protocol.host import Host, real_host
 from layerswarm.protocol.keystore import client_identity
@@ -47,7 +47,7 @@ def client_host(home: str | os.PathLike[str] | None) -> Host:
 
 
 class Connection:
-    """Without first addresses it looks on the local network, and then for the peers that it knew last time."""
+    """It joins at its first addresses or, without any, on the local network. Failing that, it tries known peers."""
 
     def __init__(self, host: Host, join: list[Address], secret: bytes | None = None) -> None:
         self.peers = Peers(host.identity, host.network, secret)
@@ -55,16 +55,36 @@ class Connection:
         self.rng, self.is_private = host.rng, secret is not None
         self.strangers: dict[Address, PeerError] = {}  # nodes on the local network that would not have us
         self._join, self._known = join, KnownPeers(self.dht, self.peers, secret, join)
+        self._has_joined = False
+        self._has_looked = False
 
     async def join(self) -> None:
         if self._join:
-            await self.dht.join(self._join)
+            await self._join_at_first_addresses()
         elif not (is_mdns_allowed() and await self._search_lan()):
             if not await self._known.recall():
                 raise JoinError(
                     f"No swarm to join: {self._explain_absence()}. {advise_on(self.strangers) or _GIVE_ADDRESS}"
                 )
             log.info("Joined the swarm that this client used last.")
+        self._has_joined = True
+
+    async def _join_at_first_addresses(self) -> None:
+        """Known peers come only afterwards, since a first address that is merely slow has the say on the swarm."""
+        try:
+            await self.dht.join(self._join)
+        except JoinError as error:
+            if not await self.join_through_known_peers(error.problems.values()):
+                raise
+            log.log(
+                logging.DEBUG if self._has_joined else logging.WARNING,
+                "%s. Joined the same swarm through peers remembered from the last run.",
+                list_problems(error.problems),
+            )
+
+    async def join_through_known_peers(self, problems: Iterable[PeerError]) -> bool:
+        """Stand in for first addresses that have these problems. A node that wants another secret is not down."""
+        return not any(isinstance(problem, SecretError) for problem in problems) and await self._known.recall()
 
     async def _search_lan(self) -> bool:
         tasks, met = Tasks(), asyncio.Event()
@@ -96,6 +116,7 @@ class Connection:
         )
 
     async def find_offers(self, key: str) -> dict[str, Offer]:
+        self._has_looked = True
         if not len(self.dht.table):
             return await self._find_while_rejoining(key)
         offers = await find_offers(self.dht, key)
@@ -132,7 +153,7 @@ class Connection:
             raise
 
     async def close(self) -> None:
-        self._known.save()
+        self._known.save(has_looked=self._has_looked)
         await self.dht.close()
         await self.peers.close()
 

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from layerswarm.dht.lookup import Lookup
@@ -31,7 +31,11 @@ _Collect = Callable[[Contact, Sequence[Record]], None]
 
 
 class JoinError(SwarmError):
-    """None of the first addresses led to a swarm."""
+    """None of the first addresses led to a swarm. `problems` says why, for each that was given."""
+
+    def __init__(self, *args: object, problems: Mapping[Address, PeerError] | None = None) -> None:
+        super().__init__(*args)
+        self.problems = dict(problems or {})
 
 
 class OwnAddressError(PeerError):
@@ -111,7 +115,7 @@ class Dht:
             problems[address] = problem
         if not any(isinstance(problem, OwnAddressError) for problem in problems.values()):
             advice = advise_on(problems) or "Check the address and its port, and that a node runs there."
-            raise JoinError(f"Cannot join the swarm: {list_problems(problems)}. {advice}")
+            raise JoinError(f"Cannot join the swarm: {list_problems(problems)}. {advice}", problems=problems)
 
     async def greet(self, address: Address) -> Link:
         """Become known to the peer at an address that our user gave."""

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from layerswarm.dht.kademlia import Dht, JoinError, OwnAddressError
 from layerswarm.dht.offers import REPUBLISH_S, publish_offer, withdraw_offer
+from layerswarm.dht.refusals import list_problems
 from layerswarm.node.discovery import Discovery
 from layerswarm.protocol.address import Address
 from layerswarm.protocol.errors import LocalError, PeerError
@@ -91,14 +92,21 @@ class Presence:
             try:
                 await self._dht.join(self._join)
             except JoinError as error:
-                log.warning("%s This node has not joined, and tries again in %g s.", error, pause_s)
-                if self._discovery is not None and await self._discovery.known.recall():
-                    log.info("Joined the swarm through peers remembered from the last run.")
+                if await self._recall():
+                    problems = list_problems(error.problems)
+                    log.warning("%s. Joined the same swarm through peers remembered from the last run.", problems)
                     return
+                log.warning("%s This node has not joined, and tries again in %g s.", error, pause_s)
                 await asyncio.sleep(pause_s)
             else:
+                if not len(self._dht.table) and await self._recall():  # only its own address has answered
+                    log.info("Joined the swarm through peers remembered from the last run.")
+                    return
                 log.log(logging.INFO if tries else logging.DEBUG, "Joined the swarm.")
                 return
+
+    async def _recall(self) -> bool:
+        return self._discovery is not None and await self._discovery.known.recall()
 
     async def _stay_known(self, address: Address) -> None:
         """A first peer that restarts knows nobody until somebody greets it."""
