@@ -61,7 +61,7 @@ def _reply_timeout_s(link: Link) -> float:
 
 
 class Diagnosis:
-    """One inquiry into one node. It goes on until the node answers, is found down, or nobody waits for it.
+    """One inquiry into one node. It goes on until the node answers, which overrules any verdict, or nobody needs it.
 
     A control must be as far away as the node: one at home answers even while the home's uplink is down.
     """
@@ -78,6 +78,7 @@ class Diagnosis:
         self._known = [each for each in known if each.contact.peer_id != server.peer_id]
         self._signs = {link: link.signs_of_life for link in self._other_links()}
         self._error: PeerError | None = None  # of the last dial that failed
+        self._has_answered = asyncio.Event()
         self._tasks = Tasks()
         self._now = asyncio.get_running_loop().time
         self._began_at = self._now()
@@ -113,7 +114,7 @@ class Diagnosis:
             first = self._tasks.spawn(self._ask_node(is_first=True))
             self._tasks.spawn(self._keep_asking_node(first))
             self._tasks.spawn(self._judge(first))
-            await self.is_decided.wait()
+            await self._has_answered.wait()
         finally:
             await self._tasks.close()
 
@@ -124,9 +125,9 @@ class Diagnosis:
         except PeerError as error:
             self._error = error
             return error
-        if not self.is_decided.is_set():
-            self.answer = Answer(description, link.round_trip_s or 0.0)
-            self.is_decided.set()
+        self.answer = Answer(description, link.round_trip_s or 0.0)
+        self._has_answered.set()
+        self.is_decided.set()
         return None
 
     async def _link_to_node(self, is_first: bool) -> Link:
@@ -140,9 +141,9 @@ class Diagnosis:
         return await self._peers.redial(self._contact)
 
     async def _keep_asking_node(self, attempt: asyncio.Task[PeerError | None]) -> None:
-        """The tries overlap, since one that began during an outage can hang long after it."""
+        """The tries overlap, since one that has lost a packet, or began during an outage, can hang for long."""
         for number in itertools.count(1):
-            await asyncio.wait([attempt], timeout=self.dial_timeout_s)
+            await asyncio.wait([attempt], timeout=self.dial_timeout_s / 2)
             await asyncio.sleep(min(number * _FIRST_PAUSE_S, _ROUND_S))
             attempt = self._tasks.spawn(self._ask_node())
 

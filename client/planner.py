@@ -70,6 +70,7 @@ class Planner:
         self._unreached: set[str] = set()  # until the next search; it may be this client's fault
         self._likely_down: set[str] = set()  # with no control to prove it; they are blamed if the stream fails
         self._breaks = Counter[tuple[str, str]]()  # of links, and of sessions that a node lost, since the last progress
+        self._outages = Counter[tuple[str, str]]()  # those of them that were the client's own
         self._troubles: dict[str, tuple[Hop, str]] = {}
         self._searches, self._waited_s = 0, 0.0  # since the last progress
         self._counted_at = 0.0  # up to when the time has been counted as waiting, or let off
@@ -84,6 +85,7 @@ class Planner:
         self.is_running, self._searches, self._waited_s = True, 0, 0.0
         self._counted_at = self._now()
         self._breaks.clear()
+        self._outages.clear()
         self._full.clear()
         self._unreached.clear()
         self._likely_down.clear()
@@ -107,10 +109,13 @@ class Planner:
             self._is_waiting = False
             self._count_time(as_waiting=True)
 
-    def _may_retry(self, failure: Failure, breaks: int) -> bool:
-        """`breaks` counts this one too."""
+    def _note_break(self, pair: tuple[str, str], failure: Failure) -> bool:
+        """Return whether the route gets another try."""
+        self._breaks[pair] += 1
         if failure.kind == "outage":
-            return breaks <= 2 or self._waited_s < max(RESET_PATIENCE_S, self._wish.wait_s)
+            self._outages[pair] += 1
+            return self._outages[pair] <= 2 or self._waited_s < max(RESET_PATIENCE_S, self._wish.wait_s)
+        breaks = self._breaks[pair] - self._outages[pair]
         if failure.symptom == "closed":
             return breaks <= 2 or self._waited_s < RESET_PATIENCE_S
         return breaks <= (2 if failure.kind == "gone" else 1)
@@ -125,10 +130,8 @@ class Planner:
         pair = hop.peer_id, route[failure.hop + 1].peer_id if failure.kind in ("link", "disputed") else ""
         pausing = self.is_running and failure.kind == "full"
         self._count_time(as_waiting=self._is_repeat(pair) and not pausing)
-        if failure.kind in ("link", "gone") or failure.is_node_up:
-            self._breaks[pair] += 1
-            if self._may_retry(failure, self._breaks[pair]):
-                return True
+        if (failure.kind in ("link", "gone") or failure.is_node_up) and self._note_break(pair, failure):
+            return True
         self._troubles[hop.peer_id] = hop, failure.reason
         if failure.kind == "link":
             self._directory.avoid_pair(*pair)

@@ -152,6 +152,8 @@ class Machine:
         await asyncio.sleep(8 * (self.delay_s + remote.delay_s))  # TCP, WebSocket and TLS take four round trips
         await self.awake.wait()
         await remote.awake.wait()
+        if frozenset((self, remote)) in self.net.partitions:  # it began during the handshake
+            await asyncio.Event().wait()
         if self.is_dead or remote.is_dead or port not in remote._listeners:
             raise RefusedError("cannot be reached (Connection refused)")
         near, far = _MemoryPipe(self, remote), _MemoryPipe(remote, self)

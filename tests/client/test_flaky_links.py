@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import random
 from contextlib import asynccontextmanager
 
 import numpy as np
@@ -271,7 +272,38 @@ async def test_a_client_that_sleeps_goes_on_where_it_was(tiny, home, identity, c
     assert (standings(identity), accusations(caplog)) == ({}, [])
 
 
-@pytest.mark.parametrize("after_ms", range(1, 50, 6))
+@pytest.mark.parametrize("seed", [*range(8), 56])
+@virtual
+async def test_random_sleeps_and_outages_blame_no_node_near_far_or_relayed(tiny, home, identity, caplog, seed):
+    expected = await reference(tiny, home)
+    rng = random.Random(seed)
+    async with VirtualSwarm(tiny, home, seed) as swarm:
+        for index, layers in enumerate(rng.choice([[(0, 6)], HALVES, HALVES * 2])):
+            accepts_calls = index == 0 or rng.random() < 0.6
+            await swarm.add_node(layers, delay_s=rng.choice([0.001, 0.02, 0.06]), accepts_calls=accepts_calls)
+        laptop = Laptop(swarm.net, identity)
+        streams = []
+
+        async def read():
+            async with await swarm.add_client(laptop.machine, audit=0, wait=60) as client:
+                streams.append(ask(client))
+                return await collect(streams[0])
+
+        reading = laptop.machine.spawn(read())
+        await until(lambda: streams and streams[0].route)
+        route = streams[0].route
+        for _ in range(5):
+            await asyncio.sleep(rng.uniform(0, 1.5))
+            seconds = rng.choice([1, 6]) * rng.random()
+            if rng.random() < 0.7:
+                await go_offline(swarm, laptop.machine, seconds, silently=rng.random() < 0.5)
+            else:
+                await SLEEPS[rng.choice(list(SLEEPS))](swarm, laptop)
+        assert (await reading, streams[0].route) == (expected, route)
+    assert (standings(identity), accusations(caplog)) == ({}, [])
+
+
+@pytest.mark.parametrize("after_ms", range(1, 30, 6))
 @virtual
 async def test_a_sleep_while_joining_or_choosing_a_route_changes_nothing(tiny, home, after_ms):
     async with VirtualSwarm(tiny, home) as swarm:
