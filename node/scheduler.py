@@ -21,6 +21,8 @@ class Demand:
     token_s: float  # what one more token adds to a pass
     client: str = ""
     client_served_at: float = 0.0  # with any session, closed ones too
+    fixed_s: float = 0.0  # what a pass over its layers takes before any token: reading the weights
+    due_in_s: float = math.inf  # until a decoding stream's next step should arrive; negative if it is late
 
 
 def batch_size(demands: Sequence[Demand]) -> int:
@@ -40,6 +42,7 @@ def share_out(demands: Sequence[Demand], free_tokens: int) -> list[Demand]:
     """Hold each client to as many tokens as all other clients have running streams, or to those that cost little.
 
     Within that, a client's prompts and its running streams take turns. No client is served twice before another.
+    It counts tokens, within one pass. A node shares by time and over many passes, with `fair_queue.FairQueue`.
     """
     latest = max((each.served_at for each in demands), default=0.0)
     running = Counter(d.client for d in demands if d.decoding and (d.waiting or d.served_at > latest - ACTIVE_S))

@@ -1,18 +1,22 @@
 """The loop that turns waiting tokens into passes of the engine."""
 
 import asyncio
+import dataclasses
 import logging
 import math
 from collections import Counter
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from msgspec.structs import replace
 
 from layerswarm.engine.runner import MAX_PASS_TOKENS, Engine, Job, Outcome
 from layerswarm.model.formats import dtype_for
+from layerswarm.node.fair_queue import FairQueue, is_contended
 from layerswarm.node.hop import Work
-from layerswarm.node.scheduler import MIN_PROMPT_TOKENS, Demand, expects_more, plan_pass, share_out
+from layerswarm.node.pass_cost import Load, PassCost
+from layerswarm.node.scheduler import MIN_PROMPT_TOKENS, Demand, expects_more, plan_pass
 from layerswarm.node.seats import Seat, Seats
 from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.host import Compute
@@ -25,11 +29,13 @@ _GATHER_SHARE = 0.04  # of the last pass: how long a gap between steps may be be
 _MIN_GATHER_S = 0.001
 MAX_FAILED_PASSES = 5
 _PROMPTS_PER_CLIENT = 32
-_TIMED_TOKENS, _TURN_MEMORY_S = 8, 60.0
+_TIMED_TOKENS = 8
 _GUESSES_PER_PASS = 3  # so many take about as long as one token does
 
 
 class Worker:
+    """Runs one engine's passes, one at a time, and times them so that the next can be planned."""
+
     def __init__(self, engine: Engine, seats: Seats, compute: Compute) -> None:
         self.passes = self.tokens_computed = self._failed_passes = 0
         self.layer_s = 0.0  # one layer, one token
@@ -38,9 +44,10 @@ class Worker:
         self._now = asyncio.get_running_loop().time
         self._has_work = asyncio.Event()
         self._last_pass_s = 0.0
-        self._turns: dict[str, float] = {}  # when each client was last served
         self._effort_s = 1e-6  # the time of one layer for one token of a prompt, near its start
-        self._free_tokens = _GUESSES_PER_PASS  # so many more make one token's pass about half as long again
+        self._cost = PassCost(self._effort_s, self._effort_s)
+        self._fair_queue = FairQueue()
+        self._round_trips_s = WeakKeyDictionary[Seat, float]()  # the latest, from a result to the next step
         spec = engine.spec
         # At about this position, attention takes as long as the matrices do.
         self._attention_horizon = (spec.hidden_size + spec.mlp_width) * spec.hidden_size / (spec.heads * spec.head_dim)
@@ -64,8 +71,7 @@ class Worker:
             self.head_s = max(0.0, min([await time_pass(1, 1) for _ in range(2)]) - self.layer_s) * (stop - start)
         several_s = await time_pass(_TIMED_TOKENS)
         self._effort_s = max(1e-9, several_s / _TIMED_TOKENS)
-        further_s = max(1e-9, several_s - self.layer_s) / (_TIMED_TOKENS - 1)
-        self._free_tokens = max(1, min(round(self.layer_s / 2 / further_s), MAX_PASS_TOKENS // 2))
+        self._cost = PassCost(self.layer_s, self._effort_s)
 
     def _effort(self, seat: Seat) -> float:
         key = seat.hop.plan.key
@@ -73,8 +79,47 @@ class Worker:
 
     def _demand(self, seat: Seat) -> Demand:
         hop, token_s, client = seat.hop, self._effort(seat) * self._effort_s, seat.hop.plan.key.client
-        turn_at = self._turns.get(client, 0.0)
-        return Demand(hop.waiting, hop.is_decoding, hop.plan.hop_count, seat.served_at, token_s, client, turn_at)
+        due_in_s = seat.served_at + self._round_trips_s.get(seat, 0.0) - self._now()
+        return Demand(
+            hop.waiting, hop.is_decoding, hop.plan.hop_count, seat.served_at, token_s, client, due_in_s=due_in_s
+        )
+
+    def _head_layers(self, seat: Seat) -> float:
+        """Return how many layers the head counts as, if the seat's next token goes through it."""
+        hop = seat.hop
+        needs_head = hop.predicts and hop.computed >= hop.plan.delivered
+        return self.head_s / self.layer_s if needs_head and self.layer_s else 0.0
+
+    def _priced(self, seat: Seat, demand: Demand) -> Demand:
+        """Tell the fixed cost of a pass from that of a token. `plan_pass` takes their average."""
+        key = seat.hop.plan.key
+        head = self._head_layers(seat)
+        fixed_s = (key.stop - key.start + head) * self._cost.fixed_s
+        token_s = (self._effort(seat) + head) * self._cost.token_s
+        return dataclasses.replace(demand, fixed_s=fixed_s, token_s=token_s)
+
+    def _plan(self) -> dict[Seat, int]:
+        seats = self._contenders()
+        demands = list(map(self._demand, seats))
+        if self._seats.tenancy.among_strangers and is_contended(demands):
+            plan = self._fair_queue.plan_pass(list(map(self._priced, seats, demands)), MAX_PASS_TOKENS)
+        else:
+            plan = plan_pass(demands, MAX_PASS_TOKENS)
+        return {seats[index]: tokens for index, tokens in plan.items()}
+
+    def _load(self, plan: dict[Seat, int]) -> Load:
+        keys = {seat.hop.plan.key for seat in plan}
+        layers = {layer for start, stop in {(key.start, key.stop) for key in keys} for layer in range(start, stop)}
+        return Load(
+            layers=len(layers) + max(map(self._head_layers, plan)),
+            token_layers=sum((self._effort(seat) + self._head_layers(seat)) * count for seat, count in plan.items()),
+            tokens=sum(plan.values()),
+            is_one_decode_batch=len({key.client for key in keys}) == 1 and all(seat.hop.is_decoding for seat in plan),
+        )
+
+    def _time_round_trip(self, seat: Seat) -> None:
+        if seat.hop.is_decoding and seat.due_since > seat.served_at > 0:
+            self._round_trips_s[seat] = seat.due_since - seat.served_at
 
     def _contenders(self) -> list[Seat]:
         """Return every running stream, and each client's few prompts that have waited longest."""
@@ -94,11 +139,8 @@ class Worker:
                 await self._has_work.wait()
                 continue
             await self._gather()
-            demands = list(map(self._demand, seats := self._contenders()))
-            if self._seats.tenancy.among_strangers:
-                demands = share_out(demands, self._free_tokens)
-            if plan := plan_pass(demands, MAX_PASS_TOKENS):
-                await self._run_pass({seats[index]: tokens for index, tokens in plan.items()})
+            if plan := self._plan():
+                await self._run_pass(plan)
 
     async def _gather(self) -> None:
         """Wait while steps keep arriving and the batch is not full, but never for long."""
@@ -113,8 +155,9 @@ class Worker:
 
     async def _run_pass(self, plan: dict[Seat, int]) -> None:
         began, effort = self._now(), sum(self._effort(seat) * count for seat, count in plan.items())
-        self._turns = {client: at for client, at in self._turns.items() if at > began - _TURN_MEMORY_S}
-        self._turns |= dict.fromkeys((seat.hop.plan.key.client for seat in plan), began)
+        load = self._load(plan)
+        for seat in plan:
+            self._time_round_trip(seat)
         works = {seat: seat.hop.take_work(count) for seat, count in plan.items()}
         try:
             outcomes = await self._compute(partial(self._engine.run, [self._job(*each) for each in works.items()]))
@@ -125,6 +168,7 @@ class Worker:
         self._last_pass_s, tokens = self._now() - began, sum(plan.values())
         self.passes += 1
         self.tokens_computed += tokens
+        self._cost.observe(load, self._last_pass_s)
         if tokens >= MIN_PROMPT_TOKENS:
             self._effort_s = max(1e-9, (self._effort_s + self._last_pass_s / effort) / 2)
         for (seat, work), outcome in zip(works.items(), outcomes, strict=True):
