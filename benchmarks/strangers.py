@@ -1,13 +1,15 @@
-"""What audits cost, and what a flood takes from a normal stream, with real processes on loopback."""
+"""What audits cost, and what clients take from each other, with real processes on loopback."""
 
 import asyncio
 import multiprocessing
+import statistics
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measure import CACHE, GREEDY, decode_rate, fresh_ids, running, side_by_side, smol
+from benchmarks.measure import CACHE, GREEDY, PAIRS, decode_rate, fresh_ids, prefill_rate, running, side_by_side, smol
 from benchmarks.report import Row
 from layerswarm.client import AsyncSwarm, Swarm
 from layerswarm.sim_net.flood import Flood
@@ -76,5 +78,42 @@ def _floods() -> Iterator[Row]:
         )
 
 
+def _rates_together(reader: Swarm, decoder: Swarm) -> tuple[float, float]:
+    """Return the speed of one client's prompt, and that of another's stream meanwhile."""
+    with decoder.generate(fresh_ids(8), **GREEDY) as stream, ThreadPoolExecutor(1) as pool:
+        next(stream)
+        began = time.perf_counter()
+        reading = pool.submit(prefill_rate, reader)
+        tokens = 0
+        while not reading.done():
+            next(stream)
+            tokens += 1
+        return reading.result(), tokens / (time.perf_counter() - began)
+
+
+def _prompts() -> Iterator[Row]:
+    # Equal shares give each a half. A stream has every fourth pass to itself, which leaves a prompt three sevenths.
+    # Two hops compute at once, so there the client and the messages take their time from the nodes.
+    for label, ranges, stream_target in (("one node", [(0, 32)], 0.5), ("two nodes", [(0, 18), (18, 32)], 0.45)):
+        with (
+            running(smol("360M"), ranges, precision="int8") as (local, reader),
+            Swarm(smol("360M"), local.addresses, home=local.folder / "other", cache=CACHE, audit=0) as decoder,
+        ):
+            rounds = []
+            for _ in range(PAIRS):
+                alone = prefill_rate(reader), decode_rate(decoder, tokens=64)
+                rounds.append(zip(_rates_together(reader, decoder), alone, strict=True))
+        prompts, streams = zip(*rounds, strict=True)
+        for name, pairs, target in (
+            ("a prompt beside another client's stream", prompts, 0.4),
+            ("that stream meanwhile", streams, stream_target),
+        ):
+            ratio = statistics.median(shared / lone for shared, lone in pairs)
+            shared, lone = map(statistics.median, zip(*pairs, strict=True))
+            yield Row(
+                f"{name}, to one alone, {label}", ratio, at_least=target, detail=f"{shared:.1f} and {lone:.1f} tokens/s"
+            )
+
+
 def run(trial: str) -> Iterator[Row]:
-    return _audits() if trial == "audits" else _floods()
+    return {"audits": _audits, "flood": _floods, "prompt": _prompts}[trial]()
