@@ -15,6 +15,7 @@ from numba.core import types
 
 from layerswarm.engine.cpu.emit import F32, I32, Value, Variable, cases, instruction, loop, vector
 from layerswarm.engine.cpu.jit import FEATURES
+from layerswarm.protocol.resources import usable_cores, usable_memory
 
 _STREAMS = (1, 2, 4, 8)
 _CHAINS = 12 if "avx512f" in FEATURES else 6  # of 16 lanes each: enough to hide latency, and they fit the registers
@@ -81,8 +82,9 @@ def describe() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     vectors = "AVX-512" if "avx512bw" in FEATURES else "AVX2" if "avx2" in FEATURES else platform.machine()
-    memory = psutil.virtual_memory().total / 2**30
+    memory = (usable_memory().limit_bytes or psutil.virtual_memory().total) / 2**30
+    cores = usable_cores(logical=True)
     return (
-        f"{named[1] if named else platform.processor()} ({vectors}), {psutil.cpu_count()} cores, {memory:.0f} GiB, "
+        f"{named[1] if named else platform.processor()} ({vectors}), {cores} cores, {memory:.0f} GiB, "
         f"{platform.system()}, Python {platform.python_version()}, Numba {numba.__version__}"
     )

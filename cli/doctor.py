@@ -63,12 +63,11 @@ def doctor(
 def _check_machine(home: Path | None) -> "Iterator[Finding]":
     import shutil
 
-    import psutil
-
     from layerswarm.client.checkup import Finding
     from layerswarm.model.cache import resolve_cache
     from layerswarm.protocol.home import resolve_home
     from layerswarm.protocol.keystore import client_identity
+    from layerswarm.protocol.resources import usable_memory
 
     installed = f"layerswarm {metadata.version('layerswarm')} on Python {platform.python_version()}"
     try:
@@ -83,11 +82,16 @@ def _check_machine(home: Path | None) -> "Iterator[Finding]":
         yield Finding("install", "ok", f"{installed}, with the engine; state is in {folder}")
 
     cache = resolve_cache(None, home)
-    memory, disk = psutil.virtual_memory().available, shutil.disk_usage(cache if cache.exists() else folder).free
+    memory = usable_memory()
+    disk = shutil.disk_usage(cache if cache.exists() else folder).free
     device = f"{platform.machine()} CPU with {options.default_threads()} cores on {sys.platform}; "
-    device += f"{format_size(memory)} of memory and {format_size(disk)} of disk are free"
-    if min(memory, disk) < _LITTLE_BYTES:
-        yield Finding("device", "warn", device, "A node needs more: close programs, or choose a disk with --cache.")
+    device += f"{format_size(memory.free_bytes)} of memory and {format_size(disk)} of disk are free"
+    remedy = "close programs"
+    if memory.limit_bytes is not None:
+        device += f"; this container or service is limited to {format_size(memory.limit_bytes)} of memory"
+        remedy = "raise that limit"
+    if min(memory.free_bytes, disk) < _LITTLE_BYTES:
+        yield Finding("device", "warn", device, f"A node needs more: {remedy}, or choose a disk with --cache.")
     else:
         yield Finding("device", "ok", device)
     yield from _check_gpus()

@@ -51,7 +51,7 @@ Verbose = Annotated[bool, option("--verbose", "Log in detail.", callback=lambda 
 Json = Annotated[bool, option("--json", "Print one JSON object.")]
 Precision = Annotated[PrecisionName, option("--precision", "How weights are held. Lower is smaller and faster.")]
 Threads = Annotated[
-    int | None, option("--threads", "Threads that compute (default: one per core).", "N", min=1, max=512)
+    int | None, option("--threads", "Threads that compute (default: one per usable core).", "N", min=1, max=512)
 ]
 Temperature = Annotated[float, option("--temperature", "0 always takes the likeliest token.", "T")]
 Seed = Annotated[int | None, option("--seed", "The same seed gives the same answer.", "N")]
@@ -63,8 +63,6 @@ def read_draft(draft: str) -> str | None:
 
 
 def default_threads() -> int:
-    import psutil
+    from layerswarm.protocol.resources import usable_cores
 
-    allowed = psutil.Process().cpu_affinity() if hasattr(psutil.Process, "cpu_affinity") else None
-    cores = psutil.cpu_count(logical=False) or 1
-    return min(cores, len(allowed)) if allowed else cores
+    return usable_cores()

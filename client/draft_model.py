@@ -19,6 +19,7 @@ from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.host import Compute
 from layerswarm.protocol.messages import Sampling
 from layerswarm.protocol.prefix import agreement
+from layerswarm.protocol.resources import usable_cores
 
 _CHUNK_TOKENS = 48  # of a prompt; other streams get their turn in between
 
@@ -35,7 +36,7 @@ class DraftModel:
                 "Choose a smaller model of the same family, or ngram."
             )
         weights = Loader(checkpoint, "int8", cache, track, stop).load((0, checkpoint.spec.layer_count))
-        self.engine = Engine(weights, max(1, (os.cpu_count() or 1) // 2))
+        self.engine = Engine(weights, max(1, usable_cores(logical=True) // 2))
 
     def close(self) -> None:
         self.engine.close()

@@ -154,8 +154,11 @@ def _make_backend(
     weights: Weights, threads: int, kind: BackendKind | None, device: str, low_bits: bool | None
 ) -> Backend:
     if kind == "triton":
+        import torch
+
         from layerswarm.engine.cuda.backend import CudaBackend
 
+        torch.set_num_threads(threads)  # for its work on the CPU; its own default ignores a container's quota
         return CudaBackend(weights, device)
     if kind != "torch" and weights.precision != "float32" and device == "cpu":
         return CpuBackend(weights, threads)

@@ -109,6 +109,7 @@ def plan_memory(
     uses_lan: bool = False,
     device: Device = Device(),
     is_limit_chosen: bool = True,
+    advice: str = "",
 ) -> Budget:
     check_context(spec, context)
     weights = sum(unit_bytes(spec, unit, precision) for unit in _units(spec, layers, device))
@@ -126,7 +127,7 @@ def plan_memory(
         raise LocalError(
             f"Layers {format_ranges(layers)} at {precision} need at least "
             f"{round_up(weights + working + least, 10**6) // 10**6}MB of memory, and {have}. "
-            f"Choose {remedies} or a higher --memory."
+            f"Choose {remedies} or a higher --memory.{advice}"
         )
     if limit_bytes is None:
         room = max(least, room * 9 // 10 if device.is_card else room // 2)

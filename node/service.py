@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-import psutil
 from msgspec.structs import replace
 
 from layerswarm.engine.cpu.precompile import call_every_kernel
@@ -30,6 +29,7 @@ from layerswarm.protocol.host import Compute
 from layerswarm.protocol.link import Link
 from layerswarm.protocol.messages import REVISION, Description, Failed, Offer, Open, Share
 from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.resources import usable_memory
 from layerswarm.protocol.units import Range, format_ranges, format_size
 
 log = logging.getLogger(__name__)
@@ -95,7 +95,10 @@ class Service:
 
     def _size_for(self, device: Device) -> Sizing:
         self._device = device
-        self._sizing = Sizing(self._spec, self._serving, psutil.virtual_memory().available, self.uses_lan, device)
+        memory = usable_memory()
+        self._sizing = Sizing(self._spec, self._serving, memory.free_bytes, self.uses_lan, device, memory.limit_bytes)
+        if self._sizing.warning:
+            log.warning("%s", self._sizing.warning)
         return self._sizing
 
     async def plan(self) -> Offer:

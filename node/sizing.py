@@ -21,17 +21,33 @@ from layerswarm.routing.placement import place_newcomers
 DEFAULT_CONTEXT = 32_768
 DEFAULT_SHARE = 0.7  # of the memory that is free, for a node that chooses its layers and has no --memory
 CARD_SHARE = 0.9
+_CONTAINER_SHARE = 0.9  # of a limit that --memory exceeds; the rest is for what --memory does not count
 _CONTEXT_BYTES = 300_000_000  # the least that CUDA took of a card before its free memory could be asked
 
 
 class Sizing:
+    """The memory that a node takes, and the layers and cache that fit in it."""
+
     def __init__(
-        self, spec: ModelSpec, serving: Serving, free_bytes: int, uses_lan: bool = False, device: Device = Device()
+        self,
+        spec: ModelSpec,
+        serving: Serving,
+        free_bytes: int,
+        uses_lan: bool = False,
+        device: Device = Device(),
+        container_bytes: int | None = None,
     ) -> None:
-        """`free_bytes` is the machine's. A card with memory of its own counts that instead."""
+        """`free_bytes` is the machine's, and `container_bytes` the limit of the process's container or service.
+
+        A card with memory of its own counts that instead of both.
+        """
         check_context(spec, serving.context)
         if (serving.backend, serving.precision) == ("kernels", "float32"):
             raise LocalError("The CPU kernels do not run float32. Leave out --backend, or choose another --precision.")
+        self.warning = ""
+        self._advice = ""  # for the end of a refusal
+        if container_bytes is not None and not device.is_card:
+            serving = self._keep_within(container_bytes, serving)
         if device.free_bytes is not None:
             free_bytes = device.free_bytes + _CONTEXT_BYTES
             serving = replace(serving, memory_bytes=serving.memory_bytes and min(serving.memory_bytes, free_bytes))
@@ -48,6 +64,21 @@ class Sizing:
             each: footprint(spec, each, self._uses_torch(each), self._context, uses_lan, device)
             for each in dict.fromkeys((*LADDER, *self._precisions))
         }
+
+    def _keep_within(self, container_bytes: int, serving: Serving) -> Serving:
+        """Lower a --memory that would have the process killed."""
+        if serving.memory_bytes is not None and serving.memory_bytes <= container_bytes:
+            return serving
+        limited = f"This container or service is limited to {format_size(container_bytes)} of memory"
+        self._advice = f" {limited}, so a higher --memory needs a higher limit too."
+        if serving.memory_bytes is None:
+            return serving
+        memory_bytes = int(_CONTAINER_SHARE * container_bytes)
+        self.warning = (
+            f"{limited}, which is less than --memory {format_size(serving.memory_bytes)}. "
+            f"This node keeps to {format_size(memory_bytes)}."
+        )
+        return replace(serving, memory_bytes=memory_bytes)
 
     def _uses_torch(self, precision: Precision) -> bool:
         return self._serving.backend == "torch" or precision == "float32" or not self._device.is_cpu
@@ -75,7 +106,7 @@ class Sizing:
         lower = ", a lower --precision" * (precision != "int4")
         return LocalError(
             f"One layer at {precision} and its cache for {self._context} tokens need at least {least_mb}MB of memory, "
-            f"and {have}. Choose a higher --memory{lower} or a shorter --context."
+            f"and {have}. Choose a higher --memory{lower} or a shorter --context.{self._advice}"
         )
 
     def budget(self, share: Share) -> Budget:
@@ -91,4 +122,5 @@ class Sizing:
             uses_lan=self._uses_lan,
             device=self._device,
             is_limit_chosen=serving.memory_bytes is not None,
+            advice=self._advice,
         )
