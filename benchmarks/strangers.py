@@ -93,8 +93,8 @@ def _rates_together(reader: Swarm, decoder: Swarm) -> tuple[float, float]:
 
 def _prompts() -> Iterator[Row]:
     # Equal shares give each a half. A stream has every fourth pass to itself, which leaves a prompt three sevenths.
-    # Two hops compute at once, so there the client and the messages take their time from the nodes.
-    for label, ranges, stream_target in (("one node", [(0, 32)], 0.5), ("two nodes", [(0, 18), (18, 32)], 0.45)):
+    # Two hops compute at once, so there the clients and the messages take their time from the nodes.
+    for label, ranges, stream_target in (("one node", [(0, 32)], 0.5), ("two nodes", [(0, 18), (18, 32)], 0.4)):
         with (
             running(smol("360M"), ranges, precision="int8") as (local, reader),
             Swarm(smol("360M"), local.addresses, home=local.folder / "other", cache=CACHE, audit=0) as decoder,

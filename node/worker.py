@@ -47,6 +47,7 @@ class Worker:
         self._effort_s = 1e-6  # the time of one layer for one token of a prompt, near its start
         self._cost = PassCost(self._effort_s, self._effort_s)
         self._fair_queue = FairQueue()
+        self._is_contended = False  # when the latest pass was planned
         self._round_trips_s = WeakKeyDictionary[Seat, float]()  # the latest, from a result to the next step
         spec = engine.spec
         # At about this position, attention takes as long as the matrices do.
@@ -101,7 +102,8 @@ class Worker:
     def _plan(self) -> dict[Seat, int]:
         seats = self._contenders()
         demands = list(map(self._demand, seats))
-        if self._seats.tenancy.among_strangers and is_contended(demands):
+        self._is_contended = self._seats.tenancy.among_strangers and is_contended(demands)
+        if self._is_contended:
             plan = self._fair_queue.plan_pass(list(map(self._priced, seats, demands)), MAX_PASS_TOKENS)
         else:
             plan = plan_pass(demands, MAX_PASS_TOKENS)
@@ -168,7 +170,7 @@ class Worker:
         self._last_pass_s, tokens = self._now() - began, sum(plan.values())
         self.passes += 1
         self.tokens_computed += tokens
-        self._cost.observe(load, self._last_pass_s)
+        self._cost.observe(load, self._last_pass_s, is_contended=self._is_contended)
         if tokens >= MIN_PROMPT_TOKENS:
             self._effort_s = max(1e-9, (self._effort_s + self._last_pass_s / effort) / 2)
         for (seat, work), outcome in zip(works.items(), outcomes, strict=True):

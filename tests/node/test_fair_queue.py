@@ -202,8 +202,8 @@ def test_the_cost_of_a_pass_is_learnt_from_a_wrong_start_and_survives_a_sleep():
 
     cost = PassCost(FIXED_S, TOKEN_S / 1000)
     for tokens in 20 * [1, 8, 8, 8]:
-        cost.observe(load(tokens), FIXED_S + tokens * TOKEN_S)
+        cost.observe(load(tokens), FIXED_S + tokens * TOKEN_S, is_contended=True)
     assert [estimate_s(1), estimate_s(8)] == pytest.approx([FIXED_S + TOKEN_S, FIXED_S + 8 * TOKEN_S], rel=0.02)
     for tokens in (1, 8):
-        cost.observe(load(tokens), 120)
+        cost.observe(load(tokens), 120, is_contended=False)
     assert estimate_s(8) < 2 * (FIXED_S + 8 * TOKEN_S)

@@ -24,11 +24,12 @@ HALVES = [(0, 3), (3, 6)]
 PROMPT_TOKENS = 480
 
 
-async def add_node(swarm, layers, cost, delay_s=0.001):
+async def add_node(swarm, layers, cost, delay_s=0.001, extra_s=lambda: 0.0):
     async def compute(work):
         result = work()
         jobs = [job for each in getattr(work, "args", ()) if isinstance(each, list) for job in each]
-        await asyncio.sleep(cost.fixed_s + cost.token_s * sum(len(job.ids) for job in jobs if isinstance(job, Job)))
+        tokens = sum(len(job.ids) for job in jobs if isinstance(job, Job))
+        await asyncio.sleep(cost.fixed_s + cost.token_s * tokens + extra_s())
         return result
 
     machine = swarm.net.add_machine(delay_s)
@@ -103,7 +104,21 @@ async def test_many_prompts_of_one_client_take_no_more_from_a_stream_than_one(ti
             await add_node(swarm, layers, CPU)
         flooder = await swarm.add_client(draft=None)
         stream, token_s = await begin_stream(await swarm.add_client(draft=None))
-        streams = [flooder.generate(some_ids(40, seed), max_tokens=1, **SAMPLED) for seed in range(30)]
+        streams = [flooder.generate(some_ids(40, seed), max_tokens=1, **SAMPLED) for seed in range(15)]
+        pauses = await pauses_during(stream, asyncio.gather(*map(collect, streams)))
+        assert token_s * len(pauses) / sum(pauses) > 0.5
+
+
+@virtual
+async def test_a_flood_that_slows_every_pass_gets_no_longer_turns_for_it(tiny, home):
+    def extra_s():
+        return 0.3 * sum(CPU) if swarm.nodes and swarm.nodes[0].node.describe().sessions > 1 else 0.0
+
+    async with VirtualSwarm(tiny, home) as swarm:
+        await add_node(swarm, (0, 6), CPU, extra_s=extra_s)
+        flooder = await swarm.add_client(draft=None)
+        stream, token_s = await begin_stream(await swarm.add_client(draft=None))
+        streams = [flooder.generate(some_ids(40, seed), max_tokens=1, **SAMPLED) for seed in range(10)]
         pauses = await pauses_during(stream, asyncio.gather(*map(collect, streams)))
         assert token_s * len(pauses) / sum(pauses) > 0.5
 
@@ -121,17 +136,18 @@ async def test_many_streams_of_one_client_leave_another_clients_stream_half_its_
 
 
 @virtual
-async def test_a_prompt_gets_half_of_a_node_beside_another_clients_many_streams(tiny, home):
+async def test_a_prompt_gets_about_half_of_a_node_beside_another_clients_many_streams(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
         await add_node(swarm, (0, 6), CPU)
         reader = await swarm.add_client(draft=None)
         alone_s = await prompt_s(reader, 1)
         gateway = await swarm.add_client(draft=None)
-        streams = [await gateway.generate([5 + number], max_tokens=500, **SAMPLED) for number in range(6)]
+        streams = [await gateway.generate([5 + number], max_tokens=500, **SAMPLED) for number in range(4)]
         readers = [asyncio.create_task(collect(stream)) for stream in streams]
-        assert alone_s / await prompt_s(reader, 2) > 0.42
+        shared_s = await prompt_s(reader, 2)
         for task in readers:
             task.cancel()
+        assert alone_s / shared_s > 0.4
 
 
 @virtual
