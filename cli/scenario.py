@@ -12,14 +12,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 from layerswarm.cli import options
 from layerswarm.cli.console import rich_console, track
 from layerswarm.cli.status import format_model
 from layerswarm.engine.loading import Loader
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.protocol.errors import LocalError, SwarmError, printable
+from layerswarm.protocol.resources import usable_memory
 from layerswarm.sim_net.play import Play, check_against
 from layerswarm.sim_net.record import describe, summarise
 from layerswarm.sim_net.scenario import Scenario
@@ -39,7 +38,7 @@ def run_scenario(
         from layerswarm.sim_net.page import render_page  # now, so that a missing extra costs no run
     checkpoint = open_checkpoint(model, cache)
     try:
-        check_against(scenario, checkpoint.spec, psutil.virtual_memory().available)
+        check_against(scenario, checkpoint.spec, usable_memory().free_bytes)
     except LocalError as error:
         raise LocalError(f"{printable(name)}: {error}") from None
     for precision in sorted({node.precision or scenario.precision or "bf16" for node in scenario.nodes}):

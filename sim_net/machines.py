@@ -1,6 +1,5 @@
 """Machines as people describe them to the planner."""
 
-import os
 import re
 import time
 from collections.abc import Callable
@@ -9,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import psutil
 
 from layerswarm.node.sizing import DEFAULT_SHARE
 from layerswarm.protocol.errors import LocalError, printable
+from layerswarm.protocol.resources import usable_cores, usable_memory
 from layerswarm.protocol.units import parse_rate, parse_size, suggest
 from layerswarm.routing.estimate import Machine
 
@@ -85,9 +84,9 @@ def _preset(text: str) -> Machine:
 
 def measure_this_machine() -> Machine:
     """Read a block larger than any cache, and multiply matrices, on every core. It takes about a second."""
-    cores = min(psutil.cpu_count(logical=False) or 1, os.cpu_count() or 1)
-    memory_bytes = int(DEFAULT_SHARE * psutil.virtual_memory().available)
-    blocks = np.array_split(np.ones(min(1 << 29, memory_bytes // 2) // 8, np.uint64), cores)
+    cores = usable_cores()
+    memory_bytes = int(DEFAULT_SHARE * usable_memory().free_bytes)
+    blocks = np.array_split(np.ones(max(1 << 20, min(1 << 29, memory_bytes // 2)) // 8, np.uint64), cores)
     square = np.ones((768, 768), np.float32)
     with ThreadPoolExecutor(cores) as pool:
 

@@ -118,6 +118,8 @@ class ShapedSwarm(LocalSwarm):
 
     def _find_ends(self, callee: NodeProcess, callers_port: int) -> tuple[End, int]:
         """Ask the system which of our nodes is calling, and where the one called listens."""
+        if not callee.is_alive:  # the search below is slow, and would hold up the calls to live nodes
+            raise ConnectionRefusedError
         caller, port = None, None
         for node in list(self.nodes):
             with suppress(psutil.Error):

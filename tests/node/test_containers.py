@@ -14,6 +14,7 @@ from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.tokenizer import Tokenizer
 from layerswarm.node.settings import Serving
 from layerswarm.node.sizing import Sizing
+from layerswarm.sim_net.machines import read_machines
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.cgroups import GB, fake_cgroups
 from support.swarms import virtual
@@ -80,3 +81,10 @@ def test_the_doctor_reports_the_containers_cores_and_memory(home, cgroups):
     assert "500 MB of memory" in device.text
     assert "limited to 1.00 GB" in device.text
     assert (device.verdict, "raise that limit" in device.advice) == ("warn", True)
+
+
+@pytest.mark.parametrize("free_bytes", [0, GB // 10])
+def test_a_plan_for_this_machine_is_one_for_the_container(cgroups, free_bytes):
+    cgroups.container({"memory.max": GB, "memory.current": GB - free_bytes, "cpu.max": "100000 100000"})
+    (machine,) = read_machines(["this"])
+    assert machine.memory_bytes == pytest.approx(0.7 * free_bytes)
