@@ -74,6 +74,15 @@ async def speeds_together(swarm):
     return alone_s / reading.result(), token_s * len(pauses) / sum(pauses), max(pauses)
 
 
+async def speed_in_flood(swarm, prompts, max_tokens):
+    """Return a stream's speed while another client asks all these at once, as a ratio to alone."""
+    flooder = await swarm.add_client(draft=None)
+    stream, token_s = await begin_stream(await swarm.add_client(draft=None))
+    streams = [flooder.generate(ids, max_tokens=max_tokens, **SAMPLED) for ids in prompts]
+    pauses = await pauses_during(stream, asyncio.gather(*map(collect, streams)))
+    return token_s * len(pauses) / sum(pauses)
+
+
 @pytest.mark.parametrize("cost", [CPU, SLOW_CPU], ids=["fast", "slow"])
 @virtual
 async def test_a_prompt_and_another_clients_stream_each_get_about_half_of_a_node(tiny, home, cost):
@@ -102,11 +111,7 @@ async def test_many_prompts_of_one_client_take_no_more_from_a_stream_than_one(ti
     async with VirtualSwarm(tiny, home) as swarm:
         for layers in ranges:
             await add_node(swarm, layers, CPU)
-        flooder = await swarm.add_client(draft=None)
-        stream, token_s = await begin_stream(await swarm.add_client(draft=None))
-        streams = [flooder.generate(some_ids(40, seed), max_tokens=1, **SAMPLED) for seed in range(15)]
-        pauses = await pauses_during(stream, asyncio.gather(*map(collect, streams)))
-        assert token_s * len(pauses) / sum(pauses) > 0.5
+        assert await speed_in_flood(swarm, [some_ids(40, seed) for seed in range(15)], max_tokens=1) > 0.5
 
 
 @virtual
@@ -116,11 +121,7 @@ async def test_a_flood_that_slows_every_pass_gets_no_longer_turns_for_it(tiny, h
 
     async with VirtualSwarm(tiny, home) as swarm:
         await add_node(swarm, (0, 6), CPU, extra_s=extra_s)
-        flooder = await swarm.add_client(draft=None)
-        stream, token_s = await begin_stream(await swarm.add_client(draft=None))
-        streams = [flooder.generate(some_ids(40, seed), max_tokens=1, **SAMPLED) for seed in range(10)]
-        pauses = await pauses_during(stream, asyncio.gather(*map(collect, streams)))
-        assert token_s * len(pauses) / sum(pauses) > 0.5
+        assert await speed_in_flood(swarm, [some_ids(40, seed) for seed in range(10)], max_tokens=1) > 0.5
 
 
 @virtual
@@ -128,11 +129,7 @@ async def test_many_streams_of_one_client_leave_another_clients_stream_half_its_
     async with VirtualSwarm(tiny, home) as swarm:
         for layers in HALVES:
             await add_node(swarm, layers, CPU)
-        flooder = await swarm.add_client(draft=None)
-        stream, token_s = await begin_stream(await swarm.add_client(draft=None))
-        streams = [flooder.generate([5 + number], max_tokens=12, **SAMPLED) for number in range(60)]
-        pauses = await pauses_during(stream, asyncio.gather(*map(collect, streams)))
-        assert token_s * len(pauses) / sum(pauses) > 0.5
+        assert await speed_in_flood(swarm, [[5 + number] for number in range(60)], max_tokens=12) > 0.5
 
 
 @virtual
