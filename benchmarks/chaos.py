@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.report import Row
-from layerswarm.sim_net.chaos import Chaos, ChaosError, Outcome
+from layerswarm.sim_net.testing.chaos import Chaos, ChaosError, Outcome
 
 SEEDS, BATCH = 10_000, 250
 

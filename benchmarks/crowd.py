@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from benchmarks.report import Row
 from layerswarm.sim_net.clock import run_in_virtual_time
-from layerswarm.sim_net.crowd import Crowd
-from layerswarm.sim_net.trials import QUIET_S, count_offers_found, grow, try_lookups, try_placement
+from layerswarm.sim_net.testing.crowd import Crowd
+from layerswarm.sim_net.testing.trials import QUIET_S, count_offers_found, grow, try_lookups, try_placement
 
 LOOKUPS = 2000
 

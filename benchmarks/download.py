@@ -17,7 +17,7 @@ MODEL, LAYERS = smol("360M"), (8, 16)
 # A process of its own, because the hub's library reads the place of its cache at import.
 _COUNT = f"""
 import pathlib, sys, huggingface_hub
-from layerswarm.engine.loading import Loader
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import open_checkpoint
 replies, cache = [], pathlib.Path(sys.argv[1])
 huggingface_hub.get_session().event_hooks["response"].append(replies.append)

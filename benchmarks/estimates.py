@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.report import Row
-from layerswarm.model.shapes import built_in
-from layerswarm.protocol.units import parse_duration, parse_rate
+from layerswarm.common.units import parse_duration, parse_rate
+from layerswarm.model.known_specs import built_in
 from layerswarm.routing.estimate import Links
-from layerswarm.sim_net.machines import read_machines
-from layerswarm.sim_net.planning import make_plan
-from layerswarm.sim_net.plots import plot_speed
+from layerswarm.sim_net.plan.machines import read_machines
+from layerswarm.sim_net.plan.planning import make_plan
+from layerswarm.sim_net.plan.plots import plot_speed
 
 NETWORKS = {
     "10 GbE": ("0.1ms", "10Gbit"),

@@ -14,7 +14,7 @@ SECONDS = 600
 
 
 def run() -> Iterator[Row]:
-    from layerswarm.sim_net.parsers import PARSERS, samples
+    from layerswarm.sim_net.testing.parsers import PARSERS, samples
 
     for name in PARSERS:
         with TemporaryDirectory() as corpus:
@@ -36,8 +36,8 @@ if __name__ == "__main__":
     import atheris
 
     with atheris.instrument_imports(include=["layerswarm"]):
-        from layerswarm.protocol.errors import SwarmError
-        from layerswarm.sim_net.parsers import PARSERS
+        from layerswarm.common.errors import SwarmError
+        from layerswarm.sim_net.testing.parsers import PARSERS
     parse = PARSERS[sys.argv.pop(1)]
 
     def feed(content: bytes) -> None:

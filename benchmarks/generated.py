@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from layerswarm.model.families import read_spec
+from layerswarm.model.families.registry import read_spec
 from layerswarm.model.layout import parts_of, units_for
 
 _ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}

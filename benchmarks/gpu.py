@@ -20,9 +20,9 @@ from benchmarks.report import Row
 from benchmarks.streams import joint_rate
 from layerswarm.cli.options import default_threads
 from layerswarm.client import Swarm
-from layerswarm.engine.devices import Device
-from layerswarm.engine.loading import Loader
-from layerswarm.engine.selfcheck import start_checked
+from layerswarm.engine.devices.selection import Device
+from layerswarm.engine.devices.selfcheck import start_checked
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.formats import unit_bytes, weight_bytes
 from layerswarm.sim_net.processes import LocalSwarm, even_ranges

@@ -12,8 +12,8 @@ from benchmarks.measure import smol
 from benchmarks.prompts import PROMPTS
 from benchmarks.report import Row
 from layerswarm.client import Swarm, Token
-from layerswarm.client.draft_model import ModelDrafter
-from layerswarm.client.drafters import Guess
+from layerswarm.client.decoding.draft_model import ModelDrafter
+from layerswarm.client.decoding.drafters import DraftToken
 from layerswarm.sim_net.processes import even_ranges
 
 LAYERS = {"360M": 32, "1.7B": 24}
@@ -58,7 +58,7 @@ def _useless(clients: dict[str, Swarm]) -> Row:
     """The 135M model does all its work, and is as sure as ever, but each of its guesses is made wrong."""
     guess = ModelDrafter.guess
 
-    async def spoil(drafter: ModelDrafter, ids: Sequence[int], known: int) -> Guess | None:
+    async def spoil(drafter: ModelDrafter, ids: Sequence[int], known: int) -> DraftToken | None:
         right = await guess(drafter, ids, known)
         return right and right._replace(token=right.token ^ 1)
 

@@ -7,9 +7,9 @@ from typing import get_args
 
 from benchmarks.generated import tiny
 from benchmarks.report import Row
-from layerswarm.sim_net.audits import try_audits
 from layerswarm.sim_net.clock import run_in_virtual_time
-from layerswarm.sim_net.liars import Lie
+from layerswarm.sim_net.testing.audits import try_audits
+from layerswarm.sim_net.testing.liars import Lie
 
 
 def run() -> Iterator[Row]:

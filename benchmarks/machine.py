@@ -13,9 +13,9 @@ import numpy as np
 import psutil
 from numba.core import types
 
+from layerswarm.common.resources import usable_cores, usable_memory
 from layerswarm.engine.cpu.emit import F32, I32, Value, Variable, cases, instruction, loop, vector
 from layerswarm.engine.cpu.jit import FEATURES
-from layerswarm.protocol.resources import usable_cores, usable_memory
 
 _STREAMS = (1, 2, 4, 8)
 _CHAINS = 12 if "avx512f" in FEATURES else 6  # of 16 lanes each: enough to hide latency, and they fit the registers

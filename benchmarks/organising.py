@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from benchmarks.measure import CACHE, GREEDY, fresh_ids, smol
 from benchmarks.report import Row
-from layerswarm.cli.status import read_status
+from layerswarm.cli.commands.status import read_status
 from layerswarm.client import Swarm
-from layerswarm.client.survey import ModelStatus
+from layerswarm.client.discovery.survey import ModelStatus
 from layerswarm.sim_net.processes import LocalSwarm
 
 MODEL, MEMORY, TOKENS = smol("360M"), "720MB", 40  # 12 layers at an end, or 15 in the middle

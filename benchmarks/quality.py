@@ -10,8 +10,8 @@ import torch
 from benchmarks.baseline import Baseline
 from benchmarks.measure import CACHE, smol
 from benchmarks.report import Row
-from layerswarm.engine.loading import Loader
-from layerswarm.engine.runner import MAX_PASS_TOKENS, Engine, Job
+from layerswarm.engine.runner import MAX_BATCH_TOKENS, Engine, Job
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.formats import weight_bytes
 from layerswarm.model.layout import parts_of, units_for
@@ -28,8 +28,8 @@ def prose() -> str:
 
 
 def our_logits(engine: Engine, ids: list[int]) -> np.ndarray:
-    cache, starts = engine.new_cache(engine.layers), range(0, len(ids), MAX_PASS_TOKENS)
-    outcomes = [engine.run([Job(cache, at, ids[at : at + MAX_PASS_TOKENS])])[0] for at in starts]
+    cache, starts = engine.new_cache(engine.layers), range(0, len(ids), MAX_BATCH_TOKENS)
+    outcomes = [engine.run([Job(cache, at, ids[at : at + MAX_BATCH_TOKENS])])[0] for at in starts]
     return engine.logits(np.concatenate([outcome.hidden for outcome in outcomes]))
 
 

@@ -10,7 +10,7 @@ from benchmarks.generated import LLAMA_8B, generate
 from benchmarks.measure import PAIRS, WORK, decode_rate, peak_resident_bytes, prefill_rate
 from benchmarks.report import Row
 from layerswarm.client import Swarm
-from layerswarm.model.families import read_spec
+from layerswarm.model.families.registry import read_spec
 from layerswarm.model.formats import weight_bytes
 from layerswarm.sim_net.processes import LocalSwarm, even_ranges
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from benchmarks.measure import CACHE, GREEDY, PAIRS, decode_rate, fresh_ids, prefill_rate, running, side_by_side, smol
 from benchmarks.report import Row
 from layerswarm.client import AsyncSwarm, Swarm
-from layerswarm.sim_net.flood import Flood
 from layerswarm.sim_net.processes import LocalSwarm
+from layerswarm.sim_net.testing.flood import Flood
 
 AT_ONCE, TOKENS = 8, 32
 

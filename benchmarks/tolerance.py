@@ -7,14 +7,14 @@ from typing import get_args
 from benchmarks.measure import CACHE, smol
 from benchmarks.prompts import PROMPTS
 from benchmarks.report import Row
-from layerswarm.client.request import Claim
-from layerswarm.client.verdict import COARSE, FINE, WINDOW, WITNESS_TOPS, Tolerance, strain
-from layerswarm.engine.loading import Loader
+from layerswarm.client.audit.verdict import COARSE, FINE, WINDOW, WITNESS_TOPS, Tolerance, strain
+from layerswarm.client.session.request import Claim
 from layerswarm.engine.runner import Engine, Job
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.tokenizer import Tokenizer
 from layerswarm.protocol.messages import Sampling
-from layerswarm.sim_net.liars import Lie, corrupt
+from layerswarm.sim_net.testing.liars import Lie, corrupt
 
 TOKENS = 80
 KINDS = {"bf16": "kernels", "int8": "kernels", "int4": "kernels", "float32": "torch"}

@@ -8,10 +8,22 @@ from typing import Annotated
 
 import typer
 
-from layerswarm.cli import cache, chat, doctor, fingerprint, gateway, node, plan, reputation, secret, sim, status
+from layerswarm.cli.commands import (
+    cache,
+    chat,
+    doctor,
+    fingerprint,
+    gateway,
+    node,
+    plan,
+    reputation,
+    secret,
+    sim,
+    status,
+)
 from layerswarm.cli.console import prepare_streams, show_logs
 from layerswarm.cli.variables import Commands, variables_behind
-from layerswarm.protocol.errors import SwarmError, explain_missing_extra, explaining_os_errors
+from layerswarm.common.errors import SwarmError, explain_missing_extra, explaining_os_errors
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
-from layerswarm.model.progress import Advance
-from layerswarm.protocol.units import format_size
+from layerswarm.common.progress import Advance
+from layerswarm.common.units import format_size
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -10,15 +10,15 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from layerswarm.cli.commands.status import format_model, read_status
 from layerswarm.cli.console import track
 from layerswarm.cli.scenario import keep_up
-from layerswarm.cli.status import format_model, read_status
 from layerswarm.cli.text import format_route, print_answer
 from layerswarm.client import Stream, Swarm, Token
 from layerswarm.client.options import Options, read_options
-from layerswarm.engine.loading import Loader
+from layerswarm.common.errors import LocalError, SwarmError
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import open_checkpoint
-from layerswarm.protocol.errors import LocalError, SwarmError
 from layerswarm.protocol.messages import Precision
 from layerswarm.sim_net.processes import LocalSwarm, even_ranges
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from layerswarm.cli.console import track
-from layerswarm.protocol.units import format_ranges
+from layerswarm.common.units import format_ranges
 
 if TYPE_CHECKING:
     from layerswarm.node.daemon import Ready
     from layerswarm.node.settings import Settings
-    from layerswarm.protocol.identity import Identity
+    from layerswarm.protocol.identity.keys import Identity
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +63,8 @@ async def _serve(settings: "Settings", home: Path, exit_with_stdin: bool) -> Non
 
 
 async def _run_node(settings: "Settings", home: Path) -> None:
-    from layerswarm.node.twins import DuplicateIdentityError
-    from layerswarm.protocol.keystore import node_identity, retire
+    from layerswarm.node.p2p.duplicate_identity import DuplicateIdentityError
+    from layerswarm.protocol.identity.keystore import node_identity, retire
 
     while True:
         with node_identity(home) as identity:
@@ -77,9 +77,9 @@ async def _run_node(settings: "Settings", home: Path) -> None:
 
 async def _run_as(identity: "Identity", settings: "Settings") -> None:
     from layerswarm.cli.status_line import show_status_forever
+    from layerswarm.common.tasks import Tasks
     from layerswarm.node.daemon import Node
     from layerswarm.protocol.host import real_host
-    from layerswarm.protocol.tasks import Tasks
 
     host, display = real_host(identity), Tasks()
     try:

@@ -63,6 +63,6 @@ def read_draft(draft: str) -> str | None:
 
 
 def default_threads() -> int:
-    from layerswarm.protocol.resources import usable_cores
+    from layerswarm.common.resources import usable_cores
 
     return usable_cores()

@@ -13,15 +13,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from layerswarm.cli import options
+from layerswarm.cli.commands.status import format_model
 from layerswarm.cli.console import rich_console, track
-from layerswarm.cli.status import format_model
-from layerswarm.engine.loading import Loader
+from layerswarm.common.errors import LocalError, SwarmError, printable
+from layerswarm.common.resources import usable_memory
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import open_checkpoint
-from layerswarm.protocol.errors import LocalError, SwarmError, printable
-from layerswarm.protocol.resources import usable_memory
-from layerswarm.sim_net.play import Play, check_against
-from layerswarm.sim_net.record import describe, summarise
-from layerswarm.sim_net.scenario import Scenario
+from layerswarm.sim_net.scenarios.record import describe, summarise
+from layerswarm.sim_net.scenarios.runner import ScenarioRunner, check_against
+from layerswarm.sim_net.scenarios.scenario import Scenario
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def run_scenario(
     if page is not None and (page.is_dir() or not os.access(page.parent, os.W_OK)):
         raise LocalError(f"Cannot write the report to {page}. Give --report a file in a folder that exists.")
     if page is not None:
-        from layerswarm.sim_net.page import render_page  # now, so that a missing extra costs no run
+        from layerswarm.sim_net.scenarios.page import render_page  # now, so that a missing extra costs no run
     checkpoint = open_checkpoint(model, cache)
     try:
         check_against(scenario, checkpoint.spec, usable_memory().free_bytes)
@@ -45,7 +45,7 @@ def run_scenario(
         Loader(checkpoint, precision, cache, track).prepare((0, checkpoint.spec.layer_count))
     logging.getLogger("layerswarm.client").setLevel(logging.ERROR)  # the report counts the failovers
 
-    play = Play(scenario, model, checkpoint.spec, cache)
+    play = ScenarioRunner(scenario, model, checkpoint.spec, cache)
     with play.cast.local:
         log.info("Starting the nodes, for a run of %g s...", scenario.duration)
         play.cast.start()
@@ -79,7 +79,7 @@ def keep_up(model: str, address: str) -> None:
             time.sleep(1)
 
 
-def _progress(play: Play, scenario: Scenario) -> str:
+def _progress(play: ScenarioRunner, scenario: Scenario) -> str:
     streams, now_s = play.record.streams, play.elapsed_s()
     finished, failed = sum(each.is_finished for each in streams), sum(each.error is not None for each in streams)
     since_s = now_s - _RATE_WINDOW_S
@@ -95,7 +95,7 @@ def _progress(play: Play, scenario: Scenario) -> str:
 
 
 @contextmanager
-def _view(play: Play, scenario: Scenario) -> Iterator[Callable[[], None]]:
+def _view(play: ScenarioRunner, scenario: Scenario) -> Iterator[Callable[[], None]]:
     """Yield what shows the present state: live at a terminal, and otherwise as a line now and then."""
     told, due_s = 0, 0.0
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import psutil
 
 from layerswarm.cli.console import rich_console
+from layerswarm.common.units import format_ranges, format_size
 from layerswarm.protocol.messages import Description
-from layerswarm.protocol.units import format_ranges, format_size
 
 log = logging.getLogger(__name__)
 

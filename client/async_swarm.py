@@ -14,42 +14,42 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 from msgspec.structs import replace
 
-from layerswarm.client.audited import AuditedGeneration
-from layerswarm.client.connection import Connection, Join, client_host, read_join
-from layerswarm.client.directory import Directory
-from layerswarm.client.drafters import Drafter, NgramDrafter
+from layerswarm.client.audit.audited_generation import AuditedGeneration
+from layerswarm.client.decoding.drafters import Drafter, NgramDrafter
+from layerswarm.client.decoding.generation import Generation, Token
+from layerswarm.client.decoding.grammar import Grammars
+from layerswarm.client.decoding.speculation import Odds, Speculation
+from layerswarm.client.discovery.connection import Connection, Join, client_host, read_join
+from layerswarm.client.discovery.directory import Directory
+from layerswarm.client.discovery.prefix_affinity import PrefixAffinity
+from layerswarm.client.discovery.trust import Trust, read_trust
 from layerswarm.client.errors import ContextLengthError
-from layerswarm.client.generation import Generation, Token
-from layerswarm.client.grammar import Grammars
 from layerswarm.client.options import Options, check_number, read_activations, read_ids, read_options
-from layerswarm.client.planner import Wish
-from layerswarm.client.request import Request
-from layerswarm.client.session import Session
-from layerswarm.client.speculation import Odds, Speculation
+from layerswarm.client.session.dispatcher import Dispatcher
+from layerswarm.client.session.failure_detector import Timing
+from layerswarm.client.session.request import Request
+from layerswarm.client.session.router import RouteRequirements
+from layerswarm.client.session.session import Session
 from layerswarm.client.stream import AsyncStream
-from layerswarm.client.switchboard import Switchboard
-from layerswarm.client.trust import Trust, read_trust
-from layerswarm.client.warmth import Warmth
-from layerswarm.client.watch import Timing
+from layerswarm.common.errors import LocalError, SwarmError, explain_missing_extra
+from layerswarm.common.progress import Track, track_silently
+from layerswarm.common.tasks import Tasks
+from layerswarm.common.units import Range, check_range
 from layerswarm.grammar.matcher import BaseMatcher
-from layerswarm.model.backoff import run_stoppably
 from layerswarm.model.cache import resolve_cache
 from layerswarm.model.checkpoint import Checkpoint, open_checkpoint
-from layerswarm.model.progress import Track, track_silently
-from layerswarm.model.source import MissingWeightsError
+from layerswarm.model.sources.backoff import run_stoppably
+from layerswarm.model.sources.source import MissingWeightsError
 from layerswarm.model.spec import ModelSpec
 from layerswarm.model.template import Messages
 from layerswarm.model.tokenizer import Tokenizer, TooManyTokensError
-from layerswarm.protocol.errors import LocalError, SwarmError, explain_missing_extra
 from layerswarm.protocol.host import Compute, Host
+from layerswarm.protocol.identity.secret import read_secret
 from layerswarm.protocol.messages import MAX_TOP_LOGPROBS, PRECISIONS, Fingerprint, Precision, Sampling, Wire
-from layerswarm.protocol.secret import read_secret
-from layerswarm.protocol.tasks import Tasks
 from layerswarm.protocol.tensors import Floats
-from layerswarm.protocol.units import Range, check_range
 
 if TYPE_CHECKING:
-    from layerswarm.client.draft_model import DraftModel
+    from layerswarm.client.decoding.draft_model import DraftModel
 
 Prompt = str | Sequence[int]
 DEFAULT_AUDIT = 0.05
@@ -69,7 +69,7 @@ def _explaining_length() -> Iterator[None]:
 class _Started:
     spec: ModelSpec
     tokenizer: Tokenizer
-    switchboard: Switchboard
+    dispatcher: Dispatcher
     grammars: Grammars
     compute: Compute
     background: Compute
@@ -122,7 +122,7 @@ class AsyncSwarm:
         self._trust, self._audit_share = read_trust(trust), check_number("audit", audit, 0, 1)
         self._secret = read_secret(secret_file)
         self._started: _Started | None = None
-        self._tasks, self._warmth = Tasks(), Warmth()
+        self._tasks, self._prefix_affinity = Tasks(), PrefixAffinity()
 
     async def start(self) -> Self:
         """Read the model's small files and join the swarm. `async with` does this."""
@@ -141,7 +141,7 @@ class AsyncSwarm:
             stop.set()
             await connection.close()
             raise
-        board, grammars = Switchboard(connection, directory, self._timing), Grammars(checkpoint, tokenizer)
+        board, grammars = Dispatcher(connection, directory, self._timing), Grammars(checkpoint, tokenizer)
         background = host.background or host.compute
         self._started = _Started(checkpoint.spec, tokenizer, board, grammars, host.compute, background, draft_model)
         return self
@@ -152,7 +152,7 @@ class AsyncSwarm:
 
     def _load_draft(self, tokenizer: Tokenizer, stop: threading.Event) -> "DraftModel":
         try:
-            from layerswarm.client.draft_model import DraftModel
+            from layerswarm.client.decoding.draft_model import DraftModel
         except ModuleNotFoundError:
             raise LocalError(explain_missing_extra("A draft model")) from None
         try:
@@ -163,7 +163,7 @@ class AsyncSwarm:
     def _new_drafter(self, sampling: Sampling) -> Drafter:
         if (model := self._ready.draft_model) is None:
             return NgramDrafter()
-        from layerswarm.client.draft_model import ModelDrafter
+        from layerswarm.client.decoding.draft_model import ModelDrafter
 
         return ModelDrafter(model, replace(sampling, top_logprobs=0), self._ready.compute)
 
@@ -180,8 +180,8 @@ class AsyncSwarm:
         if started is not None:
             await self._tasks.close()
             started.grammars.close()
-            await started.switchboard.directory.close()
-            await started.switchboard.connection.close()
+            await started.dispatcher.directory.close()
+            await started.dispatcher.connection.close()
             if started.draft_model is not None:
                 started.draft_model.close()
 
@@ -207,16 +207,16 @@ class AsyncSwarm:
 
     @property
     def name(self) -> str:
-        return self._ready.switchboard.directory.name
+        return self._ready.dispatcher.directory.name
 
     def uses(self, fingerprint: Fingerprint) -> bool:
         """Say whether nodes with this fingerprint can serve this client."""
-        directory = self._ready.switchboard.directory
+        directory = self._ready.dispatcher.directory
         return fingerprint.config == directory.config_key and directory.weights in (None, fingerprint.weights)
 
     def is_barred(self, peer_id: str) -> bool:
         """Say whether an audit has told against a node."""
-        standing = self._ready.switchboard.directory.reputation.of(peer_id)
+        standing = self._ready.dispatcher.directory.reputation.of(peer_id)
         return bool(standing.lie) or standing.is_doubted
 
     @property
@@ -231,7 +231,7 @@ class AsyncSwarm:
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
         """Continue text or token ids."""
-        ids, board = self.encode(prompt), self._ready.switchboard
+        ids, board = self.encode(prompt), self._ready.dispatcher
         sampling, ending = read_options(options, board.connection.rng)
         if sampling.logit_bias and (token := sampling.logit_bias[-1][0]) >= self.spec.vocab_size:
             raise LocalError(
@@ -278,13 +278,13 @@ class AsyncSwarm:
         elif self._draft is not None:
             odds = self._odds[sampling.temperature == 0]
             request.speculation = Speculation(self._new_drafter(sampling), odds, ids, self.spec.vocab_size)
-        warm = self._warmth.find(ids, asyncio.get_running_loop().time())
+        warm = self._prefix_affinity.find(ids, asyncio.get_running_loop().time())
         wish = self._wish(request, (0, self.spec.layer_count), expected_tokens)
         wish = dataclasses.replace(wish, warm=warm, shunned=frozenset(shunned), second_choice=frozenset(second_choice))
-        return Session(self._ready.switchboard, request, wish), matcher
+        return Session(self._ready.dispatcher, request, wish), matcher
 
     def _remember(self, session: Session) -> None:
-        self._warmth.remember(session.request.ids, session.route, asyncio.get_running_loop().time())
+        self._prefix_affinity.remember(session.request.ids, session.route, asyncio.get_running_loop().time())
 
     def chat(
         self,
@@ -356,9 +356,9 @@ class AsyncSwarm:
             return await self._ready.background(partial(self.encode, prompt))
         return self.encode(prompt)
 
-    def _wish(self, request: Request, layers: Range, expected_tokens: int) -> Wish:
+    def _wish(self, request: Request, layers: Range, expected_tokens: int) -> RouteRequirements:
         request.wire, is_narrow, is_masked = self._wire, self._wire == "int8", request.mask is not None
-        return Wish(
+        return RouteRequirements(
             layers,
             expected_tokens,
             self._wait_s,
@@ -378,7 +378,7 @@ class AsyncSwarm:
                 return error
             return None
 
-        session = Session(self._ready.switchboard, request, self._wish(request, layers, len(request.ids)))
+        session = Session(self._ready.dispatcher, request, self._wish(request, layers, len(request.ids)))
         task = self._tasks.spawn(run())  # so that `close` ends it
         try:
             await asyncio.wait([task])

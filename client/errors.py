@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from layerswarm.protocol.errors import LocalError, SwarmError
-from layerswarm.protocol.units import Range
+from layerswarm.common.errors import LocalError, SwarmError
+from layerswarm.common.units import Range
 
 
 class NoRouteError(SwarmError):

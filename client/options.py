@@ -11,9 +11,9 @@ from typing import Any, TypedDict
 import numpy as np
 
 from layerswarm.client.errors import ContextLengthError
+from layerswarm.common.errors import LocalError, printable
 from layerswarm.grammar.matcher import BaseMatcher
 from layerswarm.model.spec import ModelSpec
-from layerswarm.protocol.errors import LocalError, printable
 from layerswarm.protocol.messages import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS, Sampling
 from layerswarm.protocol.tensors import Floats
 

@@ -5,9 +5,9 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import Any, Self
 
-from layerswarm.client.generation import READ_AHEAD, FinishReason, Generation, Token
-from layerswarm.client.verdict import Grade
-from layerswarm.protocol.errors import SwarmError
+from layerswarm.client.audit.verdict import Grade
+from layerswarm.client.decoding.generation import READ_AHEAD, FinishReason, Generation, Token
+from layerswarm.common.errors import SwarmError
 from layerswarm.routing.route import Hop, HopTime
 
 __all__ = ["READ_AHEAD", "AsyncStream", "FinishReason", "Generation", "Token"]

@@ -9,21 +9,21 @@ from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
 from layerswarm.client.async_swarm import DEFAULT_AUDIT, AsyncSwarm, Prompt
-from layerswarm.client.connection import Join
-from layerswarm.client.generation import FinishReason, Token
+from layerswarm.client.audit.verdict import Grade
+from layerswarm.client.decoding.generation import FinishReason, Token
+from layerswarm.client.discovery.connection import Join
+from layerswarm.client.discovery.trust import Trust
 from layerswarm.client.options import Options
+from layerswarm.client.session.failure_detector import Timing
 from layerswarm.client.stream import AsyncStream
-from layerswarm.client.trust import Trust
-from layerswarm.client.verdict import Grade
-from layerswarm.client.watch import Timing
-from layerswarm.model.progress import Track, track_silently
+from layerswarm.common.errors import LocalError
+from layerswarm.common.progress import Track, track_silently
+from layerswarm.common.units import Range
 from layerswarm.model.spec import ModelSpec
 from layerswarm.model.template import Messages
 from layerswarm.model.tokenizer import Tokenizer
-from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.messages import Precision, Wire
 from layerswarm.protocol.tensors import Floats
-from layerswarm.protocol.units import Range
 from layerswarm.routing.route import Hop, HopTime
 
 T = TypeVar("T")

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from layerswarm.protocol.errors import PeerError
+from layerswarm.common.errors import PeerError
+from layerswarm.common.stopwatch import awake_timeout
 from layerswarm.protocol.messages import Contact, Describe, Description, Offer
-from layerswarm.protocol.peers import Peers
-from layerswarm.protocol.stopwatch import awake_timeout
+from layerswarm.protocol.transport.peers import Peers
 
 
 class Answer(NamedTuple):

@@ -5,14 +5,14 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from layerswarm.common.errors import PeerError, printable
+from layerswarm.common.patience import Patience
+from layerswarm.common.tasks import Tasks
 from layerswarm.dht.table import Table
-from layerswarm.protocol.address import Locality, direct_only
-from layerswarm.protocol.errors import PeerError, printable
-from layerswarm.protocol.link import Link
 from layerswarm.protocol.messages import Contact, DialBack, DialledBack, Message, Refusal
-from layerswarm.protocol.patience import Patience
-from layerswarm.protocol.peers import Peers
-from layerswarm.protocol.tasks import Tasks
+from layerswarm.protocol.transport.address import Locality, direct_only
+from layerswarm.protocol.transport.link import Link
+from layerswarm.protocol.transport.peers import Peers
 
 DIAL_BACK_S = 3.0
 WITNESSES = 3

@@ -7,20 +7,20 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
+from layerswarm.common.errors import PeerError, SwarmError, VersionError
+from layerswarm.common.patience import Patience
+from layerswarm.common.tasks import Tasks
 from layerswarm.dht.lookup import Lookup
 from layerswarm.dht.lost import LostPeers
 from layerswarm.dht.records import RecordStore, sign, verify
 from layerswarm.dht.refusals import advise_on, list_problems
 from layerswarm.dht.table import K, Table
-from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import PeerError, SwarmError, VersionError
-from layerswarm.protocol.identity import peer_id_of, short
+from layerswarm.protocol.identity.keys import peer_id_of, short
 from layerswarm.protocol.limits import Limits, subnet_of
-from layerswarm.protocol.link import Link
 from layerswarm.protocol.messages import RECORDS_PER_REPLY, Contact, Find, Found, Record, Refusal, Store, Stored
-from layerswarm.protocol.patience import Patience
-from layerswarm.protocol.peers import Peers
-from layerswarm.protocol.tasks import Tasks
+from layerswarm.protocol.transport.address import Address
+from layerswarm.protocol.transport.link import Link
+from layerswarm.protocol.transport.peers import Peers
 
 log = logging.getLogger(__name__)
 

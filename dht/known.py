@@ -11,13 +11,13 @@ from typing import Literal
 
 import msgspec
 
+from layerswarm.common.errors import LocalError
+from layerswarm.common.home import replacing
 from layerswarm.dht.kademlia import Dht
 from layerswarm.dht.landmarks import is_landmark, landmarks_of, parse_landmarks
-from layerswarm.protocol.address import Address, Locality
-from layerswarm.protocol.errors import LocalError
-from layerswarm.protocol.home import replacing
 from layerswarm.protocol.messages import Contact
-from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.transport.address import Address, Locality
+from layerswarm.protocol.transport.peers import Peers
 
 log = logging.getLogger(__name__)
 

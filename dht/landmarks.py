@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from layerswarm.protocol.address import Address, direct_only
-from layerswarm.protocol.errors import LocalError
+from layerswarm.common.errors import LocalError
 from layerswarm.protocol.messages import Contact
+from layerswarm.protocol.transport.address import Address, direct_only
 
 
 def parse_landmarks(texts: Iterable[str]) -> list[Address]:

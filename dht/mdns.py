@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from layerswarm.protocol.address import Address, Locality, locality_of
-from layerswarm.protocol.tasks import Tasks
+from layerswarm.common.tasks import Tasks
+from layerswarm.protocol.transport.address import Address, Locality, locality_of
 
 if TYPE_CHECKING:
     from zeroconf.asyncio import AsyncZeroconf

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import msgspec
 
+from layerswarm.common.errors import PeerError
 from layerswarm.dht.kademlia import Dht
 from layerswarm.protocol.codec import decode_as
-from layerswarm.protocol.errors import PeerError
 from layerswarm.protocol.messages import Offer
 
 ALL_MODELS = hashlib.sha256(b"layerswarm: all models").hexdigest()

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from layerswarm.common.errors import PeerError
 from layerswarm.protocol.codec import decode_as
-from layerswarm.protocol.errors import PeerError
-from layerswarm.protocol.identity import Identity, is_signed_by, peer_id_of
+from layerswarm.protocol.identity.keys import Identity, is_signed_by, peer_id_of
 from layerswarm.protocol.messages import RECORDS_PER_REPLY, Count, Digest, Record
 
 TTL_S = 120.0

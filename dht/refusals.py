@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import PeerError, SecretError, VersionError
+from layerswarm.common.errors import PeerError, SecretError, VersionError
+from layerswarm.protocol.transport.address import Address
 
 SECRET_ADVICE = "Give --secret-file a copy of the file that the swarm's nodes use, or leave it out if they use none."
 

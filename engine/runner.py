@@ -7,22 +7,22 @@ from typing import Protocol
 
 import numpy as np
 
+from layerswarm.common.units import Range
 from layerswarm.engine import transformer
 from layerswarm.engine.cpu.backend import CpuBackend
+from layerswarm.engine.cpu.kernels.sampling import Draw, Sampler
 from layerswarm.engine.cpu.program import MAX_ROWS
-from layerswarm.engine.cpu.sampling import Draw, Sampler
-from layerswarm.engine.devices import BackendKind
-from layerswarm.engine.kv import Extension, KvCache
-from layerswarm.engine.steering import likeliest, steer
-from layerswarm.engine.weights import Weights
+from layerswarm.engine.devices.selection import BackendKind
+from layerswarm.engine.kv_cache import Extension, KvCache
+from layerswarm.engine.logits_processors import likeliest, steer
+from layerswarm.engine.weights.units import Weights
 from layerswarm.protocol.messages import Sampling, Top
 from layerswarm.protocol.tensors import Floats
-from layerswarm.protocol.units import Range
 
-MAX_PASS_TOKENS = MAX_ROWS
+MAX_BATCH_TOKENS = MAX_ROWS
 HEAD_TOKENS = 24  # logits are large, so the head takes only so many tokens at a time
 
-__all__ = ["HEAD_TOKENS", "MAX_PASS_TOKENS", "Backend", "BackendKind", "Engine", "Job", "Outcome"]
+__all__ = ["HEAD_TOKENS", "MAX_BATCH_TOKENS", "Backend", "BackendKind", "Engine", "Job", "Outcome"]
 
 
 class Backend(Protocol):
@@ -90,7 +90,7 @@ class Engine:
         return self.backend.new_cache(layers)
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
-        """Run up to `MAX_PASS_TOKENS` tokens of different streams."""
+        """Run up to `MAX_BATCH_TOKENS` tokens of different streams."""
         hidden = self._inputs(jobs)
         for job in jobs:
             job.cache.open_for_writing(job.position, len(job.ids))
@@ -162,6 +162,6 @@ def _make_backend(
         return CudaBackend(weights, device)
     if kind != "torch" and weights.precision != "float32" and device == "cpu":
         return CpuBackend(weights, threads)
-    from layerswarm.engine.torch_backend import TorchBackend  # torch takes seconds and 200 MB to import
+    from layerswarm.engine.pytorch.backend import TorchBackend  # torch takes seconds and 200 MB to import
 
     return TorchBackend(weights, threads, device, low_bits)

@@ -7,8 +7,8 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from layerswarm.engine.packing import Matrix
-from layerswarm.engine.weights import Unit, Weights
+from layerswarm.engine.weights.packing import Matrix
+from layerswarm.engine.weights.units import Unit, Weights
 from layerswarm.model.layout import layer_unit
 from layerswarm.model.spec import Activation, Experts, ModelSpec, Rope
 from layerswarm.protocol.tensors import Floats, from_bf16, to_bf16

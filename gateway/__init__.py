@@ -1,1 +1,5 @@
 """An OpenAI-compatible HTTP server and a dashboard, on top of the client."""
+
+from layerswarm.common.deprecation import keep_old_paths
+
+keep_old_paths()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from layerswarm.client import AsyncStream, Token
-from layerswarm.client.grammar import GrammarError
+from layerswarm.client.decoding.grammar import GrammarError
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.served import Served
 from layerswarm.grammar.matcher import BaseMatcher

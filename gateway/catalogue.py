@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from layerswarm.client import AsyncSwarm, LocalError, SwarmError
-from layerswarm.client.connection import Connection
-from layerswarm.client.survey import ModelStatus, survey
+from layerswarm.client.discovery.connection import Connection
+from layerswarm.client.discovery.survey import ModelStatus, survey
+from layerswarm.common.errors import printable
+from layerswarm.common.tasks import Tasks
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.served import Served
-from layerswarm.model.backoff import run_stoppably
 from layerswarm.model.checkpoint import explain_not_on_hub, is_on_hub
-from layerswarm.protocol.errors import printable
-from layerswarm.protocol.tasks import Tasks
+from layerswarm.model.sources.backoff import run_stoppably
 
 log = logging.getLogger(__name__)
 

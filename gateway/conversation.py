@@ -8,13 +8,13 @@ from typing import Any
 
 import msgspec
 
-from layerswarm.gateway import thinking
-from layerswarm.gateway.bodies import Call, ChatBody, Function, Message, Tool, check_tool_sizes
+from layerswarm.common.errors import printable
 from layerswarm.gateway.errors import ApiError
+from layerswarm.gateway.openai.bodies import Call, ChatBody, Function, Message, Tool, check_tool_sizes
+from layerswarm.gateway.parsers import reasoning
+from layerswarm.gateway.parsers.tool_formats import HERMES, MISTRAL, ToolFormat, call_rules, format_of
 from layerswarm.gateway.served import Served
-from layerswarm.gateway.tool_formats import HERMES, MISTRAL, ToolFormat, call_rules, format_of
 from layerswarm.grammar.rules import schema_rule
-from layerswarm.protocol.errors import printable
 
 Turn = dict[str, Any]
 
@@ -66,9 +66,9 @@ def prepare(body: ChatBody, served: Served) -> Conversation:
     if tool_format is not None and functions and (must_call or rules):
         rules["call"] = call_rules(tool_format, functions, served.marker_ids)
     grammar = "\n".join([f"start: {' | '.join(rules)}", *rules.values()]) if rules else body.grammar or None
-    is_thinking = served.bytes_of(ids[-12:]).rstrip().endswith(thinking.OPENER.encode())
+    is_thinking = served.bytes_of(ids[-12:]).rstrip().endswith(reasoning.OPENER.encode())
     if is_thinking and grammar:
-        ids, is_thinking = ids + swarm.tokenizer.encode(f"{thinking.CLOSER}\n\n", add_special_tokens=False), False
+        ids, is_thinking = ids + swarm.tokenizer.encode(f"{reasoning.CLOSER}\n\n", add_special_tokens=False), False
     return Conversation(ids, grammar, tool_format if functions else None, is_thinking)
 
 

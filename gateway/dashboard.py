@@ -7,7 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
-from layerswarm.client.survey import ModelStatus, NodeStatus, format_missing_memory
+from layerswarm.client.discovery.survey import ModelStatus, NodeStatus, format_missing_memory
 from layerswarm.gateway.served import Served
 from layerswarm.routing.cost import Server, hop_s
 

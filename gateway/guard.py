@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from yarl import URL
 
+from layerswarm.common.errors import LocalError, printable
 from layerswarm.gateway.errors import ApiError
-from layerswarm.protocol.address import Address, Locality, locality_of
-from layerswarm.protocol.errors import LocalError, printable
+from layerswarm.protocol.transport.address import Address, Locality, locality_of
 
 
 def is_loopback(host: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from layerswarm.client.survey import ModelStatus
+from layerswarm.client.discovery.survey import ModelStatus
 from layerswarm.gateway.answers import Answers
 from layerswarm.gateway.served import Served
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from layerswarm.client import AsyncSwarm
-from layerswarm.gateway import thinking, tool_formats
+from layerswarm.gateway.parsers import reasoning, tool_formats
 
 
 class Served:
@@ -11,7 +11,7 @@ class Served:
 
     def __init__(self, swarm: AsyncSwarm, given_as: str) -> None:
         self.swarm, self.name, self.names = swarm, swarm.name, {swarm.name, given_as}
-        vocabulary, markers = swarm.tokenizer.vocabulary(), (*tool_formats.MARKERS, thinking.OPENER, thinking.CLOSER)
+        vocabulary, markers = swarm.tokenizer.vocabulary(), (*tool_formats.MARKERS, reasoning.OPENER, reasoning.CLOSER)
         self.marker_ids = {marker: vocabulary[marker] for marker in markers if marker in vocabulary}
         # Decoding leaves out special tokens, and the parsers need these.
         self.hidden_markers = {

@@ -12,19 +12,20 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from layerswarm.client import SwarmError
-from layerswarm.gateway import chat, completions, dashboard
+from layerswarm.common.errors import printable
+from layerswarm.gateway import dashboard
 from layerswarm.gateway.answers import Answers
-from layerswarm.gateway.bodies import B, ChatBody, CompletionBody, read_body
 from layerswarm.gateway.catalogue import Catalogue
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.guard import Guard
 from layerswarm.gateway.metrics import Metrics
 from layerswarm.gateway.offload import offload
-from layerswarm.gateway.replies import json_response, send_streamed, send_whole
+from layerswarm.gateway.openai import chat, completions
+from layerswarm.gateway.openai.bodies import B, ChatBody, CompletionBody, read_body
+from layerswarm.gateway.openai.replies import json_response, send_streamed, send_whole
 from layerswarm.gateway.served import Served
-from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import printable
-from layerswarm.protocol.http import serve_http
+from layerswarm.protocol.transport.address import Address
+from layerswarm.protocol.transport.http import serve_http
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from functools import partial
 from jsonschema_rs import ValidationError, Validator
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from layerswarm.common.errors import printable
 from layerswarm.grammar.matcher import Matcher
 from layerswarm.grammar.refusals import JOINS_RECURSIVE, cause_of, locate, place_of
 from layerswarm.grammar.relax import relax, separate_references
 from layerswarm.grammar.rules import MAX_NESTING, MAX_REFERENCE_DEPTH, SCHEMA_RULE, GrammarError, json_rule, levels_of
 from layerswarm.grammar.subschemas import Schema, dict_at, field_name, walk
 from layerswarm.grammar.validation import build_validator, can_check, find_violation
-from layerswarm.protocol.errors import printable
 
 Validators = dict[str, list[Validator | None]]  # by label, which two tools may share
 

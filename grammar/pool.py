@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from layerswarm.common.errors import SwarmError
 from layerswarm.grammar.assignment import Ask, WorkerState, assign
 from layerswarm.grammar.ipc import Vocabulary
 from layerswarm.grammar.process import WorkerProcess
 from layerswarm.grammar.rules import GrammarError
-from layerswarm.protocol.errors import SwarmError
 
 # With the time that the request itself may take, this stays below the time after which a node counts as stalled.
 MAX_QUEUE_S = 10.0

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import psutil
 
+from layerswarm.common.errors import explain_os_error, printable
 from layerswarm.grammar.ipc import MaskReply, MaskRequest, Ready, Vocabulary, read_message, write_message
 from layerswarm.grammar.rules import GrammarError
-from layerswarm.protocol.errors import explain_os_error, printable
 
 MAX_PROCESSOR_S = 3.0  # for one request; a busy or sleeping machine does not use it up
 MAX_MEMORY_BYTES = 512 * 10**6  # beyond what a worker holds at its start

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable
 
+from layerswarm.common.errors import printable
 from layerswarm.grammar.rules import MAX_NESTING
 from layerswarm.grammar.subschemas import Schema, Subschema, children, walk
-from layerswarm.protocol.errors import printable
 
 NO_TEXT_FITS = "no text fits it, as when a rule or a $ref only refers to itself"
 JOINS_RECURSIVE = "it joins a recursive schema with another, by allOf or by keywords beside a $ref"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from layerswarm.protocol.errors import LocalError
+from layerswarm.common.errors import LocalError
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 MAX_NESTING = 127  # of a schema's JSON text, which is as deep as llguidance reads

@@ -7,8 +7,8 @@ from decimal import Decimal
 import jsonschema_rs
 from jsonschema_rs import ValidationError, Validator
 
+from layerswarm.common.errors import printable
 from layerswarm.grammar.subschemas import Schema, field_name, walk
-from layerswarm.protocol.errors import printable
 
 # People leave out `$schema`, or name another draft than the one that they write.
 _DRAFTS = (

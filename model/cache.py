@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from layerswarm.protocol.errors import LocalError
-from layerswarm.protocol.home import make_folder, replacing, resolve_home
+from layerswarm.common.errors import LocalError
+from layerswarm.common.home import make_folder, replacing, resolve_home
+from layerswarm.common.units import Range
 from layerswarm.protocol.messages import Fingerprint, Precision
-from layerswarm.protocol.units import Range
 
 PACKED_FORMAT = 1
 OTHER_CACHE = "Choose another folder with --cache or LAYERSWARM_CACHE."

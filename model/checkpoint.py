@@ -9,14 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from layerswarm.common.errors import LocalError, explaining_os_errors, printable
+from layerswarm.common.progress import Track, track_silently
 from layerswarm.model.adapters import ADAPTER_FILE, explain_adapter
-from layerswarm.model.families import read_spec
+from layerswarm.model.families.registry import read_spec
 from layerswarm.model.fingerprint import config_key
-from layerswarm.model.folder import Folder
-from layerswarm.model.progress import Track, track_silently
-from layerswarm.model.source import INDEX_FILE, SINGLE_FILE, HubError, Source, WeightFile, explain_missing, read_json
+from layerswarm.model.sources.folder import Folder
+from layerswarm.model.sources.source import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    HubError,
+    Source,
+    WeightFile,
+    explain_missing,
+    read_json,
+)
 from layerswarm.model.spec import ModelSpec
-from layerswarm.protocol.errors import LocalError, explaining_os_errors, printable
 from layerswarm.protocol.messages import Fingerprint
 
 log = logging.getLogger(__name__)
@@ -98,7 +106,7 @@ def _source(model: str, cache: Path) -> Source:
         )
     if not HUB_NAME.fullmatch(model):
         raise LocalError(f"'{shown}' is neither a folder nor a model name such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    from layerswarm.model.hub import HubModel  # slow to import, and a folder does not need it
+    from layerswarm.model.sources.hub import HubModel  # slow to import, and a folder does not need it
 
     return HubModel(model, cache)
 

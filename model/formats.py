@@ -2,11 +2,11 @@
 
 from typing import Literal
 
+from layerswarm.common.units import Range
 from layerswarm.model.layout import Part, parts_of, units_for
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.messages import Dtype, Precision
 from layerswarm.protocol.tensors import VALUE_BYTES
-from layerswarm.protocol.units import Range
 
 Format = Literal["float32", "bf16", "int8", "int4", "mxfp4"]
 

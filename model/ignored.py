@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from layerswarm.model.added_tokens import listed_tokens, tokenizer_class, tokenizer_settings
 from layerswarm.model.checkpoint import Checkpoint
-from layerswarm.model.source import read_json
+from layerswarm.model.encoding.added_tokens import listed_tokens, tokenizer_class, tokenizer_settings
+from layerswarm.model.sources.source import read_json
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from layerswarm.model.families import FAMILIES
+from layerswarm.common.units import Range
+from layerswarm.model.families.registry import FAMILIES
 from layerswarm.model.spec import Experts, ModelSpec
-from layerswarm.protocol.units import Range
 
 
 @dataclass(frozen=True, slots=True)

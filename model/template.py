@@ -12,10 +12,10 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from layerswarm.model.added_tokens import special_tokens as special_tokens
-from layerswarm.model.markup import Markup
-from layerswarm.model.source import Source, read_json, read_text
-from layerswarm.protocol.errors import LocalError, printable
+from layerswarm.common.errors import LocalError, printable
+from layerswarm.model.encoding.added_tokens import special_tokens as special_tokens
+from layerswarm.model.encoding.markup import Markup
+from layerswarm.model.sources.source import Source, read_json, read_text
 
 Messages = Sequence[Mapping[str, Any]]
 

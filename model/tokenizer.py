@@ -9,15 +9,15 @@ import msgspec
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from layerswarm.model.added_tokens import read_added_tokens, special_tokens, tokenizer_settings
+from layerswarm.common.errors import LocalError, printable
 from layerswarm.model.checkpoint import Checkpoint
-from layerswarm.model.escaping import COMPILES, EscapingEncoder
+from layerswarm.model.encoding.added_tokens import read_added_tokens, special_tokens, tokenizer_settings
+from layerswarm.model.encoding.escaping import COMPILES, EscapingEncoder
+from layerswarm.model.encoding.markup import Markup, Prompt
+from layerswarm.model.encoding.windows import Encoded, WindowedEncoder
 from layerswarm.model.ignored import warn_of_ignored
-from layerswarm.model.markup import Markup, Prompt
-from layerswarm.model.source import Source, read_json
+from layerswarm.model.sources.source import Source, read_json
 from layerswarm.model.template import ChatTemplate, Messages
-from layerswarm.model.windows import Encoded, WindowedEncoder
-from layerswarm.protocol.errors import LocalError, printable
 
 _CONTEXT_TOKENS = 8  # of the prompt; enough to tell whether the first word of the answer follows a space
 _BROKEN = "\ufffd"

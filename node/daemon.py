@@ -11,27 +11,27 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from layerswarm.common.progress import Track, track_silently
+from layerswarm.common.tasks import Tasks, task_group
+from layerswarm.common.units import Range
 from layerswarm.dht.dial_back import answer_dial_backs
 from layerswarm.dht.kademlia import Dht
 from layerswarm.dht.known import KnownPeers
-from layerswarm.model.progress import Track, track_silently
-from layerswarm.node.addresses import OwnAddresses, is_wildcard
-from layerswarm.node.discovery import Discovery
-from layerswarm.node.invitation import describe_standing
-from layerswarm.node.placer import Placer
-from layerswarm.node.presence import Presence
-from layerswarm.node.reachability import Reachability, Standing
-from layerswarm.node.relay import Relay
-from layerswarm.node.room import Tenancy
+from layerswarm.node.p2p.addresses import OwnAddresses, is_wildcard
+from layerswarm.node.p2p.announcer import Announcer
+from layerswarm.node.p2p.discovery import Discovery
+from layerswarm.node.p2p.duplicate_identity import check_for_twin
+from layerswarm.node.p2p.invitation import describe_standing
+from layerswarm.node.p2p.limiter import Limiter
+from layerswarm.node.p2p.reachability import Reachability, Standing
+from layerswarm.node.p2p.relay import Relay
+from layerswarm.node.placement.placer import Placer
+from layerswarm.node.serving.preemption import Tenancy
 from layerswarm.node.settings import Settings
-from layerswarm.node.twins import check_for_twin
-from layerswarm.node.warden import Warden
-from layerswarm.protocol.address import Address, Locality
 from layerswarm.protocol.host import Host
 from layerswarm.protocol.messages import Describe, Description
-from layerswarm.protocol.peers import Peers
-from layerswarm.protocol.tasks import Tasks, task_group
-from layerswarm.protocol.units import Range
+from layerswarm.protocol.transport.address import Address, Locality
+from layerswarm.protocol.transport.peers import Peers
 
 if TYPE_CHECKING:
     from layerswarm.engine.runner import Engine
@@ -55,14 +55,14 @@ class Node:
         self._instance, self._started_at = host.rng.randbytes(16), self._now()
         self._peers = peers = Peers(host.identity, host.network, settings.secret)
         limits = host.network.limits = settings.limits or settings.usual_limits
-        self._warden = Warden(peers, limits)
+        self._limiter = Limiter(peers, limits)
         self._dht = dht = Dht(peers, host.rng, limits)
         dht.is_unannounced = host.identity.starts > 1  # a key that has been used may be in use elsewhere
         self._own = OwnAddresses(settings)
         known = KnownPeers(dht, peers, settings.secret, settings.join)
         discovery = Discovery(dht, peers.peer_id, known, self._own.on_lan if self._own.uses_mdns else None)
         vet = partial(check_for_twin, peers, dht, self.describe)
-        self._presence = Presence(dht, settings.join, lambda: self.describe().offer, discovery, vet)
+        self._announcer = Announcer(dht, settings.join, lambda: self.describe().offer, discovery, vet)
         self._reachability = Reachability(peers, dht, host.rng, self._own.endpoints, self._tell_standing)
         self.relay = Relay(peers, settings.relay_bytes_per_s, lambda: dht.has_left, limits)
         self._tasks = Tasks()
@@ -72,7 +72,7 @@ class Node:
             from layerswarm.node import service  # a DHT peer runs without the engine installed
 
             self._service = service.Service(settings.serving, peers, host.compute, track, host.background)
-            self._service.on_change = self._presence.publish_soon
+            self._service.on_change = self._announcer.publish_soon
             self._service.tenancy = Tenancy(limits.sessions, limits.sessions_per_client, settings.secret is None)
             self._service.uses_lan = self._own.uses_lan
         peers.handle(Describe, lambda _link, _message: self.describe())
@@ -106,7 +106,7 @@ class Node:
             news, _, invitation = describe_standing(standing, model, self._settings.secret is not None).partition("\n")
             log.log(level, "%s", f"{news}\n{invitation}" if invitation not in ("", self._invitation) else news)
             self._invitation = invitation or self._invitation
-        self._presence.publish_soon()
+        self._announcer.publish_soon()
 
     async def run(self, on_ready: Callable[[Ready], None]) -> None:
         """Serve until cancelled, and then hand the streams on. `on_ready` is called once the offer is stored."""
@@ -139,7 +139,7 @@ class Node:
             self._service.close()
         living.cancel()
         try:
-            await asyncio.gather(living, self._presence.withdraw(), return_exceptions=True)
+            await asyncio.gather(living, self._announcer.withdraw(), return_exceptions=True)
         finally:
             for part in (self._tasks, self.relay, self._dht, self._peers):
                 await part.close()
@@ -149,9 +149,9 @@ class Node:
         self._own.port = await peers.listen(settings.listen)
         peers.addresses = self._own.endpoints()
         await peers.widen_reach(address.host for address in settings.join or self._own.offered())
-        tasks.create_task(self._warden.watch_buffers_forever())
+        tasks.create_task(self._limiter.watch_buffers_forever())
         offer = await service.plan() if service else None
-        tasks.create_task(self._presence.keep_forever())
+        tasks.create_task(self._announcer.keep_forever())
         tasks.create_task(self._stay_reachable(tasks))
         if service is not None and offer is not None:
             if offer.placing is not None:
@@ -166,9 +166,9 @@ class Node:
 
     async def _become_known(self) -> None:
         await self._reachability.is_known.wait()
-        await self._presence.publish()
+        await self._announcer.publish()
 
     async def _stay_reachable(self, tasks: asyncio.TaskGroup) -> None:
         await self._own.map_port(tasks)
-        await self._presence.joined.wait()
+        await self._announcer.joined.wait()
         await self._reachability.keep_forever()

@@ -8,10 +8,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, Pr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from layerswarm.node.relay import Relay
-from layerswarm.protocol.address import Address
-from layerswarm.protocol.http import serve_http
+from layerswarm.node.p2p.relay import Relay
 from layerswarm.protocol.messages import Description
+from layerswarm.protocol.transport.address import Address
+from layerswarm.protocol.transport.http import serve_http
 
 _PREFIX = "layerswarm_node_"
 

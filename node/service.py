@@ -9,28 +9,28 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from layerswarm.common.errors import LocalError
+from layerswarm.common.progress import Track
+from layerswarm.common.resources import usable_memory
+from layerswarm.common.stopping import StoppedError
+from layerswarm.common.units import Range, format_ranges, format_size
 from layerswarm.engine.cpu.precompile import call_every_kernel
-from layerswarm.engine.devices import Device
-from layerswarm.engine.loading import Loader
-from layerswarm.engine.probe import Trial, take_device
+from layerswarm.engine.devices.probe import Trial, take_device
+from layerswarm.engine.devices.selection import Device
+from layerswarm.engine.devices.selfcheck import start_checked
 from layerswarm.engine.runner import Engine
-from layerswarm.engine.selfcheck import start_checked
-from layerswarm.model.backoff import run_stoppably
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import open_checkpoint
-from layerswarm.model.progress import Track
-from layerswarm.model.stopping import StoppedError
-from layerswarm.node.budget import Budget
-from layerswarm.node.seats import USUAL_TENANCY
+from layerswarm.model.sources.backoff import run_stoppably
+from layerswarm.node.placement.budget import Budget
+from layerswarm.node.placement.sizing import Sizing
+from layerswarm.node.serving.session_table import USUAL_TENANCY
+from layerswarm.node.serving.shard import Shard
 from layerswarm.node.settings import Serving
-from layerswarm.node.sizing import Sizing
-from layerswarm.node.station import Station
-from layerswarm.protocol.errors import LocalError
 from layerswarm.protocol.host import Compute
-from layerswarm.protocol.link import Link
 from layerswarm.protocol.messages import REVISION, Description, Failed, Offer, Open, Share
-from layerswarm.protocol.peers import Peers
-from layerswarm.protocol.resources import usable_memory
-from layerswarm.protocol.units import Range, format_ranges, format_size
+from layerswarm.protocol.transport.link import Link
+from layerswarm.protocol.transport.peers import Peers
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Service:
         self._background = background or compute
         self._stop = threading.Event()  # of the present download
         self._has_moved = asyncio.Event()
-        self._station: Station | None = None
+        self._shard: Shard | None = None
         self._tokens_before = 0  # computed on earlier layers
         self._is_leaving = False
         self._now = asyncio.get_running_loop().time
@@ -62,7 +62,7 @@ class Service:
 
     @property
     def engine(self) -> Engine | None:
-        return self._station.engine if self._station else None
+        return self._shard.engine if self._shard else None
 
     def _plan(self) -> Offer:
         """Refuse what cannot work, before any weights are read."""
@@ -124,7 +124,7 @@ class Service:
 
     def go(self, share: Share) -> None:
         self.propose(share)
-        if self._station is None:
+        if self._shard is None:
             self._update(start=share.start, stop=share.stop, precision=share.precision)
         if share != self._target:
             self._target = share
@@ -143,13 +143,13 @@ class Service:
             self._has_moved.clear()
             offer = self.current_offer()
             held = Share(offer.start, offer.stop, offer.precision)
-            if self._is_leaving or (self._station is not None and self._target == held):
+            if self._is_leaving or (self._shard is not None and self._target == held):
                 await self._has_moved.wait()
                 continue
             try:
                 await self._move(tasks)
             except LocalError as error:
-                if self._station is None:
+                if self._shard is None:
                     raise
                 log.warning("%s This node stays at layers %s.", error, format_ranges((held.start, held.stop)))
                 self._stays_until = self._now() + STAY_AFTER_FAILURE_S
@@ -167,8 +167,8 @@ class Service:
             budget.context,
         )
         try:
-            if self._station is not None:
-                with self._station.seats.lending(_PACKING_BYTES):
+            if self._shard is not None:
+                with self._shard.seats.lending(_PACKING_BYTES):
                     await self._background(partial(loader.prepare, layers))
                 if self._stop.is_set():
                     return False
@@ -206,51 +206,51 @@ class Service:
             ) from None
 
     async def _serve(self, engine: Engine, budget: Budget, tasks: asyncio.TaskGroup) -> None:
-        station = self._station = Station(engine, budget.cache_bytes, self._compute, self.tenancy)
-        await station.worker.measure()
-        layers, layer_s = engine.layers, station.worker.layer_s
+        shard = self._shard = Shard(engine, budget.cache_bytes, self._compute, self.tenancy)
+        await shard.worker.measure()
+        layers, layer_s = engine.layers, shard.worker.layer_s
         self._update(start=layers[0], stop=layers[1], precision=engine.precision, context=budget.context)
-        self._update(state="serving", backend=engine.backend_name, layer_s=layer_s, head_s=station.worker.head_s)
-        station.open(self._peers, self.current_offer(), self._serving.idle_timeout_s, tasks)
+        self._update(state="serving", backend=engine.backend_name, layer_s=layer_s, head_s=shard.worker.head_s)
+        shard.open(self._peers, self.current_offer(), self._serving.idle_timeout_s, tasks)
         self.on_change()
 
     async def _unload(self) -> None:
         await self._drain(MOVE_DRAIN_S)
-        assert self._station is not None
-        self._tokens_before += self._station.worker.tokens_computed
-        self._station.close()
-        self._station = None
+        assert self._shard is not None
+        self._tokens_before += self._shard.worker.tokens_computed
+        self._shard.close()
+        self._shard = None
         await asyncio.sleep(_WIND_DOWN_S)
         await self._compute(gc.collect)  # after the last pass: the old weights must leave before new ones come
 
     async def _drain(self, timeout_s: float) -> None:
-        if self._station is not None:
+        if self._shard is not None:
             self._update(state="draining")
-            await self._station.drain(timeout_s)
+            await self._shard.drain(timeout_s)
 
     async def leave(self, timeout_s: float) -> None:
         """Hand the streams to other nodes."""
         self._is_leaving = True
-        if self._station is not None:
+        if self._shard is not None:
             self._stop.set()
             await self._drain(timeout_s)
 
     def describe(self) -> Description:
-        if self.offer is None or self._station is None:
+        if self.offer is None or self._shard is None:
             return Description(self.offer and self.current_offer(), tokens_computed=self._tokens_before)
-        seats, tokens = self._station.seats, self._tokens_before + self._station.worker.tokens_computed
+        seats, tokens = self._shard.seats, self._tokens_before + self._shard.worker.tokens_computed
         nearest = sorted(self._peers.round_trips_s().items(), key=lambda item: item[1])[:_ROUND_TRIPS_OFFERED]
         free_bytes = max(0, seats.capacity_bytes - seats.used_bytes)
         uplink = int(self._serving.uplink_bytes_per_s or self._peers.uplink_bytes_per_s())
         offer = replace(
             self.current_offer(), free_cache_bytes=free_bytes, round_trips_s=dict(nearest), uplink_bytes_per_s=uplink
         )
-        return Description(offer, self._station.stream_count, seats.used_bytes, seats.prefixes.size_bytes, tokens)
+        return Description(offer, self._shard.stream_count, seats.used_bytes, seats.prefixes.size_bytes, tokens)
 
     def close(self) -> None:
         self._stop.set()
-        if self._station is not None:
-            self._station.close()
+        if self._shard is not None:
+            self._shard.close()
 
 
 def _refuse_while_loading(_: Link, plan: Open) -> Failed:

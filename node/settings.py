@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from layerswarm.engine.devices import BackendKind
-from layerswarm.protocol.address import DEFAULT_PORT, Address
+from layerswarm.common.units import Range
+from layerswarm.engine.devices.selection import BackendKind
 from layerswarm.protocol.limits import Limits
 from layerswarm.protocol.messages import Precision
-from layerswarm.protocol.units import Range
+from layerswarm.protocol.transport.address import DEFAULT_PORT, Address
 
 DEFAULT_RELAY_BYTES_PER_S = 2.5e6
 

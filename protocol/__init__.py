@@ -1,1 +1,5 @@
 """Messages, identities and the encrypted links that carry them."""
+
+from layerswarm.common.deprecation import keep_old_paths
+
+keep_old_paths()

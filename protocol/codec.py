@@ -4,8 +4,8 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from layerswarm.common.errors import PeerError, printable
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.errors import PeerError, printable
 
 T = TypeVar("T")
 

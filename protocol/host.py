@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from layerswarm.protocol.identity import Identity
-from layerswarm.protocol.network import Network
-from layerswarm.protocol.websocket import WebSocketNetwork
+from layerswarm.protocol.identity.keys import Identity
+from layerswarm.protocol.transport.network import Network
+from layerswarm.protocol.transport.websocket import WebSocketNetwork
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 
-from layerswarm.protocol.errors import LocalError, printable
-from layerswarm.protocol.units import suggest
+from layerswarm.common.errors import LocalError, printable
+from layerswarm.common.units import suggest
 
 UNLIMITED = 10**9
 BURST_S = 10.0  # a rate may be exceeded by what it allows in this time

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from layerswarm.protocol.identity import Identity, is_signed_by
+from layerswarm.protocol.identity.keys import Identity, is_signed_by
 from layerswarm.protocol.messages import Offer, Open
 
 DIGEST_BYTES = 32

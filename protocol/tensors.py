@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from layerswarm.protocol.errors import PeerError
+from layerswarm.common.errors import PeerError
 from layerswarm.protocol.messages import MAX_STEP_TOKENS, Dtype, HopKey, NarrowStep, Step, Tensor
 
 Floats = NDArray[np.float32]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from layerswarm.common.units import Range
 from layerswarm.protocol.messages import Contact, Offer
-from layerswarm.protocol.units import Range
 
 HOP_OVERHEAD_S = 0.001  # encoding, encrypting and waking up; it also makes fewer hops win a near tie
 PROMPT_SPEEDUP = 4  # a CPU reads a prompt about this many times as fast as it decodes

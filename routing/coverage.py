@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from layerswarm.protocol.units import Range
+from layerswarm.common.units import Range
 
 
 def missing_ranges(served: Iterable[Range], wanted: Range) -> list[Range]:

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from layerswarm.common.units import Range
 from layerswarm.protocol.messages import Footprint, Precision, Share
-from layerswarm.protocol.units import Range
 from layerswarm.routing.coverage import missing_ranges
 from layerswarm.routing.holding import LADDER, Holder, memory_needed
 

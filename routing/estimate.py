@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from layerswarm.common.units import Range
 from layerswarm.model.formats import dtype_for, kv_token_bytes, part_bytes
 from layerswarm.model.layout import layer_unit, parts_of
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.messages import Fingerprint, Footprint, Offer, Precision
 from layerswarm.protocol.tensors import VALUE_BYTES
-from layerswarm.protocol.units import Range
 from layerswarm.routing.cost import TYPICAL_ANSWER_TOKENS, Need, Server, hop_s
 from layerswarm.routing.covering import close_gaps, gaps
 from layerswarm.routing.holding import Holder

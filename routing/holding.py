@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from layerswarm.common.units import Range
 from layerswarm.protocol.messages import PRECISIONS, Footprint, Offer, Precision, Share
-from layerswarm.protocol.units import Range
 
 LADDER: tuple[Precision, ...] = ("bf16", "int8", "int4")  # what a node chooses among, best first
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from layerswarm.common.units import Range
 from layerswarm.protocol.messages import Precision, Share
-from layerswarm.protocol.units import Range
 from layerswarm.routing.coverage import missing_ranges
 from layerswarm.routing.covering import Moves, can_cover_at, close_gaps, gaps
 from layerswarm.routing.holding import LADDER, Holder

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from layerswarm.protocol.identity import short
+from layerswarm.common.units import Range, format_ranges
+from layerswarm.protocol.identity.keys import short
 from layerswarm.protocol.messages import Precision
-from layerswarm.protocol.units import Range, format_ranges
 from layerswarm.routing.cost import (
     PROMPT_SPEEDUP,
     TYPICAL_ANSWER_TOKENS,

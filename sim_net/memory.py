@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import LocalError, PeerError, RefusedError
+from layerswarm.common.errors import LocalError, PeerError, RefusedError
+from layerswarm.common.tasks import Tasks
 from layerswarm.protocol.host import Host
-from layerswarm.protocol.identity import Identity
+from layerswarm.protocol.identity.keys import Identity
 from layerswarm.protocol.limits import Limits
-from layerswarm.protocol.network import Accept, Carrier, Pipe
-from layerswarm.protocol.tasks import Tasks
+from layerswarm.protocol.transport.address import Address
+from layerswarm.protocol.transport.network import Accept, Carrier, Pipe
 from layerswarm.sim_net.clock import Skew, skewed_context, sleep_until, true_time
 
 T = TypeVar("T")

@@ -13,8 +13,8 @@ from typing import IO, Self, cast
 
 import psutil
 
-from layerswarm.protocol.errors import SwarmError
-from layerswarm.protocol.units import Range, format_ranges
+from layerswarm.common.errors import SwarmError
+from layerswarm.common.units import Range, format_ranges
 
 READY_TIMEOUT_S = 600.0
 _CLI = ("layerswarm.cli",)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from layerswarm.protocol.tasks import Tasks
-from layerswarm.protocol.units import Range
+from layerswarm.common.tasks import Tasks
+from layerswarm.common.units import Range
 from layerswarm.sim_net.processes import LocalSwarm, NodeProcess
 
 End = NodeProcess | None  # None stands for every client

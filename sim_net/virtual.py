@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from layerswarm.client import AsyncSwarm
+from layerswarm.common.units import Range
 from layerswarm.model.cache import resolve_cache
 from layerswarm.node.daemon import Node, Ready
 from layerswarm.node.settings import Serving, Settings
-from layerswarm.protocol.address import DEFAULT_PORT, Address
-from layerswarm.protocol.identity import Identity
-from layerswarm.protocol.units import Range
+from layerswarm.protocol.identity.keys import Identity
+from layerswarm.protocol.transport.address import DEFAULT_PORT, Address
 from layerswarm.sim_net.clock import skewed_context
 from layerswarm.sim_net.memory import Machine, MemoryNet
 

@@ -46,14 +46,14 @@ def test_every_package_is_checked_by_mypy_and_import_linter():
     assert tools["mypy"]["packages"] == tools["importlinter"]["root_packages"] == [f"layerswarm.{f}" for f in FOLDERS]
 
 
-def test_s5_the_client_and_help_work_without_the_engine_unix_modules_or_fork():
+def test_the_client_and_help_work_without_the_engine_unix_modules_or_fork():
     start = WITHOUT.format(modules=[*UNIX_ONLY, "torch", "numba", "llvmlite"])
     result = run_python(f"{start}import layerswarm.client\nfrom layerswarm.cli.__main__ import main; main()", "--help")
     assert (result.returncode, "status" in result.stdout) == (0, True), result.stderr
 
 
 @pytest.mark.parametrize("arguments", [["sim", "--model"], ["node", "--listen", "127.0.0.1:0"]])
-def test_s5_a_command_that_needs_the_engine_says_so_in_one_line(tiny, arguments):
+def test_a_command_that_needs_the_engine_says_so_in_one_line(tiny, arguments):
     start = WITHOUT.format(modules=["torch", "numba", "llvmlite"])
     result = run_python(f"{start}from layerswarm.cli.__main__ import main; main()", *arguments, tiny)
     assert result.stderr.strip() == error_of(result)

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from layerswarm.common.units import Range
 from layerswarm.engine import transformer
 from layerswarm.engine.buffers import address_of, allocate
-from layerswarm.engine.cpu import attention
-from layerswarm.engine.cpu.crew import Crew
+from layerswarm.engine.cpu.kernels import attention
 from layerswarm.engine.cpu.program import MAX_ROWS, TOKEN
 from layerswarm.engine.cpu.recorder import Buffer, Recorder, row_stride
-from layerswarm.engine.kv import Extension, KvCache
-from layerswarm.engine.weights import Weights
+from layerswarm.engine.cpu.thread_pool import ThreadPool
+from layerswarm.engine.kv_cache import Extension, KvCache
+from layerswarm.engine.weights.units import Weights
 from layerswarm.model.formats import kv_token_bytes
 from layerswarm.protocol.tensors import Floats
-from layerswarm.protocol.units import Range
 
 KERNELS_VERSION = 1  # raise it whenever any result changes by a bit; the golden tests will say
 
@@ -41,7 +41,7 @@ class CpuBackend:
             self._head = recorder.finish()
         group = spec.heads // spec.kv_heads
         self._span_tokens = max(1, attention.QUERIES_PER_TASK // group)
-        self._crew = Crew(threads, attention.scratch_bytes(self._span_tokens * group, spec.head_dim))
+        self._thread_pool = ThreadPool(threads, attention.scratch_bytes(self._span_tokens * group, spec.head_dim))
 
     def new_cache(self, layers: Range) -> KvCache:
         return KvCache(layers, kv_token_bytes(self._weights.spec, self._weights.precision))
@@ -56,13 +56,13 @@ class CpuBackend:
             tokens += [(position + offset, pages, cache.layers[0]) for offset in range(count)]
         self._residual[: len(hidden)] = hidden
         begin, end = (self._starts[layer - self._first_layer] for layer in layers)
-        self._crew.run(self._program[begin:end], np.array(tokens, TOKEN), np.array(spans, np.int64))
+        self._thread_pool.run(self._program[begin:end], np.array(tokens, TOKEN), np.array(spans, np.int64))
         return self._residual[: len(hidden)].copy()
 
     def run_head(self, hidden: Floats) -> Floats:
         self._residual[: len(hidden)] = hidden
-        self._crew.run(self._head, np.zeros(len(hidden), TOKEN), np.zeros((0, 2), np.int64))
+        self._thread_pool.run(self._head, np.zeros(len(hidden), TOKEN), np.zeros((0, 2), np.int64))
         return self._logits[: len(hidden)]
 
     def close(self) -> None:
-        self._crew.close()
+        self._thread_pool.close()

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from layerswarm.engine.cpu import attention, experts, linear, rowwise
 from layerswarm.engine.cpu.jit import kernel, routine
+from layerswarm.engine.cpu.kernels import attention, experts, linear, rowwise
 from layerswarm.engine.cpu.memory import call_function, count_up, read_counter
 from layerswarm.engine.cpu.program import Op
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import platformdirs
 
-from layerswarm.protocol.errors import LocalError, explain_os_error, printable
+from layerswarm.common.errors import LocalError, explain_os_error, printable
 
 try:
     import numba
@@ -32,7 +32,7 @@ FEATURES = frozenset(name[1:] for name in TARGET[2].split(",") if name.startswit
 
 def _cache_folder() -> Path:
     # Numba notices a change only in a cached function's own file, so the folder's name covers all that it calls.
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     digest = hashlib.sha256(repr((sources, TARGET, numba.__version__)).encode()).hexdigest()[:16]
     try:
         root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("layerswarm", appauthor=False)

@@ -12,21 +12,21 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from layerswarm.engine.cpu import jit
-from layerswarm.engine.cpu.crew import Crew
+from layerswarm.engine.cpu.kernels.sampling import Sampler
 from layerswarm.engine.cpu.program import INSTRUCTION, TOKEN
-from layerswarm.engine.cpu.sampling import Sampler
-from layerswarm.engine.packing import pack
+from layerswarm.engine.cpu.thread_pool import ThreadPool
+from layerswarm.engine.weights.packing import pack
 from layerswarm.protocol.messages import Sampling
 
 log = logging.getLogger(__name__)
 
 # Numba keeps separate code for each copy of the source, and drops it when a file's time changes.
-_STAMP = sys.version, [(path, path.stat().st_mtime_ns) for path in sorted(Path(__file__).parent.glob("*.py"))]
+_STAMP = sys.version, [(path, path.stat().st_mtime_ns) for path in sorted(Path(__file__).parent.rglob("*.py"))]
 _DONE = jit.CACHE_FOLDER / f"done-{hashlib.sha256(repr(_STAMP).encode()).hexdigest()[:16]}"
 
 
 def call_every_kernel() -> None:
-    Crew(1, 64).run(np.zeros(0, INSTRUCTION), np.zeros(0, TOKEN), np.zeros((0, 2), np.int64))
+    ThreadPool(1, 64).run(np.zeros(0, INSTRUCTION), np.zeros(0, TOKEN), np.zeros((0, 2), np.int64))
     sampler, logits = Sampler(4), np.zeros(4, np.float32)
     sampler.logprob(logits, sampler.sample(logits, Sampling(temperature=1, top_p=0.5), 0))
     pack(np.zeros((1, 1), np.float32), "int4")

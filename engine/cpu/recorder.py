@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerswarm.engine.buffers import address_of, allocate
-from layerswarm.engine.cpu.experts import table_bytes
+from layerswarm.engine.cpu.kernels.experts import table_bytes
+from layerswarm.engine.cpu.kernels.tiles import FORMATS, INPUT_BYTES
 from layerswarm.engine.cpu.program import INSTRUCTION, MAX_ROWS, Curve, Op
-from layerswarm.engine.cpu.tiles import FORMATS, INPUT_BYTES
-from layerswarm.engine.packing import Matrix
 from layerswarm.engine.rope import frequencies, magnitude
 from layerswarm.engine.transformer import score_scale
+from layerswarm.engine.weights.packing import Matrix
 from layerswarm.model.formats import BLOCK, round_up
 from layerswarm.model.spec import Activation, Experts, ModelSpec, Rope
 from layerswarm.protocol.tensors import Floats

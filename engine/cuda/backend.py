@@ -6,18 +6,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from layerswarm.common.units import Range
 from layerswarm.engine import transformer
+from layerswarm.engine.cpu.kernels.sampling import Draw
 from layerswarm.engine.cpu.program import MAX_ROWS
-from layerswarm.engine.cpu.sampling import Draw
 from layerswarm.engine.cuda.matmul import Tiles
 from layerswarm.engine.cuda.operations import CudaOperations, Rows
 from layerswarm.engine.cuda.sampling import draw
-from layerswarm.engine.kv import Extension, KvCache
-from layerswarm.engine.torch_device import DeviceCache, Resident, computing_on, give_back_memory
-from layerswarm.engine.weights import Weights
+from layerswarm.engine.kv_cache import Extension, KvCache
+from layerswarm.engine.pytorch.device import DeviceCache, Resident, computing_on, give_back_memory
+from layerswarm.engine.weights.units import Weights
 from layerswarm.model.formats import kv_token_bytes
 from layerswarm.protocol.tensors import Floats
-from layerswarm.protocol.units import Range
 
 BATCH_SIZES = (1, 4, 16, 32, 64, MAX_ROWS)
 _PADDING = (-1, 0, 0)

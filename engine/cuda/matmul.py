@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from layerswarm.engine.cuda.common import dot, narrow
-from layerswarm.engine.packing import Matrix
-from layerswarm.engine.torch_device import gather
+from layerswarm.engine.pytorch.device import gather
+from layerswarm.engine.weights.packing import Matrix
 from layerswarm.model.formats import BLOCK, Format
 
 _PROGRAMS, _MAX_PARTS, _LEAST_STEPS = 512, 8, 2

@@ -10,10 +10,10 @@ from torch import Tensor
 from layerswarm.engine import transformer
 from layerswarm.engine.cuda import attention, rowwise
 from layerswarm.engine.cuda.matmul import Tiles, multiply
-from layerswarm.engine.packing import Matrix
+from layerswarm.engine.pytorch.backend import Choices, choose_experts, mix_experts
+from layerswarm.engine.pytorch.device import Resident
 from layerswarm.engine.rope import frequencies, magnitude
-from layerswarm.engine.torch_backend import Choices, choose_experts, mix_experts
-from layerswarm.engine.torch_device import Resident
+from layerswarm.engine.weights.packing import Matrix
 from layerswarm.model.formats import LANES, round_up
 from layerswarm.model.spec import Activation, Experts, ModelSpec, Rope
 from layerswarm.protocol.messages import MAX_CONTEXT

@@ -13,13 +13,13 @@ import pytest
 from layerswarm.cli.console import show_logs
 from layerswarm.cli.text import print_answer
 from layerswarm.client import JoinError, LocalError, NoRouteError, Swarm
+from layerswarm.common.errors import PeerError, SecretError
 from layerswarm.dht.refusals import advise_on, list_problems
-from layerswarm.engine import loading
-from layerswarm.model import hub
+from layerswarm.engine.weights import loader as loading
 from layerswarm.model.checkpoint import open_checkpoint
-from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import PeerError, SecretError
-from layerswarm.protocol.secret import write_new_secret
+from layerswarm.model.sources import hub
+from layerswarm.protocol.identity.secret import write_new_secret
+from layerswarm.protocol.transport.address import Address
 from support.swarms import error_of, free_port, run_command
 
 

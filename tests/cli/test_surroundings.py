@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from layerswarm.client import LocalError, Swarm
-from layerswarm.engine.loading import Loader
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.cache import list_cached
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.sim_net.processes import LocalSwarm
@@ -42,14 +42,14 @@ def test_a_node_serves_despite_numba_settings_that_are_meant_for_other_programs(
 
 @pytest.mark.parametrize(("name", "value"), [("NUMBA_DISABLE_JIT", "1"), ("NUMBA_NUM_THREADS", "0")])
 def test_the_library_names_a_numba_setting_that_it_cannot_work_with(name, value):
-    last_line = run_python("import layerswarm.client.draft_model", **{name: value}).stderr.splitlines()[-1]
-    assert last_line.startswith("layerswarm.protocol.errors.LocalError")
+    last_line = run_python("import layerswarm.client.decoding.draft_model", **{name: value}).stderr.splitlines()[-1]
+    assert last_line.startswith("layerswarm.common.errors.LocalError")
     assert name in last_line
 
 
 def test_kernels_run_without_a_folder_to_keep_them_in(tmp_path):
     (tmp_path / "file").touch()
-    code = "import numpy; from layerswarm.engine.packing import pack; pack(numpy.ones((1, 1), 'f'), 'int4')"
+    code = "import numpy; from layerswarm.engine.weights.packing import pack; pack(numpy.ones((1, 1), 'f'), 'int4')"
     result = run_python(code, NUMBA_CACHE_DIR=str(tmp_path / "file"), NUMBA_CACHE_LOCATOR_CLASSES="Unknown")
     assert result.returncode == 0
     assert "Set NUMBA_CACHE_DIR to a folder that can be written" in result.stderr

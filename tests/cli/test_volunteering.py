@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from layerswarm.client import AsyncSwarm, JoinError, Swarm
-from layerswarm.protocol.keystore import client_identity
+from layerswarm.protocol.identity.keystore import client_identity
 from support.forwarder import forward
 from support.room import memory_for
 from support.swarms import error_of, free_port, run_command, some_ids, wait_until
@@ -49,7 +49,7 @@ def test_three_volunteers_that_fit_only_at_int4_cover_the_model_and_status_says_
     assert ({node["precision"] for node in model["nodes"]}, model["missing_memory_bytes"]) == ({"int4"}, {})
 
 
-def test_s13_a_volunteer_states_its_minimum_and_keeps_to_its_memory_and_one_core(local, tiny, tmp_path):
+def test_a_volunteer_states_its_minimum_and_keeps_to_its_memory_and_one_core(local, tiny, tmp_path):
     refusal = run_command("node", tiny, "--listen", "127.0.0.1:0", "--memory", "100 MiB", "--cache", tmp_path)
     least = int(re.search(r"One layer at int4 .* at least (\d+)MB", error_of(refusal))[1])
     assert not list(tmp_path.rglob("*.packed"))
@@ -66,7 +66,7 @@ def test_s13_a_volunteer_states_its_minimum_and_keeps_to_its_memory_and_one_core
     assert sum(process.cpu_times()[:2]) - busy_s < 1.5 * (time.monotonic() - began)
 
 
-def test_s2_a_copied_state_folder_gets_a_new_identity_and_keeps_the_old_key(local, tmp_path):
+def test_a_copied_state_folder_gets_a_new_identity_and_keeps_the_old_key(local, tmp_path):
     first = local.start((0, 3), home=tmp_path / "one")
     shutil.copytree(tmp_path / "one", tmp_path / "two")
     second = local.start((3, 6), home=tmp_path / "two")

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from layerswarm.client import AuditError, NoRouteError
 from layerswarm.protocol import codec, seals
 from layerswarm.protocol import messages as m
-from layerswarm.sim_net.audits import ALMOST_ALL, Tally, try_audits
-from layerswarm.sim_net.liars import Lie, corrupt
+from layerswarm.sim_net.testing.audits import ALMOST_ALL, Tally, try_audits
+from layerswarm.sim_net.testing.liars import Lie, corrupt
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints
 from support.room import memory_for
@@ -148,7 +148,7 @@ async def test_a_witness_that_runs_other_ids_gets_no_honest_node_blamed(tiny, ho
     async with VirtualSwarm(tiny, home) as swarm:
         await halves(swarm)
         liar = await swarm.add_node((0, 3), compute_s=0.02)
-        traffic = liar.node._service._station._sessions._traffic
+        traffic = liar.node._service._shard._sessions._traffic
         take_step = traffic.take_step
         traffic.take_step = lambda seat, step, by: take_step(seat, replace(step, ids=(9,) * len(step.ids)), by)
         client = await swarm.add_client(audit=1)

@@ -2,11 +2,11 @@
 
 import asyncio
 
-from layerswarm.client.connection import Connection
-from layerswarm.client.directory import Directory
+from layerswarm.client.discovery.connection import Connection
+from layerswarm.client.discovery.directory import Directory
+from layerswarm.common.errors import PeerError
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.errors import PeerError
-from layerswarm.protocol.peers import DIAL_TIMEOUT_S
+from layerswarm.protocol.transport.peers import DIAL_TIMEOUT_S
 from layerswarm.sim_net.memory import MemoryNet
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.swarms import now, virtual

@@ -9,10 +9,10 @@ import pytest
 from msgspec.structs import replace
 
 from layerswarm.client import AsyncSwarm, LocalError, NoRouteError, Timing
-from layerswarm.client.drafters import Guess, NgramDrafter
+from layerswarm.client.decoding.drafters import DraftToken, NgramDrafter
+from layerswarm.common.errors import PeerError
 from layerswarm.protocol import codec, tensors
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.errors import PeerError
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints
 from support.swarms import SAMPLED, THIRDS, alone, collect, now, some_ids, take, until, virtual
@@ -55,7 +55,7 @@ class Oracle:
         if not self.is_free:
             await asyncio.sleep(self._rng.expovariate(50))
         is_right = self._rng.random() < self._chance and len(ids) < len(self._ids)
-        return Guess(self._ids[len(ids)] if is_right else self._rng.randrange(260), self._rng.randrange(5))
+        return DraftToken(self._ids[len(ids)] if is_right else self._rng.randrange(260), self._rng.randrange(5))
 
 
 @pytest.mark.parametrize(("ring", "delays"), [(True, 3), (False, 4)])

@@ -40,7 +40,7 @@ async def thirds(swarm, spares=THIRDS):
 @pytest.mark.parametrize("phase", ["prefill", "decoding"])
 @pytest.mark.parametrize("victims", [[0], [1], [2], [0, 1], [0, 2], [1, 2], [0, 1, 2]], ids=str)
 @virtual
-async def test_s9_a_death_changes_no_token_and_survivors_compute_nothing_twice(tiny, home, victims, phase):
+async def test_a_death_changes_no_token_and_survivors_compute_nothing_twice(tiny, home, victims, phase):
     expected = await reference(tiny, home)
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await thirds(swarm)
@@ -57,7 +57,7 @@ async def test_s9_a_death_changes_no_token_and_survivors_compute_nothing_twice(t
 
 
 @virtual
-async def test_s9_two_spares_share_the_lost_layers_and_one_line_tells_of_it(tiny, home, caplog):
+async def test_two_spares_share_the_lost_layers_and_one_line_tells_of_it(tiny, home, caplog):
     expected = await reference(tiny, home)
     async with VirtualSwarm(tiny, home) as swarm:
         route, spares = await thirds(swarm, [(1, 3), (3, 5)])
@@ -84,7 +84,7 @@ async def test_a_node_can_take_over_from_its_own_successor(tiny, home):
 
 @pytest.mark.parametrize("victim", range(3))
 @virtual
-async def test_s11_a_frozen_node_is_left_in_time_not_waited_for_and_used_again_later(tiny, home, victim):
+async def test_a_frozen_node_is_left_in_time_not_waited_for_and_used_again_later(tiny, home, victim):
     expected = await reference(tiny, home)
     async with VirtualSwarm(tiny, home) as swarm:
         route, spares = await thirds(swarm)
@@ -153,7 +153,7 @@ async def test_a_death_during_score_or_forward_changes_nothing(tiny, home, work,
 
 
 @virtual
-async def test_s10_without_a_spare_the_error_names_the_layers_and_a_replacement_mends_it(tiny, home):
+async def test_without_a_spare_the_error_names_the_layers_and_a_replacement_mends_it(tiny, home):
     expected = await reference(tiny, home)
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await thirds(swarm, [])
@@ -200,7 +200,7 @@ def poison(liar):
 
 @pytest.mark.parametrize("liar", range(3))
 @virtual
-async def test_s21_a_node_that_returns_nan_has_failed(tiny, home, liar):
+async def test_a_node_that_returns_nan_has_failed(tiny, home, liar):
     expected = await reference(tiny, home)
     async with VirtualSwarm(tiny, home) as swarm:
         route, spares = await thirds(swarm)
@@ -215,7 +215,7 @@ async def test_s21_a_node_that_returns_nan_has_failed(tiny, home, liar):
 
 
 @virtual
-async def test_s21_other_weights_under_the_same_name_get_no_work(tiny, home, tmp_path):
+async def test_other_weights_under_the_same_name_get_no_work(tiny, home, tmp_path):
     other = checkpoints.save(checkpoints.random_model(seed=1).bfloat16(), tmp_path / "tiny")
     async with VirtualSwarm(tiny, home) as swarm:
         ours, theirs = await swarm.add_node((0, 3)), await swarm.add_node((0, 6), model=str(other))
@@ -236,7 +236,7 @@ async def test_a_node_that_answers_heartbeats_but_cannot_compute_is_left(tiny, h
     expected = await reference(tiny, home)
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await thirds(swarm)
-        route[1].node._service._station.worker._compute = compute
+        route[1].node._service._shard.worker._compute = compute
         assert await collect(ask(await swarm.add_client())) == expected
     assert ("stopped computing" if trouble == "hangs" else "ArithmeticError") in caplog.text
     caplog.clear()

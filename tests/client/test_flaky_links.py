@@ -11,10 +11,10 @@ import pytest
 from msgspec.structs import replace
 
 from layerswarm.client import NoRouteError
-from layerswarm.client.reputation import path_beside, read_standings
+from layerswarm.client.discovery.reputation import path_beside, read_standings
 from layerswarm.protocol import codec
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.keystore import client_identity
+from layerswarm.protocol.identity.keystore import client_identity
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.laptop import Laptop
 from support.swarms import SAMPLED, alone, collect, now, some_ids, take, until, virtual
@@ -80,7 +80,7 @@ async def slow_down(nodes):
     """Nodes size their passes by how long the last ones took, and at first by what they measured."""
     for node in nodes:
         node.machine.compute_s = SLOW_PASS_S
-        node.node._service._station.worker._effort_s = 1.0
+        node.node._service._shard.worker._effort_s = 1.0
 
 
 @asynccontextmanager

@@ -10,9 +10,9 @@ import msgspec
 import pytest
 
 from layerswarm.client import AsyncSwarm, JoinError, Swarm
-from layerswarm.protocol.address import Address
-from layerswarm.protocol.keystore import client_identity
+from layerswarm.protocol.identity.keystore import client_identity
 from layerswarm.protocol.messages import Contact
+from layerswarm.protocol.transport.address import Address
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.swarms import collect, run_command, virtual
 
@@ -121,9 +121,9 @@ async def test_a_swarm_found_nearby_is_not_filed_under_the_last_first_address(ti
         first, *_ = await two_doors_and_a_node(swarm)
         nearby = await swarm.add_node((0, 6), settings={"join": []})
         await served_by(swarm, tiny, home, identity, first.address)
-        monkeypatch.setattr("layerswarm.client.connection.is_mdns_allowed", lambda: True)
+        monkeypatch.setattr("layerswarm.client.discovery.connection.is_mdns_allowed", lambda: True)
         monkeypatch.setattr(
-            "layerswarm.client.connection.Connection._search_lan", lambda self: self.dht.greet(nearby.address)
+            "layerswarm.client.discovery.connection.Connection._search_lan", lambda self: self.dht.greet(nearby.address)
         )
         assert await served_by(swarm, tiny, home, identity, []) == nearby.peer_id
         first.kill()

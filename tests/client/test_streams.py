@@ -50,7 +50,7 @@ async def test_generate_score_and_forward_tell_one_story(tiny, home):
 
 
 @virtual
-async def test_s16_clients_at_once_each_get_their_own_answer_and_none_waits_for_another(tiny, home):
+async def test_clients_at_once_each_get_their_own_answer_and_none_waits_for_another(tiny, home):
     def ask(client, number):
         return client.generate(some_ids(5 + 90 * number, number), max_tokens=200, **SAMPLED)
 
@@ -73,7 +73,7 @@ async def test_s16_clients_at_once_each_get_their_own_answer_and_none_waits_for_
 
 @pytest.mark.parametrize("way", ["close", "forget", "close the swarm", "die", "freeze"])
 @virtual
-async def test_s15_nodes_free_the_session_of_a_caller_that_leaves(tiny, home, way):
+async def test_nodes_free_the_session_of_a_caller_that_leaves(tiny, home, way):
     async with VirtualSwarm(tiny, home) as swarm:
         for layers in THIRDS:
             await swarm.add_node(layers, idle_timeout_s=20)
@@ -111,7 +111,7 @@ async def test_s15_nodes_free_the_session_of_a_caller_that_leaves(tiny, home, wa
     ],
 )
 @virtual
-async def test_s18_s19_text_comes_in_whole_characters_and_ends_cleanly(parrot, home, prompt, options, texts, reason):
+async def test_text_comes_in_whole_characters_and_ends_cleanly(parrot, home, prompt, options, texts, reason):
     async with VirtualSwarm(parrot, home) as swarm:
         await swarm.add_node((0, 6))
         stream = (await swarm.add_client()).generate(prompt, temperature=0, **options)

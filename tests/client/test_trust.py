@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from layerswarm.client import LocalError, NoRouteError, Swarm
-from layerswarm.client.reputation import HALF_LIFE_S, Standing, path_beside, read_standings
-from layerswarm.client.trust import read_trust
+from layerswarm.client.discovery.reputation import HALF_LIFE_S, Standing, path_beside, read_standings
+from layerswarm.client.discovery.trust import read_trust
 from layerswarm.protocol import codec
-from layerswarm.protocol.keystore import client_identity
+from layerswarm.protocol.identity.keystore import client_identity
 from layerswarm.protocol.messages import HopMessage
-from layerswarm.sim_net.liars import corrupt
+from layerswarm.sim_net.testing.liars import corrupt
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.swarms import SAMPLED, collect, error_of, run_command, take, virtual
 
@@ -24,7 +24,7 @@ def ask(client):
 
 @pytest.mark.parametrize("audit", [0, 0.999, 1])
 @virtual
-async def test_s24_an_unlisted_node_gets_nothing_even_in_failover_or_for_an_audit(tiny, home, audit):
+async def test_an_unlisted_node_gets_nothing_even_in_failover_or_for_an_audit(tiny, home, audit):
     async with VirtualSwarm(tiny, home) as swarm:
         faster = await swarm.add_node((0, 6), compute_s=0.001)
         chosen, leaked = [await swarm.add_node((0, 6), compute_s=0.05) for _ in range(2)], []
@@ -46,7 +46,7 @@ async def test_s24_an_unlisted_node_gets_nothing_even_in_failover_or_for_an_audi
         assert not leaked
 
 
-def test_s24_a_prompt_is_in_no_log_record_or_file_and_the_help_says_who_sees_it(tiny, local, tmp_path):
+def test_a_prompt_is_in_no_log_record_or_file_and_the_help_says_who_sees_it(tiny, local, tmp_path):
     nodes, marker = [local.start((0, 6), {"LAYERSWARM_VERBOSE": "1"}) for _ in range(2)], "zebra-marker-7731"
     with Swarm(tiny, local.addresses, trust=[node.address for node in nodes], audit=1, home=tmp_path) as swarm:
         assert len(list(stream := swarm.generate(marker, max_tokens=5, ignore_eos=True))) == 5
@@ -97,7 +97,7 @@ async def test_a_node_that_failed_or_hides_its_slowness_is_remembered(tiny, home
     async with VirtualSwarm(tiny, home) as swarm:
         dying, boasting = await swarm.add_node((0, 6), compute_s=0.001), await swarm.add_node((0, 6), compute_s=0.005)
         honest = await swarm.add_node((0, 6), compute_s=0.02)
-        boasting.machine.compute_s, worker = 0.4, boasting.node._service._station.worker
+        boasting.machine.compute_s, worker = 0.4, boasting.node._service._shard.worker
         finish = worker._finish
         worker._finish = lambda seat, *rest: (finish(seat, *rest), setattr(seat, "token_s", 0.005))
         client = await swarm.add_client(swarm.net.add_machine(identity=identity), audit=0)

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import fields, replace
 
 from layerswarm.model import checkpoint
-from layerswarm.model.families import FAMILIES, read_spec
+from layerswarm.model.families.registry import FAMILIES, read_spec
 from layerswarm.model.fingerprint import config_key
 from layerswarm.model.spec import Experts, LayerSpec, ModelSpec, Rope
 from support.release import models

@@ -7,18 +7,18 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from layerswarm.client.connection import Connection, client_host
-from layerswarm.client.reputation import DOUBT_S, Reputation
+from layerswarm.client.discovery.connection import Connection, client_host
+from layerswarm.client.discovery.reputation import DOUBT_S, Reputation
 from layerswarm.dht.known import KnownPeers
-from layerswarm.engine.loading import Loader
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.cache import list_cached
 from layerswarm.model.checkpoint import open_checkpoint
-from layerswarm.model.folder import recall_manifest
-from layerswarm.protocol.address import Address, Locality
-from layerswarm.protocol.keystore import client_identity, node_identity
-from layerswarm.protocol.secret import read_secret
+from layerswarm.model.sources.folder import recall_manifest
+from layerswarm.protocol.identity.keystore import client_identity, node_identity
+from layerswarm.protocol.identity.secret import read_secret
+from layerswarm.protocol.transport.address import Address, Locality
 from layerswarm.sim_net.processes import LocalSwarm
-from layerswarm.sim_net.scenario import read_scenario
+from layerswarm.sim_net.scenarios.scenario import read_scenario
 from support.hub import NAME, Hub
 from support.release import models, stored
 from support.release.signed import FIRST, SECOND, SECRET

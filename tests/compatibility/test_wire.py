@@ -10,8 +10,8 @@ from msgspec import inspect
 from layerswarm.dht import offers, records
 from layerswarm.protocol import codec, seals, tensors
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.identity import peer_id_of_certificate
-from layerswarm.protocol.secret import prove_as_dialer
+from layerswarm.protocol.identity.keys import peer_id_of_certificate
+from layerswarm.protocol.identity.secret import prove_as_dialer
 from support.release import signed
 from support.release.messages import FINGERPRINT, FRAMES, OFFER
 from support.release.signed import FIRST, SECOND

@@ -8,16 +8,16 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
+from layerswarm.common.errors import PeerError
 from layerswarm.dht import records
 from layerswarm.dht.kademlia import Dht
 from layerswarm.dht.lookup import Lookup
 from layerswarm.dht.lost import GIVE_UP_S, LostPeers
 from layerswarm.dht.table import K, Table, distance
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import PeerError
-from layerswarm.protocol.identity import Identity
-from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.identity.keys import Identity
+from layerswarm.protocol.transport.address import Address
+from layerswarm.protocol.transport.peers import Peers
 from layerswarm.sim_net.memory import Machine, MemoryNet
 from support.swarms import now, virtual
 

@@ -12,17 +12,18 @@ import torch
 from msgspec.structs import replace
 
 from layerswarm.client import LocalError
-from layerswarm.engine import probe, runner, selfcheck
-from layerswarm.engine.devices import INSTALL_CUDA_TORCH, Device, Findings, choose_device, read_device
-from layerswarm.engine.loading import Loader
+from layerswarm.engine import runner
+from layerswarm.engine.devices import probe, selfcheck
+from layerswarm.engine.devices.selection import INSTALL_CUDA_TORCH, Device, Findings, choose_device, read_device
+from layerswarm.engine.pytorch.backend import TorchBackend, TorchOperations
 from layerswarm.engine.runner import Engine
-from layerswarm.engine.torch_backend import TorchBackend, TorchOperations
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import open_checkpoint
-from layerswarm.model.shapes import built_in
+from layerswarm.model.known_specs import built_in
 from layerswarm.node import service
+from layerswarm.node.placement.sizing import Sizing
 from layerswarm.node.settings import Serving
-from layerswarm.node.sizing import Sizing
-from layerswarm.sim_net.audits import ALMOST_ALL
+from layerswarm.sim_net.testing.audits import ALMOST_ALL
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import engines, families
 from support.swarms import SAMPLED, alone, collect, error_of, run_command, some_ids, take, virtual

@@ -13,8 +13,8 @@ from layerswarm import engine as engine_package
 from layerswarm import model as model_package
 from layerswarm import protocol as protocol_package
 from layerswarm.engine.cpu.backend import KERNELS_VERSION
-from layerswarm.engine.packing import Matrix, pack
 from layerswarm.engine.runner import Job
+from layerswarm.engine.weights.packing import Matrix, pack
 from layerswarm.model.formats import PAGE_TOKENS
 from support import checkpoints, engines
 from support.swarms import some_ids
@@ -44,7 +44,7 @@ def test_a_cpu_without_avx_or_fma_gives_the_same_bits():
 
 
 def test_the_tile_shapes_of_avx512_give_the_same_bits(tmp_path):
-    wide = "from layerswarm.engine.cpu import shapes; shapes.TILE_ROWS, shapes.TILE_PANELS = shapes.WIDE"
+    wide = "from layerswarm.engine.cpu.kernels import shapes; shapes.TILE_ROWS, shapes.TILE_PANELS = shapes.WIDE"
     assert golden_hashes(wide, NUMBA_CACHE_DIR=str(tmp_path)) == GOLDEN[KERNELS_VERSION]
 
 
@@ -52,7 +52,7 @@ def test_the_tile_shapes_of_avx512_give_the_same_bits(tmp_path):
 def test_the_kernels_compile_to_avx512():
     code = """
 import json, numba
-from layerswarm.engine.cpu.tiles import multiply_tile
+from layerswarm.engine.cpu.kernels.tiles import multiply_tile
 kernel = numba.njit("void(int64)")(lambda n: multiply_tile(n & 3, n >> 2, n, n, n, n, n, n, n, n))
 lines = kernel.inspect_asm(kernel.signatures[0]).splitlines()
 print(json.dumps(sorted({line.split()[0] for line in lines if "zmm" in line})))

@@ -62,7 +62,7 @@ def client(served):
     return served[0].client
 
 
-def test_s17_models_chat_and_completions_agree_with_the_library_streamed_or_not(served, client):
+def test_models_chat_and_completions_agree_with_the_library_streamed_or_not(served, client):
     gateway, library = served
     assert sorted(model.id for model in client.models.list()) == ["hermes", "llama", "mistral", "parrot", "tiny"]
     options = {"temperature": 0.9, "seed": 7, "ignore_eos": True, "max_tokens": 20}
@@ -117,7 +117,7 @@ async def test_the_async_client_gets_n_choices_that_differ_and_repeat(served):
         ({"stop": ["", "i中x"], "max_tokens": 6}, "Hi中", "length"),
     ],
 )
-def test_s18_s19_characters_stay_whole_and_nothing_of_an_ending_gets_out(client, options, text, reason):
+def test_characters_stay_whole_and_nothing_of_an_ending_gets_out(client, options, text, reason):
     (whole,) = client.chat.completions.create(**PARROT, **options, logprobs=True, top_logprobs=2).choices
     chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**PARROT, **options, stream=True)]
     assert (whole.message.content, whole.finish_reason) == (text, reason)
@@ -275,13 +275,13 @@ def test_a_required_call_always_parses_even_with_a_template_that_knows_no_tools(
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
-def test_s17_a_refusal_has_the_openai_shape_and_names_the_option(client, changes, status, named, stream):
+def test_a_refusal_has_the_openai_shape_and_names_the_option(client, changes, status, named, stream):
     with pytest.raises(openai.APIStatusError) as raised:
         client.chat.completions.create(**PARROT, stream=stream, extra_body=changes)
     assert (raised.value.status_code, raised.value.param, raised.value.type) == (status, named, "invalid_request_error")
 
 
-def test_s20_too_long_a_prompt_or_body_reaches_no_node_and_disturbs_nobody(served, client):
+def test_too_long_a_prompt_or_body_reaches_no_node_and_disturbs_nobody(served, client):
     gateway, library = served
     list(expected := library.generate("a", temperature=0.9, seed=7, ignore_eos=True, max_tokens=300))
     running = client.completions.create(**SAMPLED, prompt="a", max_tokens=300, stream=True)

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from layerswarm.gateway.thinking import Thinking
-from layerswarm.gateway.tool_calls import CallBegins, ToolCallParser
-from layerswarm.gateway.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_BY_NAME, format_of
+from layerswarm.gateway.parsers.reasoning import ReasoningParser
+from layerswarm.gateway.parsers.tool_calls import CallBegins, ToolCallParser
+from layerswarm.gateway.parsers.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_BY_NAME, format_of
 
 TRICKY = {"q": 'a "}" \\ </tool_call> 中', "n": [1, {"x": None}]}
 A, B = json.dumps(TRICKY, ensure_ascii=False), "{}"
@@ -96,6 +96,6 @@ def test_a_format_is_known_by_its_template():
 )
 def test_thinking_is_told_from_the_answer(has_begun, answer, expected):
     for pieces in cuts_of(answer):
-        thinking = Thinking(has_begun)
+        thinking = ReasoningParser(has_begun)
         parts = [*map(thinking.feed, pieces), thinking.feed("", is_last=True)]
         assert tuple(map("".join, zip(*parts, strict=True))) == expected

@@ -11,12 +11,12 @@ import pytest
 from tokenizers import processors
 
 from layerswarm.client import AsyncSwarm, ContextLengthError, Swarm
-from layerswarm.client.connection import joined
+from layerswarm.client.discovery.connection import joined
 from layerswarm.gateway.catalogue import Catalogue
 from layerswarm.gateway.guard import Guard
 from layerswarm.gateway.server import Gateway
 from layerswarm.model.template import ChatTemplate
-from layerswarm.protocol.address import Address
+from layerswarm.protocol.transport.address import Address
 from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints
 from support.swarms import run_command, until

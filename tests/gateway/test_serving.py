@@ -11,12 +11,12 @@ import openai
 import pytest
 from aiohttp import test_utils, web
 
-from layerswarm.gateway import replies
 from layerswarm.gateway.answers import Answers
-from layerswarm.gateway.bodies import StreamOptions
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.guard import Guard
-from layerswarm.protocol.address import Address
+from layerswarm.gateway.openai import replies
+from layerswarm.gateway.openai.bodies import StreamOptions
+from layerswarm.protocol.transport.address import Address
 from support.gateways import gateway_for
 from support.namespaces import own_network
 from support.room import memory_for
@@ -30,7 +30,7 @@ def figure(text, name):
     return float(re.search(rf"(?m)^{re.escape(name)}\S* (\S+)$", text)[1])
 
 
-def test_s10_s15_a_killed_hop_is_invisible_until_no_spare_is_left_and_a_caller_that_leaves_frees_the_nodes(local, tiny):
+def test_a_killed_hop_is_invisible_until_no_spare_is_left_and_a_caller_that_leaves_frees_the_nodes(local, tiny):
     metrics = f"127.0.0.1:{free_port()}"
     first = local.start((0, 3), metrics=metrics)
     local.start_all([(3, 6), (3, 6)])
@@ -104,7 +104,7 @@ def test_a_stream_that_waits_for_its_first_token_is_kept_alive(monkeypatch):
     asyncio.run(main())
 
 
-async def test_s14_more_callers_than_room_each_get_an_answer_or_a_429(local, tiny, home):
+async def test_more_callers_than_room_each_get_an_answer_or_a_429(local, tiny, home):
     local.start((0, 6), memory=f"{memory_for(tiny, home, (0, 6), 4 * 128) / 1000:.3f}kB")
     with gateway_for(local, tiny, options=["--wait", 0, "--max-streams", 12]) as gateway:
         async with openai.AsyncOpenAI(**gateway.settings) as client:
@@ -119,7 +119,7 @@ async def test_s14_more_callers_than_room_each_get_an_answer_or_a_429(local, tin
         wait_until(lambda: gateway.sessions() == 0)
 
 
-def test_s23_other_pages_other_names_and_wrong_keys_are_refused(local, tiny):
+def test_other_pages_other_names_and_wrong_keys_are_refused(local, tiny):
     local.start((0, 6))
     with gateway_for(local, tiny, options=["--api-key", "sesame"]) as gateway:
         key = {"Authorization": "Bearer sesame"}
@@ -159,7 +159,7 @@ def test_host_names(listen, host, passes):
         assert passes
 
 
-def test_s23_by_default_it_is_on_loopback_and_a_wider_address_needs_a_key_or_an_opt_out(tiny, tmp_path):
+def test_by_default_it_is_on_loopback_and_a_wider_address_needs_a_key_or_an_opt_out(tiny, tmp_path):
     ask = """import sys, urllib.request as u
 request = u.Request(sys.argv[1], None, {"Authorization": "Bearer k"} if sys.argv[2:] else {})
 try: print(u.build_opener(u.ProxyHandler({})).open(request).status)

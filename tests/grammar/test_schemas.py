@@ -7,7 +7,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from layerswarm.client.grammar import GrammarError, Grammars
+from layerswarm.client.decoding.grammar import GrammarError, Grammars
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.tokenizer import Tokenizer
 from support import schemas

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from layerswarm.client import SwarmError
-from layerswarm.client.grammar import GrammarError, Grammars
+from layerswarm.client.decoding.grammar import GrammarError, Grammars
 from layerswarm.grammar import process
 from layerswarm.grammar.assignment import MAX_WORKERS, Ask, WorkerState, assign
 from layerswarm.model.checkpoint import open_checkpoint

@@ -5,14 +5,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from layerswarm.engine.loading import Loader
-from layerswarm.model import folder as folders
+from layerswarm.common.errors import LocalError
+from layerswarm.common.progress import track_silently
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import open_checkpoint
-from layerswarm.model.headers import Span
-from layerswarm.model.progress import track_silently
-from layerswarm.model.tensors import Fetch, plan_fetches
+from layerswarm.model.sources import folder as folders
+from layerswarm.model.sources.safetensors import Span
+from layerswarm.model.sources.tensors import Fetch, plan_fetches
 from layerswarm.model.tokenizer import Tokenizer
-from layerswarm.protocol.errors import LocalError
 from support import checkpoints
 
 
@@ -165,7 +165,7 @@ def test_a_full_disk_is_refused_before_any_work(tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("damage", [lambda c: c[:-100], lambda c: c[:500] + bytes([c[500] ^ 1]) + c[501:]])
-def test_s7_a_damaged_packed_file_is_named_and_made_again(tiny, tmp_path, caplog, damage):
+def test_a_damaged_packed_file_is_named_and_made_again(tiny, tmp_path, caplog, damage):
     Loader(open_checkpoint(tiny, tmp_path), "bf16", tmp_path).prepare((2, 3))
     (path,) = tmp_path.rglob("*.packed")
     path.write_bytes(damage(whole := path.read_bytes()))

@@ -63,7 +63,7 @@ def fetched_bytes(tmp_path):
     return sum(path.stat().st_size for path in tmp_path.glob("cache/layers/*/*.fetched/*[0-9]"))
 
 
-def test_s6_a_node_fetches_only_its_layers_reports_progress_and_is_not_routed_to_before(
+def test_a_node_fetches_only_its_layers_reports_progress_and_is_not_routed_to_before(
     hub, env, swarm, model, needed_bytes, reference, tmp_path
 ):
     hub.hold_at = needed_bytes // 2
@@ -82,7 +82,7 @@ def test_s6_a_node_fetches_only_its_layers_reports_progress_and_is_not_routed_to
     assert_serves(swarm, model, reference)
 
 
-def test_s7_a_cut_transfer_resumes(hub, env, swarm, model, needed_bytes, reference):
+def test_a_cut_transfer_resumes(hub, env, swarm, model, needed_bytes, reference):
     hub.cut_at = needed_bytes // 2
     swarm.start((2, 4), env)
     assert hub.cut_at is None
@@ -91,7 +91,7 @@ def test_s7_a_cut_transfer_resumes(hub, env, swarm, model, needed_bytes, referen
 
 
 @pytest.mark.parametrize("power_cut", [False, True])
-def test_s7_a_node_killed_in_mid_download_goes_on_from_what_is_sound(
+def test_a_node_killed_in_mid_download_goes_on_from_what_is_sound(
     hub, env, swarm, model, needed_bytes, reference, tmp_path, power_cut
 ):
     hub.hold_at = needed_bytes // 3
@@ -133,16 +133,14 @@ def fill_hugging_face_cache(model, tmp_path):
 
 
 @pytest.mark.parametrize(("offline", "name"), [("0", NAME), ("1", NAME), ("1", f"{NAME}@{COMMIT}")])
-def test_s8_files_in_the_hugging_face_cache_are_used(hub, env, swarm, model, reference, tmp_path, offline, name):
+def test_files_in_the_hugging_face_cache_are_used(hub, env, swarm, model, reference, tmp_path, offline, name):
     fill_hugging_face_cache(model, tmp_path)
     swarm.start((2, 4), env | {"HF_HUB_OFFLINE": offline}, model=name)
     assert hub.weight_bytes == 0
     assert_serves(swarm, model, reference)
 
 
-def test_s7_a_truncated_file_in_the_hugging_face_cache_is_named_and_fetched_again(
-    env, swarm, model, reference, tmp_path
-):
+def test_a_truncated_file_in_the_hugging_face_cache_is_named_and_fetched_again(env, swarm, model, reference, tmp_path):
     for path in fill_hugging_face_cache(model, tmp_path).glob("*.safetensors"):
         path.write_bytes(path.read_bytes()[:-1000])
     assert re.search(r"model-0000\d-of-\d+\.safetensors is damaged", swarm.start((2, 4), env).log)
@@ -169,7 +167,7 @@ def test_a_node_stops_when_asked_although_the_hub_stalls(hub, env, swarm):
     assert node.stop(timeout_s=60) == 0
 
 
-def test_s8_a_folder_that_lacks_a_file_is_refused_by_name(model, tmp_path):
+def test_a_folder_that_lacks_a_file_is_refused_by_name(model, tmp_path):
     lost = sorted(checkpoints.copy_of(model, tmp_path / "copy").glob("*.safetensors"))[1]
     lost.unlink()
     assert f"has no {lost.name}" in error_of(run_command("node", lost.parent, "--listen", "127.0.0.1:0"))

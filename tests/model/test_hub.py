@@ -9,13 +9,13 @@ from email.utils import formatdate
 import huggingface_hub as hf
 import pytest
 
-from layerswarm.engine.loading import Loader
+from layerswarm.common.errors import LocalError
+from layerswarm.common.stopping import StoppedError
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import open_checkpoint
-from layerswarm.model.download import fetch_bytes
-from layerswarm.model.source import MissingWeightsError
-from layerswarm.model.stopping import StoppedError
+from layerswarm.model.sources.download import fetch_bytes
+from layerswarm.model.sources.source import MissingWeightsError
 from layerswarm.model.tokenizer import Tokenizer
-from layerswarm.protocol.errors import LocalError
 from support import checkpoints
 from support.hub import COMMIT, NAME, Hub
 from support.swarms import wait_until
@@ -61,7 +61,7 @@ def cache(tmp_path):
 
 @pytest.fixture
 def no_pauses(monkeypatch):
-    monkeypatch.setattr("layerswarm.model.backoff.FIRST_PAUSE_S", 0)
+    monkeypatch.setattr("layerswarm.model.sources.backoff.FIRST_PAUSE_S", 0)
 
 
 def first_file(cache):
@@ -172,7 +172,7 @@ def test_a_limit_on_the_weights_metadata_is_waited_out(hub, tiny, cache):
 
 @pytest.mark.parametrize("request_line", ["^HEAD .*/config.json", "/tokenizer.json", "/tokenizer_config.json"])
 def test_a_limit_on_a_small_file_is_waited_out(hub, cache, request_line):
-    from layerswarm.model.backoff import stopped_by
+    from layerswarm.model.sources.backoff import stopped_by
 
     stop = Stopwatch()
     hub.fail(request_line, 429, {"Retry-After": "33"}, times=2)

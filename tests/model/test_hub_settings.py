@@ -8,10 +8,10 @@ import threading
 import huggingface_hub as hf
 import pytest
 
+from layerswarm.common.errors import LocalError
 from layerswarm.model.checkpoint import open_checkpoint
-from layerswarm.model.download import fetch_bytes
+from layerswarm.model.sources.download import fetch_bytes
 from layerswarm.model.tokenizer import Tokenizer
-from layerswarm.protocol.errors import LocalError
 from support.hub import NAME, Hub
 from support.socks import SocksProxy
 from support.swarms import error_of, run_command

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import tokenizers
 
-from layerswarm.model import windows
 from layerswarm.model.checkpoint import open_checkpoint
+from layerswarm.model.encoding import windows
 from layerswarm.model.tokenizer import Tokenizer, TooManyTokensError
 from support import checkpoints
 from support.chat_styles import PROSE, STYLES

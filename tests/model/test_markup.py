@@ -8,9 +8,9 @@ import pytest
 import tokenizers
 import transformers
 
+from layerswarm.common.errors import LocalError
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.tokenizer import Tokenizer
-from layerswarm.protocol.errors import LocalError
 from support import checkpoints
 from support.chat_styles import PROSE, STYLES
 

@@ -6,10 +6,10 @@ import pytest
 import tokenizers
 import transformers
 
-from layerswarm.client.grammar import Grammars
+from layerswarm.client.decoding.grammar import Grammars
+from layerswarm.common.errors import LocalError
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.tokenizer import Tokenizer, describe_tokenizer
-from layerswarm.protocol.errors import LocalError
 from support import checkpoints
 from support.chat_styles import STYLES
 from support.hub import NAME, Hub

@@ -6,10 +6,10 @@ import math
 import pytest
 import transformers
 
+from layerswarm.common.errors import LocalError
 from layerswarm.model.checkpoint import open_checkpoint
-from layerswarm.model.source import read_json
+from layerswarm.model.sources.source import read_json
 from layerswarm.model.tokenizer import Tokenizer
-from layerswarm.protocol.errors import LocalError
 from support import checkpoints
 
 YARN = {"rope_type": "yarn", "factor": 2.0}

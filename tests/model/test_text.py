@@ -3,9 +3,9 @@ import json
 import pytest
 import transformers
 
+from layerswarm.common.errors import LocalError
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.tokenizer import StopStrings, Tokenizer
-from layerswarm.protocol.errors import LocalError
 from support import checkpoints
 
 TEMPLATE = """{{ bos_token }}

@@ -5,16 +5,17 @@ import threading
 
 import pytest
 
+from layerswarm.cli.commands.doctor import _check_machine
 from layerswarm.cli.console import track
-from layerswarm.cli.doctor import _check_machine
 from layerswarm.cli.options import default_threads
-from layerswarm.client import LocalError, draft_model
-from layerswarm.engine.devices import Device
+from layerswarm.client import LocalError
+from layerswarm.client.decoding import draft_model
+from layerswarm.engine.devices.selection import Device
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.tokenizer import Tokenizer
+from layerswarm.node.placement.sizing import Sizing
 from layerswarm.node.settings import Serving
-from layerswarm.node.sizing import Sizing
-from layerswarm.sim_net.machines import read_machines
+from layerswarm.sim_net.plan.machines import read_machines
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.cgroups import GB, fake_cgroups
 from support.swarms import virtual

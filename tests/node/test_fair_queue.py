@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from layerswarm.node.fair_queue import FairQueue, is_contended
-from layerswarm.node.pass_cost import Load, PassCost
-from layerswarm.node.scheduler import MIN_PROMPT_TOKENS, SHARED_PASS_S, Demand
+from layerswarm.node.serving.batch_cost import BatchCost, Load
+from layerswarm.node.serving.fair_queue import FairQueue, is_contended
+from layerswarm.node.serving.scheduler import MIN_PROMPT_TOKENS, SHARED_BATCH_S, Demand
 
 FIXED_S = 0.02
 TOKEN_S = 0.004
@@ -58,7 +58,7 @@ def run(sessions, passes=200, queue=None):
     now = began
     for _ in range(passes):
         demands = [each.demand(now) for each in sessions]
-        plan = queue.plan_pass(demands, MAX_TOKENS)
+        plan = queue.plan_batch(demands, MAX_TOKENS)
         assert 0 < sum(plan.values()) <= MAX_TOKENS
         assert all(0 < tokens <= demands[index].waiting for index, tokens in plan.items())
         now += max(sessions[index].fixed_s for index in plan)
@@ -142,7 +142,7 @@ def test_streams_that_come_in_bursts_leave_a_prompt_its_share():
 def test_a_prompt_comes_in_chunks_that_are_worth_their_overhead():
     queue = FairQueue()
     demands = [each.demand(0) for each in (stream("chat", token_s=FIXED_S), prompt("reader", token_s=FIXED_S))]
-    assert {queue.plan_pass(demands, MAX_TOKENS).get(1) for _ in range(20)} == {None, MIN_PROMPT_TOKENS}
+    assert {queue.plan_batch(demands, MAX_TOKENS).get(1) for _ in range(20)} == {None, MIN_PROMPT_TOKENS}
 
 
 def test_a_stream_pauses_briefly_however_many_clients_have_prompts_and_when_another_begins():
@@ -150,15 +150,15 @@ def test_a_stream_pauses_briefly_however_many_clients_have_prompts_and_when_anot
     sessions = [stream("chat"), *(prompt(f"reader {number}") for number in range(60))]
     run(sessions, queue=queue)
     run([*sessions, stream("newcomer")], queue=queue)
-    assert sessions[0].longest_pause_s < 3 * (FIXED_S + SHARED_PASS_S)
+    assert sessions[0].longest_pause_s < 3 * (FIXED_S + SHARED_BATCH_S)
     assert min(each.tokens for each in sessions) > 100
 
 
 def test_nothing_holds_the_node_for_long_while_a_stream_is_on_its_way_back():
     away = stream("chat", round_trip_s=5.0).demand(0)
     for other in (prompt("flood"), Session("flood", ENDLESS, True)):
-        (tokens,) = FairQueue().plan_pass([away, other.demand(0)], MAX_TOKENS).values()
-        assert tokens * TOKEN_S == pytest.approx(SHARED_PASS_S, abs=TOKEN_S)
+        (tokens,) = FairQueue().plan_batch([away, other.demand(0)], MAX_TOKENS).values()
+        assert tokens * TOKEN_S == pytest.approx(SHARED_BATCH_S, abs=TOKEN_S)
 
 
 def test_a_clients_own_streams_and_prompts_all_advance_within_its_share():
@@ -170,21 +170,21 @@ def test_a_clients_own_streams_and_prompts_all_advance_within_its_share():
 def test_streams_of_different_clients_form_one_batch_for_each_hop_and_take_turns():
     queue = FairQueue()
     demands = [stream(f"client {number}", hop_count=3).demand(0) for number in range(6)]
-    assert [sorted(queue.plan_pass(demands, MAX_TOKENS)) for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
+    assert [sorted(queue.plan_batch(demands, MAX_TOKENS)) for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
 
 
 def test_two_busy_gateways_share_one_pass():
     demands = [stream(name).demand(0) for name in 16 * "ab"]
-    assert len(FairQueue().plan_pass(demands, MAX_TOKENS)) == 32
+    assert len(FairQueue().plan_batch(demands, MAX_TOKENS)) == 32
 
 
 def test_closing_its_sessions_does_not_clear_a_clients_debt():
     queue = FairQueue()
     chat = stream("chat").demand(0)
     costly = prompt("flood", token_s=1.0).demand(0)
-    assert queue.plan_pass([chat, costly], MAX_TOKENS) == {0: 1, 1: MIN_PROMPT_TOKENS}
-    queue.plan_pass([chat], MAX_TOKENS)
-    assert queue.plan_pass([chat, costly], MAX_TOKENS) == {0: 1}
+    assert queue.plan_batch([chat, costly], MAX_TOKENS) == {0: 1, 1: MIN_PROMPT_TOKENS}
+    queue.plan_batch([chat], MAX_TOKENS)
+    assert queue.plan_batch([chat, costly], MAX_TOKENS) == {0: 1}
 
 
 def test_a_stream_that_has_long_been_silent_contends_with_nobody():
@@ -200,7 +200,7 @@ def test_the_cost_of_a_pass_is_learnt_from_a_wrong_start_and_survives_a_sleep():
     def estimate_s(tokens):
         return 10 * (cost.fixed_s + tokens * cost.token_s)
 
-    cost = PassCost(FIXED_S, TOKEN_S / 1000)
+    cost = BatchCost(FIXED_S, TOKEN_S / 1000)
     for tokens in 20 * [1, 8, 8, 8]:
         cost.observe(load(tokens), FIXED_S + tokens * TOKEN_S, is_contended=True)
     assert [estimate_s(1), estimate_s(8)] == pytest.approx([FIXED_S + TOKEN_S, FIXED_S + 8 * TOKEN_S], rel=0.02)

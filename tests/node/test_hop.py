@@ -1,6 +1,6 @@
 import pytest
 
-from layerswarm.node.hop import ContradictionError, Hop
+from layerswarm.node.serving.hop import ContradictionError, Hop
 from layerswarm.protocol import messages as m
 
 NEXT = m.Successor(m.Contact("b" * 64, ()), 6)

@@ -11,17 +11,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from layerswarm.cli.status import format_model
+from layerswarm.cli.commands.status import format_model
 from layerswarm.client import AsyncSwarm, JoinError, NoRouteError
-from layerswarm.client.connection import Connection, client_host
-from layerswarm.client.survey import survey
+from layerswarm.client.discovery.connection import Connection, client_host
+from layerswarm.client.discovery.survey import survey
+from layerswarm.common.errors import PeerError
 from layerswarm.protocol import codec
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.address import Address, Locality, locality_of
-from layerswarm.protocol.errors import PeerError
-from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.transport.address import Address, Locality, locality_of
+from layerswarm.protocol.transport.peers import Peers
 from layerswarm.sim_net.clock import run_in_virtual_time
-from layerswarm.sim_net.flood import Flood
+from layerswarm.sim_net.testing.flood import Flood
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.hostile import seeded, variations
 from support.swarms import SAMPLED, collect, take, until, virtual
@@ -45,7 +45,7 @@ async def beside_a_real_stream(local, tiny):
         assert begun + await collect(stream) == expected
 
 
-async def test_s22_each_malformed_message_gets_an_error_or_a_closed_link(tiny, local, tmp_path):
+async def test_each_malformed_message_gets_an_error_or_a_closed_link(tiny, local, tmp_path):
     async with beside_a_real_stream(local, tiny) as (node, _):
         host, address = client_host(tmp_path), Address.parse(node.address)
         key = {"client": host.identity.peer_id, "session": bytes(16), "start": 2, "stop": 4}

@@ -8,18 +8,18 @@ from dataclasses import replace
 import pytest
 
 from layerswarm.client import LocalError
+from layerswarm.common.errors import PeerError
 from layerswarm.dht.records import RecordStore, sign
 from layerswarm.dht.table import PEERS_PER_SUBNET, K, Table
-from layerswarm.node.early import EarlyMessages
-from layerswarm.node.room import Tenant, choose_who_yields
-from layerswarm.node.scheduler import Demand, plan_pass, share_out
+from layerswarm.node.serving.early_messages import EarlyMessages
+from layerswarm.node.serving.preemption import Tenant, choose_who_yields
+from layerswarm.node.serving.scheduler import Demand, plan_batch, share_out
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import PeerError
-from layerswarm.protocol.keystore import client_identity
+from layerswarm.protocol.identity.keystore import client_identity
 from layerswarm.protocol.limits import BURST_S, Limits, origin_of, subnet_of
-from layerswarm.protocol.peers import Peers
-from layerswarm.protocol.websocket import WebSocketNetwork
+from layerswarm.protocol.transport.address import Address
+from layerswarm.protocol.transport.peers import Peers
+from layerswarm.protocol.transport.websocket import WebSocketNetwork
 from layerswarm.sim_net.memory import MemoryNet
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.room import memory_for
@@ -106,7 +106,7 @@ async def test_sessions_are_limited_by_client_and_shared_at_the_nodes_limit(tiny
         await squat(swarm, node, 20, 1)
         assert node.node.describe().sessions == 6
         await squat(swarm, node, 20, 1)
-        assert list(Counter(seat.hop.plan.key.client for seat in node.node._service._station.seats).values()) == [4, 4]
+        assert list(Counter(seat.hop.plan.key.client for seat in node.node._service._shard.seats).values()) == [4, 4]
 
 
 @pytest.mark.parametrize("secret", [None, b"s" * 32], ids=["open", "private"])
@@ -135,11 +135,11 @@ async def test_a_lab_behind_one_address_with_a_busy_gateway_trips_no_limit(tiny,
 def test_a_greedy_client_gets_no_more_of_a_pass_than_costs_little():
     modest = Demand(1, True, 1, 10.0, 0.01, "modest")
     greedy = [Demand(200, number % 2, 1000, 0.0, 0.01, "greedy") for number in range(100)]
-    plan = plan_pass(share_out([*greedy, modest], 3), 96)
+    plan = plan_batch(share_out([*greedy, modest], 3), 96)
     assert (plan.pop(100), sum(plan.values())) == (1, 3)
     assert share_out(greedy, 3) == greedy
     gateways = [replace(modest, client=name) for name in 16 * "ab"]
-    assert len(plan_pass(share_out(gateways, 3), 96)) == 32
+    assert len(plan_batch(share_out(gateways, 3), 96)) == 32
 
 
 @virtual

@@ -6,8 +6,8 @@ import logging
 
 import pytest
 
-from layerswarm.engine.loading import Loader
-from layerswarm.protocol.errors import LocalError
+from layerswarm.common.errors import LocalError
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.routing.coverage import missing_ranges
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.room import memory_for
@@ -130,7 +130,7 @@ async def test_a_stopping_node_hands_its_stream_on_or_lets_it_finish(tiny, home,
 
 
 @virtual
-async def test_s12_far_newcomers_do_not_slow_a_near_node_and_the_route_tells_where_time_goes(tiny, home):
+async def test_far_newcomers_do_not_slow_a_near_node_and_the_route_tells_where_time_goes(tiny, home):
     async def timed(client):
         began, stream = now(), ask(client, 100)
         await collect(stream)

@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from layerswarm.node.port_map import PortMap
-from layerswarm.protocol.address import Address
+from layerswarm.node.p2p.port_map import PortMap
+from layerswarm.protocol.transport.address import Address
 from support.router import OUTSIDE, Router
 
 

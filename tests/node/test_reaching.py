@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from layerswarm.client.connection import Connection
-from layerswarm.client.survey import survey
+from layerswarm.client.discovery.connection import Connection
+from layerswarm.client.discovery.survey import survey
+from layerswarm.common.errors import PeerError
 from layerswarm.dht.dial_back import Neighbour, Verdict
-from layerswarm.node.reachability import choose_relays
-from layerswarm.node.twins import DuplicateIdentityError
+from layerswarm.node.p2p.duplicate_identity import DuplicateIdentityError
+from layerswarm.node.p2p.reachability import choose_relays
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.address import Address, Locality
-from layerswarm.protocol.errors import PeerError
+from layerswarm.protocol.transport.address import Address, Locality
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.swarms import SAMPLED, THIRDS, alone, collect, now, some_ids, take, until, virtual
 
@@ -36,7 +36,7 @@ async def status(swarm):
 
 
 @virtual
-async def test_s3_hidden_nodes_serve_through_relays_and_move_on_when_those_die(tiny, home, caplog):
+async def test_hidden_nodes_serve_through_relays_and_move_on_when_those_die(tiny, home, caplog):
     caplog.set_level(logging.INFO, "layerswarm")
     expected = await alone(tiny, home, lambda client: collect(ask(client)))
     async with VirtualSwarm(tiny, home) as swarm:
@@ -92,7 +92,7 @@ async def test_a_relays_cap_slows_a_stream_and_never_cuts_it(tiny, home):
 
 
 @virtual
-async def test_s3_without_a_relay_the_node_names_the_fix_and_nobody_counts_on_it(tiny, home, caplog):
+async def test_without_a_relay_the_node_names_the_fix_and_nobody_counts_on_it(tiny, home, caplog):
     async with VirtualSwarm(tiny, home) as swarm:
         no_relay = {"relay_bytes_per_s": 0}
         await swarm.add_node((0, 3), settings=no_relay)
@@ -135,7 +135,7 @@ def test_a_relay_is_sought_only_where_it_lets_more_peers_in():
 @pytest.mark.parametrize("joins", ["a third node", "the original"])
 @pytest.mark.parametrize("is_hidden", [False, True])
 @virtual
-async def test_s2_a_copy_notices_its_original_before_it_announces_itself(tiny, home, joins, is_hidden):
+async def test_a_copy_notices_its_original_before_it_announces_itself(tiny, home, joins, is_hidden):
     async with VirtualSwarm(tiny, home) as swarm:
         third = await swarm.add_node()
         original = await swarm.add_node((0, 6), accepts_calls=not is_hidden)

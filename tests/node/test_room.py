@@ -46,13 +46,13 @@ async def test_streams_keep_every_hop_of_a_pipeline_busy(tiny, home):
             await swarm.add_node(layers, compute_s=0.1)
         client, began = await swarm.add_client(), now()
         await asyncio.gather(*(answer(client, some_ids(5, seed), 30) for seed in range(12)))
-        passes = [each.node._service._station.worker.passes for each in swarm.nodes]
+        passes = [each.node._service._shard.worker.passes for each in swarm.nodes]
         assert min(passes) * 0.1 > 0.85 * (now() - began)
         assert max(passes) < 30 * 4 * 1.1  # a batch at each hop, and at most one more that waits
 
 
 @virtual
-async def test_s14_clients_beyond_the_room_wait_their_turn_and_nothing_is_left(tiny, home):
+async def test_clients_beyond_the_room_wait_their_turn_and_nothing_is_left(tiny, home):
     prompts = [some_ids(20, seed) for seed in range(8)]
     expected = await alone(tiny, home, lambda client: asyncio.gather(*(answer(client, ids) for ids in prompts)))
     async with VirtualSwarm(tiny, home) as swarm:
@@ -70,7 +70,7 @@ async def test_s14_clients_beyond_the_room_wait_their_turn_and_nothing_is_left(t
 
 
 @virtual
-async def test_s14_a_new_stream_goes_elsewhere_or_is_refused_in_time(tiny, home):
+async def test_a_new_stream_goes_elsewhere_or_is_refused_in_time(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
         await add_small_node(swarm, tiny, home, (0, 6), 64)
         client = await swarm.add_client(wait=1)
@@ -118,7 +118,7 @@ async def test_a_stream_waits_for_a_full_node_when_the_spare_is_out_of_reach(tin
 
 
 @virtual
-async def test_s14_an_admitted_stream_finishes_even_if_it_gives_way_within_its_prompt(tiny, home):
+async def test_an_admitted_stream_finishes_even_if_it_gives_way_within_its_prompt(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
         await swarm.add_node((0, 6), memory_bytes=memory_for(tiny, home, (0, 6), 512), compute_s=0.1)
         client = await swarm.add_client(wait=1)

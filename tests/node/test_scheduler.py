@@ -1,4 +1,4 @@
-from layerswarm.node.scheduler import MIN_PROMPT_TOKENS, SHARED_PASS_S, Demand, expects_more, plan_pass
+from layerswarm.node.serving.scheduler import MIN_PROMPT_TOKENS, SHARED_BATCH_S, Demand, expects_more, plan_batch
 
 
 def decoder(served_at=0.0, waiting=1, hop_count=1):
@@ -10,22 +10,22 @@ def prompt(waiting, served_at=0.0, token_s=0.01):
 
 
 def test_one_pass_serves_every_waiting_stream():
-    assert plan_pass([decoder(), decoder(waiting=0), decoder(), prompt(5), prompt(3)], 96) == {0: 1, 2: 1, 3: 5, 4: 3}
+    assert plan_batch([decoder(), decoder(waiting=0), decoder(), prompt(5), prompt(3)], 96) == {0: 1, 2: 1, 3: 5, 4: 3}
 
 
 def test_streams_form_one_batch_per_hop_oldest_first():
     demands = [decoder(served_at=-index, hop_count=3) for index in range(6)]
-    assert plan_pass(demands, 96) == {5: 1, 4: 1}
+    assert plan_batch(demands, 96) == {5: 1, 4: 1}
 
 
 def test_a_prompt_holds_up_running_streams_only_briefly():
-    assert plan_pass([prompt(4096)], 96) == {0: 96}
-    assert plan_pass([prompt(4096), decoder(waiting=0)], 96) == {0: int(SHARED_PASS_S / 0.01)}
+    assert plan_batch([prompt(4096)], 96) == {0: 96}
+    assert plan_batch([prompt(4096), decoder(waiting=0)], 96) == {0: int(SHARED_BATCH_S / 0.01)}
 
 
 def test_prompts_take_turns_and_always_advance():
-    assert plan_pass([prompt(4096, served_at=2), prompt(4096, served_at=1)], 96) == {1: 96}
-    plan = plan_pass([prompt(4096, token_s=9), *(decoder() for _ in range(200))], 96)
+    assert plan_batch([prompt(4096, served_at=2), prompt(4096, served_at=1)], 96) == {1: 96}
+    plan = plan_batch([prompt(4096, token_s=9), *(decoder() for _ in range(200))], 96)
     assert (plan[0], sum(plan.values())) == (MIN_PROMPT_TOKENS, 96)
 
 

@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 import pytest
 from msgspec.structs import replace
 
-from layerswarm.node.addresses import rank_ips
+from layerswarm.node.p2p.addresses import rank_ips
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.peers import Peers
+from layerswarm.protocol.transport.peers import Peers
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.swarms import SAMPLED, alone, collect, take, virtual
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from layerswarm.engine.runner import Job
-from layerswarm.node.scheduler import SHARED_PASS_S
+from layerswarm.node.serving.scheduler import SHARED_BATCH_S
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.swarms import SAMPLED, alone, collect, now, some_ids, take, virtual
 
@@ -91,7 +91,7 @@ async def test_a_prompt_and_another_clients_stream_each_get_about_half_of_a_node
         prompt, stream, pause_s = await speeds_together(swarm)
         assert prompt > 0.42
         assert stream > 0.53
-        assert pause_s < cost.fixed_s + max(SHARED_PASS_S, 4 * cost.fixed_s)
+        assert pause_s < cost.fixed_s + max(SHARED_BATCH_S, 4 * cost.fixed_s)
 
 
 @virtual
@@ -102,7 +102,7 @@ async def test_a_prompt_gets_the_time_that_a_stream_spends_elsewhere_on_its_ring
         prompt, stream, pause_s = await speeds_together(swarm)
         assert prompt > 0.65
         assert stream > 0.65
-        assert pause_s < len(HALVES) * (SHARED_PASS_S + 2 * sum(CPU))
+        assert pause_s < len(HALVES) * (SHARED_BATCH_S + 2 * sum(CPU))
 
 
 @pytest.mark.parametrize("ranges", [[(0, 6)], HALVES], ids=["one hop", "two hops"])

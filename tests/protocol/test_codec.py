@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from layerswarm.common.errors import PeerError, printable
 from layerswarm.protocol import codec
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.errors import PeerError, printable
 
 KEY = {"client": "a" * 64, "session": b"s" * 16, "start": 2, "stop": 4}
 TENSOR = {"dtype": "bf16", "shape": [1, 2], "values": b"abcd"}

@@ -9,13 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layerswarm.protocol import codec, tls, units
+from layerswarm.common import units
+from layerswarm.common.errors import PeerError, SwarmError, printable
+from layerswarm.protocol import codec
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import PeerError, SwarmError, printable
-from layerswarm.protocol.keystore import client_identity
+from layerswarm.protocol.identity.keystore import client_identity
 from layerswarm.protocol.limits import Limits
-from layerswarm.sim_net.parsers import PARSERS, samples, take_message, take_offer
+from layerswarm.protocol.transport import tls
+from layerswarm.protocol.transport.address import Address
+from layerswarm.sim_net.testing.parsers import PARSERS, samples, take_message, take_offer
 from support.hostile import bodies, damaged, seeded, variations
 
 OFFER = msgspec.msgpack.decode(samples("record")[0], type=m.Offer)

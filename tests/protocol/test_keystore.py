@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from layerswarm.protocol.errors import LocalError
-from layerswarm.protocol.keystore import client_identity, node_identity
+from layerswarm.common.errors import LocalError
+from layerswarm.protocol.identity.keystore import client_identity, node_identity
 
 
 def test_nodes_that_share_a_home_get_their_own_lasting_identities(tmp_path):

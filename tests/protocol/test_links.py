@@ -6,15 +6,15 @@ import msgpack
 import pytest
 from aiohttp import web
 
+from layerswarm.common.errors import PeerError
 from layerswarm.protocol import messages as m
-from layerswarm.protocol import tls, websocket
-from layerswarm.protocol.address import Address, Locality
-from layerswarm.protocol.errors import PeerError
-from layerswarm.protocol.identity import Identity
-from layerswarm.protocol.keystore import client_identity
-from layerswarm.protocol.link import MAX_QUEUED_BYTES
-from layerswarm.protocol.peers import Peers
-from layerswarm.protocol.websocket import WebSocketNetwork
+from layerswarm.protocol.identity.keys import Identity
+from layerswarm.protocol.identity.keystore import client_identity
+from layerswarm.protocol.transport import tls, websocket
+from layerswarm.protocol.transport.address import Address, Locality
+from layerswarm.protocol.transport.link import MAX_QUEUED_BYTES
+from layerswarm.protocol.transport.peers import Peers
+from layerswarm.protocol.transport.websocket import WebSocketNetwork
 from layerswarm.sim_net.memory import MemoryNet
 from support.swarms import until, virtual
 
@@ -92,7 +92,7 @@ async def test_an_oversized_message_closes_only_its_own_link(pair):
     assert await good.request(m.Describe(), m.Description)
 
 
-async def test_s21_another_protocol_version_is_refused_with_both_versions(pair):
+async def test_another_protocol_version_is_refused_with_both_versions(pair):
     async def from_the_future(request):
         socket = web.WebSocketResponse()
         await socket.prepare(request)

@@ -7,7 +7,7 @@ import proclimits
 import psutil
 import pytest
 
-from layerswarm.protocol.resources import Memory, usable_cores, usable_memory
+from layerswarm.common.resources import Memory, usable_cores, usable_memory
 from support.cgroups import CORES, GB, MACHINE, V1_UNLIMITED, fake_cgroups
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")

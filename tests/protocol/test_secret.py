@@ -4,14 +4,14 @@ import sys
 
 import pytest
 
+from layerswarm.common.errors import LocalError, PeerError, SecretError
 from layerswarm.protocol import codec
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.address import Address
-from layerswarm.protocol.errors import LocalError, PeerError, SecretError
-from layerswarm.protocol.keystore import client_identity
-from layerswarm.protocol.peers import Peers
-from layerswarm.protocol.secret import read_secret, write_new_secret
-from layerswarm.protocol.websocket import WebSocketNetwork
+from layerswarm.protocol.identity.keystore import client_identity
+from layerswarm.protocol.identity.secret import read_secret, write_new_secret
+from layerswarm.protocol.transport.address import Address
+from layerswarm.protocol.transport.peers import Peers
+from layerswarm.protocol.transport.websocket import WebSocketNetwork
 from layerswarm.sim_net.memory import MemoryNet
 from support.swarms import virtual
 

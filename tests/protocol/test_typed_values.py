@@ -1,8 +1,8 @@
 import pytest
 
-from layerswarm.protocol.address import Address, Locality, locality_of
-from layerswarm.protocol.errors import LocalError
-from layerswarm.protocol.units import parse_range, parse_rate, parse_size
+from layerswarm.common.errors import LocalError
+from layerswarm.common.units import parse_range, parse_rate, parse_size
+from layerswarm.protocol.transport.address import Address, Locality, locality_of
 
 
 @pytest.mark.parametrize("text", ["host.example:7447", "[::1]:80", f"{'a' * 64}@10.0.0.1:0"])

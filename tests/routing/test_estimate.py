@@ -1,13 +1,13 @@
 import pytest
 
-from layerswarm.model.families import read_spec
+from layerswarm.common.errors import LocalError
+from layerswarm.common.units import parse_duration, parse_rate
+from layerswarm.model.families.registry import read_spec
 from layerswarm.model.formats import weight_bytes
-from layerswarm.model.shapes import built_in
-from layerswarm.protocol.errors import LocalError
-from layerswarm.protocol.units import parse_duration, parse_rate
+from layerswarm.model.known_specs import built_in
 from layerswarm.routing.estimate import Links, Machine, cut_bytes, estimate, kept_share, token_work
-from layerswarm.sim_net.machines import read_machines
-from layerswarm.sim_net.planning import make_plan
+from layerswarm.sim_net.plan.machines import read_machines
+from layerswarm.sim_net.plan.planning import make_plan
 from layerswarm.sim_net.processes import even_ranges
 
 SMALL, LARGE, HUGE = (built_in(f"llama-3.1-{size}b")[1] for size in (8, 70, 405))

@@ -6,12 +6,17 @@ import sys
 
 import pytest
 
-from layerswarm.engine.cpu.sampling import Sampler
-from layerswarm.node.seats import Seats
-from layerswarm.node.sessions import Sessions
-from layerswarm.sim_net.chaos import Chaos, ChaosError
+from layerswarm.engine.cpu.kernels.sampling import Sampler
+from layerswarm.node.serving.session_table import SessionTable
+from layerswarm.node.serving.sessions import Sessions
+from layerswarm.sim_net.testing.chaos import Chaos, ChaosError
 
-REPLAY = "from layerswarm.sim_net.chaos import *; import sys; print(Chaos(sys.argv[1], Path(sys.argv[2])).run(3).trace)"
+REPLAY = """
+import sys
+from pathlib import Path
+from layerswarm.sim_net.testing.chaos import Chaos
+print(Chaos(sys.argv[1], Path(sys.argv[2])).run(3).trace)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +49,7 @@ def test_a_seed_replays_exactly_in_another_process(chaos, tiny, home):
     assert chaos.run(3).trace == replayed != chaos.run(4).trace
 
 
-def free_all_but_a_byte(seats, *arguments, free=Seats.free, **options):
+def free_all_but_a_byte(seats, *arguments, free=SessionTable.free, **options):
     free(seats, *arguments, **options)
     seats.used_bytes += 1
 
@@ -53,7 +58,7 @@ def free_all_but_a_byte(seats, *arguments, free=Seats.free, **options):
     ("part", "method", "bug", "complaint"),
     [
         (Sessions, "_resume_sending", lambda *_: None, "beside a good route"),
-        (Seats, "free", free_all_but_a_byte, "a session is left"),
+        (SessionTable, "free", free_all_but_a_byte, "a session is left"),
         (Sampler, "sample", lambda *_: 5, "differs from its reference"),
     ],
 )

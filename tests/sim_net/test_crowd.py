@@ -3,8 +3,8 @@
 import asyncio
 
 from layerswarm.routing.covering import gaps
-from layerswarm.sim_net.crowd import Crowd
-from layerswarm.sim_net.trials import count_offers_found, grow, try_lookups, try_placement
+from layerswarm.sim_net.testing.crowd import Crowd
+from layerswarm.sim_net.testing.trials import count_offers_found, grow, try_lookups, try_placement
 from support.swarms import virtual
 
 

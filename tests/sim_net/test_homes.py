@@ -14,7 +14,7 @@ SUPPORT = Path(checkpoints.__file__).parent
 RECORDING_NODE = """
 import sys
 from layerswarm.cli.__main__ import main
-from layerswarm.protocol.circuit import Circuit
+from layerswarm.protocol.transport.circuit import Circuit
 
 recording, take_piece = open(sys.argv.pop(1), "wb", 0), Circuit.take_piece
 Circuit.take_piece = lambda self, piece: (recording.write(piece.content), take_piece(self, piece))
@@ -65,7 +65,7 @@ def test_a_node_says_that_its_link_was_pulled_and_prints_its_invitation_only_onc
     assert node.log.count("join with") == 1
 
 
-def test_s3_three_homes_with_one_forwarded_port_serve_a_client_in_each_and_the_relay_reads_nothing(
+def test_three_homes_with_one_forwarded_port_serve_a_client_in_each_and_the_relay_reads_nothing(
     network, parrot, tmp_path
 ):
     """Each node listens on an address that has no route from outside, and dials out from one that has."""

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from layerswarm.client import JoinError, NoRouteError, Swarm, SwarmError, Timing
-from layerswarm.client.connection import joined
+from layerswarm.client.discovery.connection import joined
 from layerswarm.dht.offers import ALL_MODELS
-from layerswarm.protocol.address import Address
+from layerswarm.protocol.transport.address import Address
 from layerswarm.sim_net.processes import LocalSwarm
 from support.swarms import SAMPLED, THIRDS, error_of, free_port, run_command, some_ids, wait_until
 
@@ -32,7 +32,7 @@ def status_of(local):
     return json.loads(run_command("status", "--json", "--join", local.addresses[-1]).stdout)["models"]
 
 
-def test_s9_s10_s11_a_stream_outlives_sigstop_and_sigkill_until_no_spare_is_left(local, tiny, expected):
+def test_a_stream_outlives_sigstop_and_sigkill_until_no_spare_is_left(local, tiny, expected):
     local.start_all([*THIRDS, (2, 4), (2, 4), (0, 2)])
     with Swarm(tiny, local.addresses[:1], wait=1, audit=0, timing=Timing(step_timeout_s=2)) as client:
         stream, tokens = ask(client), []
@@ -73,7 +73,7 @@ def silent_address():
         yield f"127.0.0.1:{server.getsockname()[1]}"
 
 
-def test_s1_a_client_names_each_dead_address_and_its_reason(tiny, silent_address, tmp_path):
+def test_a_client_names_each_dead_address_and_its_reason(tiny, silent_address, tmp_path):
     refusing = f"127.0.0.1:{free_port()}"
     message = error_of(run_command("chat", "Hi", "--model", tiny, "--join", refusing, "--join", silent_address))
     assert f"{refusing} cannot be reached" in message
@@ -82,7 +82,7 @@ def test_s1_a_client_names_each_dead_address_and_its_reason(tiny, silent_address
         Swarm(tiny, None, home=tmp_path)
 
 
-def test_s1_a_node_retries_until_its_first_address_comes_up_and_one_live_address_is_enough(local, tiny, silent_address):
+def test_a_node_retries_until_its_first_address_comes_up_and_one_live_address_is_enough(local, tiny, silent_address):
     late = f"127.0.0.1:{free_port()}"
     node = local.launch((0, 6), join=[late])
     wait_until(lambda: node.log.count("has not joined") >= 2)
@@ -102,7 +102,7 @@ def test_a_first_node_may_join_itself_and_is_found_again_after_a_restart(local, 
     wait_until(lambda: status_of(local), 25)  # sooner than the next republishing
 
 
-def test_s4_a_node_restarted_five_times_is_listed_once_as_it_is_now(local, tiny, expected, tmp_path):
+def test_a_node_restarted_five_times_is_listed_once_as_it_is_now(local, tiny, expected, tmp_path):
     local.start((0, 3))
     with Swarm(tiny, local.addresses) as client:
         for layers in [(0, 6), (1, 2), (4, 6), (0, 4), (2, 5)]:
@@ -130,7 +130,7 @@ async def test_a_node_that_is_asked_to_stop_withdraws_its_offer(local):
     assert await offered() == {first.peer_id}
 
 
-def test_s15_nodes_free_the_session_of_a_killed_client(local, tiny):
+def test_nodes_free_the_session_of_a_killed_client(local, tiny):
     local.start_all([(0, 3), (3, 6)])
     code = f"""
 from layerswarm.client import Swarm

@@ -7,9 +7,9 @@ import re
 import pytest
 
 from layerswarm.client import HopTime, Token
-from layerswarm.sim_net.page import render_page
-from layerswarm.sim_net.record import Record, StreamRecord, describe, summarise
-from layerswarm.sim_net.scenario import Expectations
+from layerswarm.sim_net.scenarios.page import render_page
+from layerswarm.sim_net.scenarios.record import Record, StreamRecord, describe, summarise
+from layerswarm.sim_net.scenarios.scenario import Expectations
 
 RELEASED_KEYS = {"format", "text", "duration_s", "streams", "finished", "errors", "compared", "matches_reference"}
 RELEASED_KEYS |= {"tokens", "tokens_per_second", "first_token_s", "token_s", "failovers", "failover_pauses_s"}

@@ -9,11 +9,20 @@ import psutil
 import pytest
 
 from layerswarm.client import Token
-from layerswarm.model.families import read_spec
-from layerswarm.protocol.errors import LocalError
-from layerswarm.sim_net.play import check_against
-from layerswarm.sim_net.record import Record, StreamRecord, summarise
-from layerswarm.sim_net.scenario import SHIPPED, Event, Expectations, LinkSpec, Load, NodeSpec, Scenario, read_scenario
+from layerswarm.common.errors import LocalError
+from layerswarm.model.families.registry import read_spec
+from layerswarm.sim_net.scenarios.record import Record, StreamRecord, summarise
+from layerswarm.sim_net.scenarios.runner import check_against
+from layerswarm.sim_net.scenarios.scenario import (
+    SHIPPED,
+    Event,
+    Expectations,
+    LinkSpec,
+    Load,
+    NodeSpec,
+    Scenario,
+    read_scenario,
+)
 from support.swarms import COMMAND, error_of, run_command, wait_until
 
 FORMAT_1 = """format = 1

@@ -1,4 +1,4 @@
-from layerswarm.sim_net.timeline import NodeState, Outage, backdate_silence, find_outages
+from layerswarm.sim_net.scenarios.timeline import NodeState, Outage, backdate_silence, find_outages
 
 FRONT, BACK = NodeState("serving", (0, 3)), NodeState("serving", (3, 6))
 

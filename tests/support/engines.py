@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from layerswarm.engine.loading import Loader
 from layerswarm.engine.runner import Engine, Job
+from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import open_checkpoint
 
 

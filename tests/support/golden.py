@@ -7,8 +7,8 @@ import random
 import numpy as np
 
 from layerswarm.engine.runner import Engine, Job
-from layerswarm.engine.unit_file import pack_unit
-from layerswarm.engine.weights import Unit, Weights
+from layerswarm.engine.weights.unit_file import pack_unit
+from layerswarm.engine.weights.units import Unit, Weights
 from layerswarm.model.layout import parts_of, units_for
 from layerswarm.model.spec import Experts, LayerSpec, ModelSpec, Rope
 from layerswarm.protocol.messages import Sampling

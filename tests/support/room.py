@@ -2,7 +2,7 @@
 
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.formats import weight_bytes
-from layerswarm.node.budget import session_bytes, working_bytes
+from layerswarm.node.placement.budget import session_bytes, working_bytes
 
 
 def memory_for(model, home, layers, tokens, precision="bf16"):

@@ -10,13 +10,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from layerswarm.engine.cpu.sampling import Sampler
-from layerswarm.engine.loading import Loader
-from layerswarm.engine.packing import Matrix, pack
+from layerswarm.engine.cpu.kernels.sampling import Sampler
 from layerswarm.engine.runner import Engine, Job
-from layerswarm.engine.weights import made_up_layer
+from layerswarm.engine.weights.loader import Loader
+from layerswarm.engine.weights.packing import Matrix, pack
+from layerswarm.engine.weights.units import made_up_layer
 from layerswarm.model.checkpoint import open_checkpoint
-from layerswarm.model.shapes import built_in
+from layerswarm.model.known_specs import built_in
 from layerswarm.protocol.messages import Sampling
 
 REAL_SIZE = [("bf16", 32), ("int4", 1)]

@@ -1,0 +1,57 @@
+"""`layerswarm cache`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from layerswarm.cli import options
+from layerswarm.common.errors import LocalError, printable
+from layerswarm.common.units import format_ranges, format_size
+from layerswarm.model.cache import list_cached, remove_cached, resolve_cache
+
+app = typer.Typer(no_args_is_help=True, help="Show and free the disk space that downloaded layers take.")
+
+
+def _existing_cache(cache: Path | None, home: Path | None) -> Path:
+    if cache is not None and not cache.expanduser().is_dir():
+        raise LocalError(f"{cache} is not a folder. Give --cache what you gave the node.")
+    return resolve_cache(cache, home)
+
+
+@app.command("list")
+def list_models(as_json: options.Json = False, home: options.Home = None, cache: options.Cache = None) -> None:
+    """Show the layers on this machine's disk."""
+    folder = _existing_cache(cache, home)
+    models = list_cached(folder)
+    if as_json:
+        rows = [{"name": m.name, "precision": m.precision, "layers": m.layers, "bytes": m.size_bytes} for m in models]
+        print(json.dumps({"folder": str(folder), "models": rows}, indent=2))
+        return
+    for model in models:
+        layers = format_ranges(*model.layers) or "none"
+        print(f"{format_size(model.size_bytes):>9}  {model.precision:7}  {printable(model.name)}  layers {layers}")
+    print(f"{format_size(sum(model.size_bytes for model in models)):>9}  in all, in {folder}")
+
+
+@app.command()
+def remove(
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="A name that `cache list` shows.")] = None,
+    precision: Annotated[options.PrecisionName | None, typer.Option(help="Only this precision.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every model.")] = False,
+    home: options.Home = None,
+    cache: options.Cache = None,
+) -> None:
+    """Delete a model's layers. A node fetches them again when it needs them."""
+    if (model is None) != everything:
+        raise LocalError("Name one model to remove, or give --all. `layerswarm cache list` shows the names.")
+    names = {model, Path(model).resolve().name if Path(model).is_dir() else model} if model else None
+    cached = list_cached(_existing_cache(cache, home))
+    chosen = [m for m in cached if (names is None or m.name in names) and precision in (None, m.precision)]
+    if model and not chosen:
+        wanted = printable(model) + (f" at {precision}" if precision else "")
+        raise LocalError(f"The cache holds no {wanted}. `layerswarm cache list` shows what it holds.")
+    for each in chosen:
+        remove_cached(each)
+    print(f"Freed {format_size(sum(each.size_bytes for each in chosen))}.")

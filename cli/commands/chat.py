@@ -1,0 +1,181 @@
+"""`layerswarm chat`."""
+
+import asyncio
+import logging
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from layerswarm.cli import options
+from layerswarm.cli.console import track
+from layerswarm.cli.options import option
+from layerswarm.cli.text import format_hop_times, print_answer
+from layerswarm.common.errors import LocalError, SwarmError
+from layerswarm.model.cache import resolve_cache
+
+if TYPE_CHECKING:
+    from layerswarm.client import Stream, Swarm
+    from layerswarm.client.options import Options
+    from layerswarm.protocol.messages import Precision
+
+log = logging.getLogger(__name__)
+
+
+def chat(
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Without one, hold a conversation.")] = None,
+    model: Annotated[str | None, option("--model", "A hub name or a folder (default: the swarm's).", "MODEL")] = None,
+    join: options.Join = None,
+    system: Annotated[str | None, option("--system", "A system message.", "TEXT")] = None,
+    max_tokens: Annotated[int | None, option("--max-tokens", "The longest answer.", "N")] = None,
+    temperature: options.Temperature = 0.7,
+    top_p: Annotated[float | None, option("--top-p", "Sample among the likeliest tokens up to P.", "P")] = None,
+    top_k: Annotated[int | None, option("--top-k", "Sample among the K likeliest tokens.", "K")] = None,
+    seed: options.Seed = None,
+    wait: options.Wait = 10,
+    min_precision: options.MinPrecision = None,
+    show_route: Annotated[
+        bool, option("--show-route", "After each answer, print its route and the time per hop.")
+    ] = False,
+    home: options.Home = None,
+    secret_file: options.SecretFile = None,
+    draft: options.Draft = "ngram",
+    wire: options.Wire = options.WireName.bf16,
+    trust: options.Trust = None,
+    audit: options.Audit = options.DEFAULT_AUDIT,
+    verbose: options.Verbose = False,
+    parse_special: Annotated[
+        bool, option("--parse-special", "Take control strings in messages, such as <|im_end|>, as control tokens.")
+    ] = False,
+) -> None:
+    """Ask the swarm. Every node on the route sees the prompt and the answer."""
+    from layerswarm.client import Swarm
+
+    if prompt is not None and not prompt.strip():
+        raise LocalError("The prompt is empty.")
+    chosen: Options = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "seed": seed,
+    }
+    model = model or asyncio.run(_find_model(join or [], home, secret_file, trust))
+    lowest: Precision | None = min_precision.value if min_precision else None
+    with Swarm(
+        model,
+        join or [],
+        secret_file=secret_file,
+        wait=wait,
+        min_precision=lowest,
+        trust=trust,
+        audit=audit,
+        draft=options.read_draft(draft),
+        wire=wire.value,
+        home=home,
+        track=track,
+    ) as swarm:
+        conversation = _Conversation(swarm, system, chosen, show_route, parse_special)
+        if prompt is not None:
+            conversation.answer(prompt)
+        elif sys.stdin.isatty():
+            conversation.hold_at_terminal()
+        else:
+            for line in filter(str.strip, sys.stdin):
+                conversation.answer(line.strip().removeprefix("\ufeff"))
+
+
+class _Conversation:
+    def __init__(
+        self, swarm: "Swarm", system: str | None, chosen: "Options", show_route: bool, parse_special: bool
+    ) -> None:
+        self._parse_special = parse_special
+        self._swarm, self._options, self._show_route = swarm, chosen, show_route
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._messages = list(self._opening)
+        if not swarm.tokenizer.template.exists:
+            log.info("This model has no chat template, so it continues each prompt as plain text.")
+
+    def _start(self, prompt: str) -> "Stream":
+        if not self._swarm.tokenizer.template.exists:
+            return self._swarm.generate(prompt, **self._options)
+        messages = [*self._messages, {"role": "user", "content": prompt}]
+        return self._swarm.chat(messages, parse_special=self._parse_special, **self._options)
+
+    def answer(self, prompt: str) -> None:
+        times = [time.perf_counter()]
+        with self._start(prompt) as stream:
+            try:
+                for token in stream:
+                    times.append(time.perf_counter())
+                    print_answer(token.text)
+            finally:
+                if len(times) > 1:
+                    print_answer("\n")
+                    self._messages += [
+                        {"role": "user", "content": prompt},
+                        {"role": "assistant", "content": stream.text},
+                    ]
+        if self._show_route:
+            rate = (len(times) - 2) / max(times[-1] - times[1], 1e-9)
+            log.info(
+                "%s; first token after %.2f s, then %.1f a second; %d of %d guesses accepted; audit: %s.",
+                format_hop_times(stream.hop_times),
+                times[1] - times[0],
+                rate,
+                *(stream.guesses_accepted, stream.guesses_sent, stream.audited),
+            )
+
+    def hold_at_terminal(self) -> None:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing and history)
+        log.info("Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit leaves.")
+        while True:
+            try:
+                prompt = input("> ").strip()
+            except EOFError:
+                prompt = "/exit"
+            except KeyboardInterrupt:
+                print()
+                continue
+            if prompt == "/exit":
+                return
+            if prompt == "/clear":
+                self._messages = list(self._opening)
+            elif prompt:
+                try:
+                    self.answer(prompt)
+                except KeyboardInterrupt:
+                    continue
+                except SwarmError as error:
+                    log.error("Error: %s", error)
+
+
+async def _find_model(join: list[str], home: Path | None, secret_file: Path | None, trust: list[str] | None) -> str:
+    """Return the swarm's one model whose small files the hub or its cache has."""
+    from layerswarm.client.discovery.connection import joined
+    from layerswarm.client.discovery.survey import survey
+    from layerswarm.client.discovery.trust import read_trust
+    from layerswarm.model.checkpoint import explain_not_on_hub, is_on_hub
+    from layerswarm.model.sources.backoff import run_stoppably
+
+    trusted = read_trust(trust)
+    async with joined(join, home, secret_file) as connection:
+        models = await survey(connection, trusted)
+    if not models and trusted is not None:
+        raise LocalError("No node that --trust names serves a model. `layerswarm status --json` lists the nodes' ids.")
+    if not models:
+        raise LocalError("The swarm serves no model. Start a node with: layerswarm node MODEL --join ADDRESS")
+    cache, served = resolve_cache(None, home), [each for each in models if not each.missing()] or models
+    names = await run_stoppably(
+        asyncio.to_thread,
+        lambda: sorted({each.name for each in served[:20] if is_on_hub(each.name, each.fingerprint.config, cache)}),
+    )
+    if len(names) == 1:
+        return names[0]
+    if names:
+        raise LocalError(f"The swarm serves several models: {', '.join(names)}. Choose one with --model.")
+    raise LocalError(explain_not_on_hub(sorted({each.name for each in served[:20]})))

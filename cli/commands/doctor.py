@@ -1,0 +1,111 @@
+"""`layerswarm doctor`."""
+
+import asyncio
+import importlib.util
+import platform
+import sys
+import threading
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from layerswarm.cli import options
+from layerswarm.cli.options import option
+from layerswarm.common.errors import LocalError, SwarmError, explain_missing_extra
+from layerswarm.common.units import format_size
+from layerswarm.protocol.transport.address import Address
+
+if TYPE_CHECKING:
+    from layerswarm.cli.doctor_checks import Finding
+
+_LITTLE_BYTES = 10**9
+
+
+def doctor(
+    join: options.Join = None,
+    listen: Annotated[
+        str | None, option("--listen", "Where a node here listens (default: port 7447).", "HOST:PORT")
+    ] = None,
+    announce: options.Announce = None,
+    secret_file: options.SecretFile = None,
+    home: options.Home = None,
+    verbose: options.Verbose = False,
+) -> None:
+    """Check this machine and its way into a swarm, and say what to do about each problem."""
+    from layerswarm.cli.doctor_checks import Finding, check_swarm
+    from layerswarm.client.discovery.connection import read_join
+    from layerswarm.protocol.identity.secret import read_secret
+
+    addresses, secret = read_join(join), read_secret(secret_file)
+    port, announced = (Address.parse(each) if each else None for each in (listen, announce))
+    failed = []
+
+    def show(finding: Finding) -> None:
+        print(f"{finding.verdict:<5} {finding.check}: {finding.text}", flush=True)
+        if finding.advice:
+            print(f"      {finding.advice}", flush=True)
+        if finding.verdict == "FAIL":
+            failed.append(finding.check)
+
+    async def show_swarm() -> None:
+        async for finding in check_swarm(addresses, secret, port, announced, home):
+            show(finding)
+
+    for finding in _check_machine(home):
+        show(finding)
+    if not failed:
+        asyncio.run(show_swarm())
+    if failed:
+        raise SwarmError(f"Failed: {', '.join(dict.fromkeys(failed))}.")
+
+
+def _check_machine(home: Path | None) -> "Iterator[Finding]":
+    import shutil
+
+    from layerswarm.cli.doctor_checks import Finding
+    from layerswarm.common.home import resolve_home
+    from layerswarm.common.resources import usable_memory
+    from layerswarm.model.cache import resolve_cache
+    from layerswarm.protocol.identity.keystore import client_identity
+
+    installed = f"layerswarm {metadata.version('layerswarm')} on Python {platform.python_version()}"
+    try:
+        client_identity(folder := resolve_home(home))
+    except (LocalError, OSError) as error:
+        yield Finding("install", "FAIL", installed, f"{error} Choose a folder that you may write to with --home.")
+        return
+    if importlib.util.find_spec("numba") is None:
+        advice = explain_missing_extra("Serving layers")
+        yield Finding("install", "warn", f"{installed}, without the engine; it can ask and relay", advice)
+    else:
+        yield Finding("install", "ok", f"{installed}, with the engine; state is in {folder}")
+
+    cache = resolve_cache(None, home)
+    memory = usable_memory()
+    disk = shutil.disk_usage(cache if cache.exists() else folder).free
+    device = f"{platform.machine()} CPU with {options.default_threads()} cores on {sys.platform}; "
+    device += f"{format_size(memory.free_bytes)} of memory and {format_size(disk)} of disk are free"
+    remedy = "close programs"
+    if memory.limit_bytes is not None:
+        device += f"; this container or service is limited to {format_size(memory.limit_bytes)} of memory"
+        remedy = "raise that limit"
+    if min(memory.free_bytes, disk) < _LITTLE_BYTES:
+        yield Finding("device", "warn", device, f"A node needs more: {remedy}, or choose a disk with --cache.")
+    else:
+        yield Finding("device", "ok", device)
+    yield from _check_gpus()
+
+
+def _check_gpus() -> "Iterator[Finding]":
+    from layerswarm.cli.doctor_checks import Finding
+    from layerswarm.engine.devices.probe import SAMPLE_TRIAL, find_gpus, may_have_gpu
+
+    if not may_have_gpu():
+        return
+    findings = find_gpus(SAMPLE_TRIAL, threading.Event())
+    if findings.problem:
+        yield Finding("GPU", "warn", "a node here would compute on the CPU", findings.problem)
+    for gpu in findings.gpus:
+        memory = "shared memory" if gpu.free_bytes is None else f"{format_size(gpu.free_bytes)} free"
+        yield Finding("GPU", "warn" if gpu.remark else "ok", f"{gpu}, {memory}", gpu.remark and f"It {gpu.remark}.")

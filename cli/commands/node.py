@@ -1,0 +1,114 @@
+"""`layerswarm node`."""
+
+from dataclasses import replace
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from layerswarm.cli import options
+from layerswarm.cli.node_process import run_node
+from layerswarm.cli.options import option
+from layerswarm.common.errors import LocalError
+from layerswarm.common.home import resolve_home
+from layerswarm.common.units import parse_range, parse_rate, parse_size
+from layerswarm.model.cache import resolve_cache
+from layerswarm.protocol.transport.address import DEFAULT_PORT, Address
+
+_LEAST_RELAY_BYTES_PER_S = 125_000
+
+
+class BackendName(StrEnum):
+    kernels = "kernels"
+    torch = "torch"
+    triton = "triton"
+
+
+def node(
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A Hugging Face name, NAME@REVISION or a folder.")
+    ] = None,
+    layers: Annotated[
+        str | None, option("--layers", "Serve layers A to B-1 (default: those most needed).", "A:B")
+    ] = None,
+    name: Annotated[str | None, option("--name", "The name under which the model is offered.", "NAME")] = None,
+    precision: Annotated[
+        options.PrecisionName | None,
+        option("--precision", "Default: bf16 with --layers, else the best that covers the model."),
+    ] = None,
+    memory: Annotated[
+        str | None, option("--memory", "The most that the process may use, or on a GPU the card.", "8GB")
+    ] = None,
+    context: Annotated[int | None, option("--context", "The longest stream to hold, in tokens.", "N", min=1)] = None,
+    threads: options.Threads = None,
+    device: Annotated[str, option("--device", "Where to compute.", "auto|cpu|cuda[:N]|mps")] = "auto",
+    backend: Annotated[BackendName | None, option("--backend", "Default: the fastest that the device has.")] = None,
+    listen: Annotated[str, option("--listen", "Port 0 is any free port.", "HOST:PORT")] = f"0.0.0.0:{DEFAULT_PORT}",
+    announce: options.Announce = None,
+    join: options.Join = None,
+    home: options.Home = None,
+    cache: options.Cache = None,
+    idle_timeout: Annotated[float, option("--idle-timeout", "Drop a silent client's session.", "SECONDS", min=1)] = 30,
+    exit_with_stdin: Annotated[bool, option("--exit-with-stdin", "Stop when standard input closes.")] = False,
+    secret_file: options.SecretFile = None,
+    no_mdns: Annotated[bool, option("--no-mdns", "Neither look for nodes on this network nor show up there.")] = False,
+    no_port_map: Annotated[bool, option("--no-port-map", "Do not ask the router for a port.")] = False,
+    relay_limit: Annotated[
+        str, option("--relay-limit", "The most to relay for other nodes; 0 is none.", "RATE")
+    ] = "20Mbit",
+    uplink: Annotated[
+        str | None, option("--uplink", "How fast this machine can send (default: measured).", "RATE")
+    ] = None,
+    metrics: Annotated[str | None, option("--metrics", "Serve /metrics and /health there.", "HOST:PORT")] = None,
+    limit: Annotated[
+        list[str] | None, option("--limit", "Change a limit on peers, such as links=2000. May be repeated.", "NAME=N")
+    ] = None,
+    verbose: options.Verbose = False,
+) -> None:
+    """Serve layers of a model to the swarm. Without a model, only help peers to find and reach each other."""
+    from layerswarm.engine.devices.selection import read_device
+    from layerswarm.node.p2p.addresses import is_wildcard
+    from layerswarm.node.settings import Serving, Settings
+    from layerswarm.protocol.identity.secret import read_secret
+
+    device = read_device(device)
+    if model is None and layers is not None:
+        raise LocalError("--layers needs a model: layerswarm node MODEL --layers A:B")
+    if (uplink_bytes_per_s := None if uplink is None else min(parse_rate(uplink), 1e12)) == 0:
+        raise LocalError("--uplink must be above 0, such as 20Mbit.")
+    announced = Address.parse(announce) if announce else None
+    if announced is not None and is_wildcard(announced.host):
+        raise LocalError(f"Nobody can dial {announced.host}. Give --announce the address that others reach you at.")
+    serving = None
+    if model is not None:
+        serving = Serving(
+            model=model,
+            cache=resolve_cache(cache, home),
+            layers=None if layers is None else parse_range(layers),
+            name=name,
+            precision=precision.value if precision else None,
+            backend=backend.value if backend else None,
+            memory_bytes=None if memory is None else parse_size(memory),
+            context=context,
+            threads=threads or options.default_threads(),
+            idle_timeout_s=idle_timeout,
+            uplink_bytes_per_s=uplink_bytes_per_s,
+            device=device,
+        )
+    if (listening := Address.parse(listen)).scheme:
+        raise LocalError("--listen takes HOST:PORT. Give the reverse proxy's URL to --announce.")
+    relay_bytes_per_s = 0 if relay_limit.strip() == "0" else parse_rate(relay_limit)
+    if 0 < relay_bytes_per_s < _LEAST_RELAY_BYTES_PER_S:
+        raise LocalError("--relay-limit must be at least 1Mbit, or 0 to relay for nobody.")
+    settings = Settings(
+        serving,
+        listening,
+        announced,
+        [Address.parse(each) for each in join or ()],
+        secret=read_secret(secret_file),
+        mdns=not no_mdns,
+        port_map=not no_port_map,
+        relay_bytes_per_s=relay_bytes_per_s,
+        metrics=Address.parse(metrics) if metrics else None,
+    )
+    run_node(replace(settings, limits=settings.usual_limits.changed(limit or ())), resolve_home(home), exit_with_stdin)

@@ -1,0 +1,155 @@
+"""The checks of `layerswarm doctor` that involve other machines."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from layerswarm.client.discovery.connection import Connection, client_host
+from layerswarm.client.discovery.survey import ModelStatus, format_missing_memory, survey_with_problems
+from layerswarm.common.errors import LocalError, PeerError, SecretError, VersionError, printable
+from layerswarm.common.units import format_ranges
+from layerswarm.dht.dial_back import WITNESSES, ask_to_dial_back, list_neighbours
+from layerswarm.dht.kademlia import JoinError
+from layerswarm.dht.refusals import SECRET_ADVICE, VERSION_ADVICE
+from layerswarm.node.p2p.addresses import is_wildcard, offered_addresses
+from layerswarm.protocol.identity.keys import short
+from layerswarm.protocol.messages import PROTOCOL_VERSION, Describe, Description
+from layerswarm.protocol.transport.address import DEFAULT_PORT, Address, Locality
+
+_FORWARD = (
+    "A node here still works, through a relay. For a direct link, open the port in this machine's firewall, "
+    "and let the node ask the router for it or forward it yourself and give --announce HOST:PORT."
+)
+_FIND = (
+    "Check the address, that a node runs there, and that its firewall and router let that TCP port in. "
+    "Without --join, both machines must be on one network that passes mDNS (UDP 5353); guest Wi-Fi seldom does."
+)
+_LISTED = 5
+
+
+class Finding(NamedTuple):
+    check: str
+    verdict: Literal["ok", "warn", "FAIL", "skip"]
+    text: str
+    advice: str = ""
+
+
+async def check_swarm(
+    join: list[Address],
+    secret: bytes | None,
+    listen: Address | None,
+    announce: Address | None,
+    home: str | os.PathLike[str] | None,
+) -> AsyncIterator[Finding]:
+    connection = Connection(client_host(home), join, secret)
+    try:
+        first_problems = await _greet_all(connection, join)
+        is_in = bool(len(connection.dht.table))
+        yield _judge_first_addresses(join, first_problems, is_in)
+        models, node_problems = await survey_with_problems(connection) if is_in else ([], {})
+        if is_in:
+            yield await _check_reachability(connection, listen, announce)
+        else:
+            yield Finding("reachability", "skip", "there is no peer to ask")
+        problems = first_problems | {f"node {short(peer)}": problem for peer, problem in node_problems.items()}
+        yield _judge_versions(problems, is_in)
+        yield _judge_secret(problems, is_in, secret is not None)
+        for finding in (
+            _judge_coverage(models, node_problems) if is_in else [Finding("layer coverage", "skip", "not joined")]
+        ):
+            yield finding
+    finally:
+        await connection.close()
+
+
+async def _greet_all(connection: Connection, join: Sequence[Address]) -> dict[str, PeerError]:
+    if not join:
+        with suppress(JoinError):
+            await connection.join()
+        return {address.endpoint: problem for address, problem in connection.strangers.items()}
+    outcomes = await asyncio.gather(*map(connection.dht.greet, join), return_exceptions=True)
+    problems = {a.endpoint: each for a, each in zip(join, outcomes, strict=True) if isinstance(each, PeerError)}
+    if not len(connection.dht.table):
+        await connection.join_through_known_peers(problems.values())
+    return problems
+
+
+def _list(problems: Mapping[str, PeerError], kind: type[PeerError] = PeerError) -> str:
+    return "; ".join([f"{who} {problem}" for who, problem in problems.items() if isinstance(problem, kind)][:_LISTED])
+
+
+def _judge_first_addresses(join: Sequence[Address], problems: Mapping[str, PeerError], is_in: bool) -> Finding:
+    check = "first addresses"
+    dead = {who: problem for who, problem in problems.items() if not isinstance(problem, VersionError | SecretError)}
+    if not is_in and len(dead) == len(problems):
+        nobody = "none was given, and no node answered on the local network or from the last run"
+        return Finding(check, "FAIL", _list(dead) or nobody, _FIND)
+    if join and is_in and all(address.endpoint in problems for address in join):
+        return Finding(check, "warn", f"{_list(problems)}; joined through peers remembered from the last run", _FIND)
+    if dead:
+        return Finding(check, "warn", _list(dead), _FIND)
+    return Finding(check, "ok", f"a node answers at {', '.join(a.endpoint for a in join)}" if join else "found a node")
+
+
+async def _check_reachability(connection: Connection, listen: Address | None, announce: Address | None) -> Finding:
+    """Open the port for a moment and have peers dial it. If a node has it, ask that node."""
+    check, peers = "reachability", connection.peers
+    witnesses = (await list_neighbours(peers, connection.dht.table, connection.rng))[:WITNESSES]
+    if listen is None:
+        is_local = all(each.locality == Locality.LOOPBACK for each in witnesses)
+        listen = Address("127.0.0.1", 0) if is_local else Address("0.0.0.0", DEFAULT_PORT)
+    try:
+        port = await peers.listen(listen)
+    except LocalError as error:
+        try:
+            link = await peers.dial(Address("127.0.0.1", listen.port) if is_wildcard(listen.host) else listen)
+            state = (await link.request(Describe(), Description)).reachability
+        except PeerError:
+            return Finding(check, "warn", "a node could not start here", str(error))
+        if state in ("relayed", "unreachable"):
+            return Finding(
+                check, "warn" if state == "relayed" else "FAIL", f"the node on port {listen.port} is {state}", _FORWARD
+            )
+        news = "can be dialled" if state == "direct" else "has had no other node to test it"
+        return Finding(check, "ok", f"the node on port {listen.port} {news}")
+    addresses = [address.endpoint for address in offered_addresses(listen, port, announce)]
+    verdicts = await ask_to_dial_back(peers, addresses, witnesses)
+    if not verdicts:
+        return Finding(check, "skip", "no peer would dial back")
+    if reached := next((verdict.reached for verdict in verdicts if verdict.reached), None):
+        return Finding(check, "ok", f"a peer dialled this machine at {reached}")
+    return Finding(check, "warn", f"a peer that dialled {addresses[0]} reports that it {verdicts[0].problem}", _FORWARD)
+
+
+def _judge_versions(problems: Mapping[str, PeerError], is_in: bool) -> Finding:
+    if listed := _list(problems, VersionError):
+        return Finding("protocol versions", "warn" if is_in else "FAIL", listed, VERSION_ADVICE)
+    if not is_in and not _list(problems, SecretError):
+        return Finding("protocol versions", "skip", "no peer answered")
+    return Finding("protocol versions", "ok", f"every peer that answered speaks version {PROTOCOL_VERSION}")
+
+
+def _judge_secret(problems: Mapping[str, PeerError], is_in: bool, has_secret: bool) -> Finding:
+    if listed := _list(problems, SecretError):
+        return Finding("swarm secret", "warn" if is_in else "FAIL", listed, SECRET_ADVICE)
+    if not is_in:
+        return Finding("swarm secret", "skip", "no peer got that far")
+    return Finding("swarm secret", "ok", "the peers hold the same secret" if has_secret else "the swarm is open to all")
+
+
+def _judge_coverage(models: Sequence[ModelStatus], problems: Mapping[str, PeerError]) -> Iterator[Finding]:
+    check = "layer coverage"
+    if not models:
+        yield Finding(check, "FAIL", "no node that answers serves a model", "Start one: layerswarm node MODEL")
+    for model in models:
+        name = printable(model.name, 100)
+        if not (missing := model.missing()):
+            yield Finding(check, "ok", f"{name} is complete, for streams of {model.context} tokens")
+        else:
+            advice = format_missing_memory(model) or "Start another node: layerswarm node MODEL"
+            yield Finding(check, "FAIL", f"{name} lacks layers {format_ranges(*missing)}", advice)
+    if listed := _list({f"node {short(peer)}": problem for peer, problem in problems.items()}):
+        advice = "A node that has just stopped stays on offer for two minutes. If it runs, run the doctor beside it."
+        yield Finding(check, "warn", f"not counted: {listed}", advice)

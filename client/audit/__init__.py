@@ -1,0 +1,1 @@
+"""Checking a route's tokens on other nodes."""

@@ -1,0 +1,1 @@
+"""From sampled tokens to an answer: text, stop conditions, grammars and speculative decoding."""

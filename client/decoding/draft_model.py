@@ -1,0 +1,72 @@
+"""A small model that the client runs itself, to guess with. It samples with the stream's own noise."""
+
+import math
+import os
+import threading
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from layerswarm.client.decoding.drafters import GRADES, DraftToken
+from layerswarm.common.errors import LocalError
+from layerswarm.common.progress import Track
+from layerswarm.common.resources import usable_cores
+from layerswarm.common.sequences import agreement
+from layerswarm.engine.kv_cache import KvCache
+from layerswarm.engine.runner import Engine, Job
+from layerswarm.engine.weights.loader import Loader
+from layerswarm.model.checkpoint import open_checkpoint
+from layerswarm.model.sources.backoff import stopped_by
+from layerswarm.model.tokenizer import Tokenizer
+from layerswarm.protocol.host import Compute
+from layerswarm.protocol.messages import Sampling
+
+_CHUNK_TOKENS = 48  # of a prompt; other streams get their turn in between
+
+
+class DraftModel:
+    def __init__(
+        self, model: str | os.PathLike[str], tokenizer: Tokenizer, cache: Path, track: Track, stop: threading.Event
+    ) -> None:
+        with stopped_by(stop):
+            checkpoint = open_checkpoint(model, cache)
+        if Tokenizer(checkpoint).vocabulary() != tokenizer.vocabulary():
+            raise LocalError(
+                f"{checkpoint.source.name} cannot draft for this model, because its tokenizer differs. "
+                "Choose a smaller model of the same family, or ngram."
+            )
+        weights = Loader(checkpoint, "int8", cache, track, stop).load((0, checkpoint.spec.layer_count))
+        self.engine = Engine(weights, max(1, usable_cores(logical=True) // 2))
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+class ModelDrafter:
+    is_free = False
+
+    def __init__(self, model: DraftModel, sampling: Sampling, compute: Compute) -> None:
+        self._engine, self._sampling, self._compute = model.engine, sampling, compute
+        self._cache: KvCache = model.engine.new_cache(model.engine.layers)
+        self._held: list[int] = []  # the ids whose keys and values are in the cache
+        self._known = 0  # so many of them need no further comparing
+
+    async def guess(self, ids: Sequence[int], known: int) -> DraftToken | None:
+        spec = self._engine.spec
+        self._known = min(self._known, len(ids) - 1)  # a new epoch starts again from the last token
+        position = self._known + agreement(self._held[self._known :], ids[self._known : -1])
+        if len(ids) > spec.context or max(ids[position:]) >= spec.vocab_size:
+            return None
+        del self._held[position:]
+        while True:
+            position = len(self._held)
+            some = ids[position : position + _CHUNK_TOKENS]
+            is_last = position + len(some) == len(ids)
+            earlier = ids[self._sampling.prompt_tokens : position] if self._sampling.has_penalties else ()
+            job = Job(self._cache, position, some, None, int(is_last), self._sampling, earlier=earlier)
+            (outcome,) = await self._compute(partial(self._engine.run, [job]))
+            self._held += some
+            if is_last:
+                self._known = min(known, len(ids) - 1)
+                sureness = math.exp(outcome.logprobs[0])
+                return DraftToken(outcome.ids[0], min(GRADES - 1, int(GRADES * sureness))) if sureness >= 0 else None

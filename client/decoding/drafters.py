@@ -1,0 +1,61 @@
+"""Guessing a stream's next token. A wrong guess costs time, and never changes the answer."""
+
+import bisect
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from layerswarm.common.sequences import agreement
+
+_KEY_TOKENS = 2
+_MATCH_STEPS = (3, 4, 6, 10)  # lengths of a match at which its grade rises
+_LONGEST_MATCH = _MATCH_STEPS[-1]
+_PLACES_TRIED = 8
+_INDEXED_AT_ONCE = 16_384  # a longer prompt is indexed over its first tokens, so that other streams do not wait
+
+
+class DraftToken(NamedTuple):
+    token: int
+    grade: int  # from 0 to `GRADES` - 1; guesses of one grade are right about equally often
+
+
+GRADES = 5
+
+
+class Drafter(Protocol):
+    """Serves one stream."""
+
+    is_free: bool  # a guess takes no time to speak of
+
+    async def guess(self, ids: Sequence[int], known: int) -> DraftToken | None:
+        """Guess what follows `ids`, of which the first `known` are certain and the rest earlier guesses."""
+
+
+class NgramDrafter:
+    """Finds where the last tokens stood before, in the prompt or the answer, and guesses what followed there."""
+
+    is_free = True
+
+    def __init__(self) -> None:
+        self._places: dict[tuple[int, ...], list[int]] = {}  # by two tokens: the positions that follow them
+        self._indexed = _KEY_TOKENS
+        self._copying_at = 0  # where the last guess came from
+
+    async def guess(self, ids: Sequence[int], known: int) -> DraftToken | None:
+        end = min(known, self._indexed + _INDEXED_AT_ONCE)
+        for position in range(self._indexed, end):
+            self._places.setdefault(tuple(ids[position - _KEY_TOKENS : position]), []).append(position)
+        self._indexed = max(self._indexed, end)
+        if end < known:
+            return None
+        tail = ids[: -_LONGEST_MATCH - 1 : -1]
+
+        def match(place: int) -> int:
+            return agreement(ids[max(0, place - _LONGEST_MATCH) : place][::-1], tail)
+
+        places = self._places.get(tuple(ids[-_KEY_TOKENS:]), [])
+        # Of equal matches, the next after the last guess wins, since a text is copied from front to back.
+        onward = bisect.bisect_right(places, self._copying_at)
+        if not (tried := places[onward : onward + _PLACES_TRIED] + places[: -_PLACES_TRIED - 1 : -1]):
+            return None
+        self._copying_at = max(tried, key=match)
+        return DraftToken(ids[self._copying_at], bisect.bisect_right(_MATCH_STEPS, match(self._copying_at)))

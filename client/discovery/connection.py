@@ -1,0 +1,171 @@
+"""A client's place in a swarm: its links and its view of the DHT."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+
+from layerswarm.common.errors import PeerError, SecretError
+from layerswarm.common.home import resolve_home
+from layerswarm.common.tasks import Tasks
+from layerswarm.common.waiting import wait_for_event
+from layerswarm.dht.census import describe
+from layerswarm.dht.kademlia import Dht, JoinError
+from layerswarm.dht.known import KnownPeers
+from layerswarm.dht.mdns import SEARCH_S, Lan, is_mdns_allowed, open_lan
+from layerswarm.dht.offers import find_offers
+from layerswarm.dht.refusals import advise_on, list_problems
+from layerswarm.protocol.host import Host, real_host
+from layerswarm.protocol.identity.keystore import client_identity
+from layerswarm.protocol.identity.secret import read_secret
+from layerswarm.protocol.messages import Contact, Description, Offer
+from layerswarm.protocol.transport.address import Address
+from layerswarm.protocol.transport.peers import Peers
+
+log = logging.getLogger(__name__)
+
+_GIVE_ADDRESS = "Give the address of any of its nodes: --join HOST:PORT, or join=[...]."
+
+Join = str | Address | Iterable[str | Address] | None
+
+
+def read_join(join: Join) -> list[Address]:
+    given = join if isinstance(join, Iterable) and not isinstance(join, str) else [join] if join else []
+    return [each if isinstance(each, Address) else Address.parse(str(each)) for each in given]
+
+
+def parse_join(join: Join) -> list[Address]:
+    """Like `read_join`, but insist on an address."""
+    if not (addresses := read_join(join)):
+        raise JoinError(f"No swarm to join. {_GIVE_ADDRESS}")
+    return addresses
+
+
+def client_host(home: str | os.PathLike[str] | None) -> Host:
+    return real_host(client_identity(resolve_home(home)))
+
+
+class Connection:
+    """It joins at its first addresses or, without any, on the local network. Failing that, it tries known peers."""
+
+    def __init__(self, host: Host, join: list[Address], secret: bytes | None = None) -> None:
+        self.peers = Peers(host.identity, host.network, secret)
+        self.dht = Dht(self.peers, host.rng)
+        self.rng, self.is_private = host.rng, secret is not None
+        self.strangers: dict[Address, PeerError] = {}  # nodes on the local network that would not have us
+        self._join, self._known = join, KnownPeers(self.dht, self.peers, secret, join)
+        self._has_joined = False
+        self._has_looked = False
+
+    async def join(self) -> None:
+        if self._join:
+            await self._join_at_first_addresses()
+        elif not (is_mdns_allowed() and await self._search_lan()):
+            if not await self._known.recall():
+                raise JoinError(
+                    f"No swarm to join: {self._explain_absence()}. {advise_on(self.strangers) or _GIVE_ADDRESS}"
+                )
+            log.info("Joined the swarm that this client used last.")
+        self._has_joined = True
+
+    async def _join_at_first_addresses(self) -> None:
+        """Known peers come only afterwards, since a first address that is merely slow has the say on the swarm."""
+        try:
+            await self.dht.join(self._join)
+        except JoinError as error:
+            if not await self.join_through_known_peers(error.problems.values()):
+                raise
+            log.log(
+                logging.DEBUG if self._has_joined else logging.WARNING,
+                "%s. Joined the same swarm through peers remembered from the last run.",
+                list_problems(error.problems),
+            )
+
+    async def join_through_known_peers(self, problems: Iterable[PeerError]) -> bool:
+        """Stand in for first addresses that have these problems. A node that wants another secret is not down."""
+        return not any(isinstance(problem, SecretError) for problem in problems) and await self._known.recall()
+
+    async def _search_lan(self) -> bool:
+        tasks, met = Tasks(), asyncio.Event()
+
+        async def greet(address: Address) -> None:
+            try:
+                await self.dht.greet(address)
+            except PeerError as error:
+                self.strangers[address] = error
+            else:
+                met.set()
+
+        async def greet_each(lan: Lan) -> None:
+            while True:
+                tasks.spawn(greet(await lan.found.get()))
+
+        async with open_lan() as lan:
+            try:
+                tasks.spawn(greet_each(lan))
+                await wait_for_event(met, SEARCH_S + 1)
+            finally:
+                await tasks.close()
+        return met.is_set()
+
+    def _explain_absence(self) -> str:
+        nobody = "no node answered on the local network" if is_mdns_allowed() else "LAYERSWARM_NO_MDNS is set"
+        return (list_problems(self.strangers) or nobody) + "; no peer from the last run answered" * bool(
+            len(self._known)
+        )
+
+    async def find_offers(self, key: str) -> dict[str, Offer]:
+        self._has_looked = True
+        if not len(self.dht.table):
+            return await self._find_while_rejoining(key)
+        offers = await find_offers(self.dht, key)
+        if (offers and len(self.dht.table)) or not await self._rejoin():
+            return offers
+        return await find_offers(self.dht, key)
+
+    async def _rejoin(self) -> bool:
+        """Every peer that we knew may have gone, and a first address come back."""
+        try:
+            await self.join()
+        except JoinError:
+            return False
+        return True
+
+    async def _find_while_rejoining(self, key: str) -> dict[str, Offer]:
+        """The lookup tries the lost peers. Either way can take a timeout, so neither waits for the other."""
+        tasks = Tasks()
+        try:
+            looking, rejoining = tasks.spawn(find_offers(self.dht, key)), tasks.spawn(self._rejoin())
+            await asyncio.wait([looking, rejoining], return_when=asyncio.FIRST_COMPLETED)
+            if (looking.done() and looking.result()) or not await rejoining:
+                return await looking
+        finally:
+            await tasks.close()
+        return await find_offers(self.dht, key)
+
+    async def describe(self, contact: Contact) -> tuple[Description, float]:
+        """Ask a node how it is now. Also returns the round-trip time."""
+        try:
+            return await describe(self.peers, contact)
+        except PeerError as error:
+            self.dht.note_lost(contact, error)  # its offer may be all that we know of it, and vanish with its holders
+            raise
+
+    async def close(self) -> None:
+        self._known.save(has_looked=self._has_looked)
+        await self.dht.close()
+        await self.peers.close()
+
+
+@asynccontextmanager
+async def joined(
+    join: Join, home: str | os.PathLike[str] | None = None, secret_file: str | os.PathLike[str] | None = None
+) -> AsyncIterator[Connection]:
+    addresses, secret = read_join(join), read_secret(secret_file)
+    connection = Connection(client_host(home), addresses, secret)
+    try:
+        await connection.join()
+        yield connection
+    finally:
+        await connection.close()

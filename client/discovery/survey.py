@@ -1,0 +1,88 @@
+"""What a swarm serves right now. Only nodes that answer are counted."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from layerswarm.client.discovery.connection import Connection
+from layerswarm.common.errors import PeerError
+from layerswarm.common.units import Range
+from layerswarm.dht.census import Answer, take_census
+from layerswarm.dht.offers import ALL_MODELS
+from layerswarm.protocol.messages import Description, Fingerprint, Offer, Precision
+from layerswarm.routing.coverage import missing_ranges
+from layerswarm.routing.covering import missing_memory
+from layerswarm.routing.holding import Holder
+
+ANSWER_TIMEOUT_S = 3.0
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    peer_id: str
+    offer: Offer
+    live: Description
+    round_trip_s: float
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    name: str  # the one that most of its nodes use
+    fingerprint: Fingerprint
+    layer_count: int
+    nodes: list[NodeStatus]
+
+    def missing(self, tokens: int = 0) -> list[Range]:
+        serving = (node.offer for node in self.nodes if node.offer.state == "serving" and node.offer.context >= tokens)
+        return missing_ranges(((offer.start, offer.stop) for offer in serving), (0, self.layer_count))
+
+    def missing_memory(self) -> dict[Precision, int]:
+        """Return the `--memory` of one more node that would close the gaps, by precision; 0 if those here will."""
+        holders = [holder for node in self.nodes if (holder := Holder.of(node.peer_id, node.offer))]
+        footprints = next((node.offer.footprints for node in self.nodes if node.offer.footprints), {})
+        return missing_memory(holders, footprints) if holders and self.missing() else {}
+
+    @property
+    def context(self) -> int:
+        """The longest stream that some route can hold."""
+        return max((node.offer.context for node in self.nodes if not self.missing(node.offer.context)), default=0)
+
+
+def format_missing_memory(model: ModelStatus) -> str:
+    if not (missing := model.missing_memory()):
+        return ""
+    sizes = [
+        f"{size // 10**6}MB at {precision}" if size else f"none at {precision}" for precision, size in missing.items()
+    ]
+    soon = " The nodes are closing the gap by themselves." * (0 in missing.values())
+    return f"Memory missing, as the --memory of one more node: {', '.join(sizes)}.{soon}"
+
+
+def group_by_model(nodes: Iterable[NodeStatus]) -> list[ModelStatus]:
+    groups: dict[tuple[Fingerprint, int], list[NodeStatus]] = {}
+    for node in sorted(nodes, key=lambda each: (each.offer.start, each.offer.stop, each.peer_id)):
+        groups.setdefault((node.offer.fingerprint, node.offer.layer_count), []).append(node)
+    models = []
+    for (fingerprint, layer_count), members in groups.items():
+        names = [member.offer.name for member in members]
+        models.append(ModelStatus(max(names, key=names.count), fingerprint, layer_count, members))
+    return sorted(models, key=lambda model: (model.name, model.fingerprint.weights))
+
+
+async def survey(connection: Connection, trust: Collection[str] | None = None) -> list[ModelStatus]:
+    return (await survey_with_problems(connection, trust))[0]
+
+
+async def survey_with_problems(
+    connection: Connection, trust: Collection[str] | None = None
+) -> tuple[list[ModelStatus], dict[str, PeerError]]:
+    """Also return, by peer id, why nodes that are on offer were not counted."""
+    offers = {
+        peer: o for peer, o in (await connection.find_offers(ALL_MODELS)).items() if trust is None or peer in trust
+    }
+    answers = await take_census(connection.peers, offers, ANSWER_TIMEOUT_S)
+    nodes = [
+        NodeStatus(peer_id, answer.description.offer, *answer)
+        for peer_id, answer in answers.items()
+        if isinstance(answer, Answer) and answer.description.offer
+    ]
+    return group_by_model(nodes), {peer: answer for peer, answer in answers.items() if isinstance(answer, PeerError)}

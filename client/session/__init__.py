@@ -1,0 +1,1 @@
+"""One request on the swarm: its route, flow control, failure detection and failover."""

@@ -1,0 +1,93 @@
+"""Keeps released modules and names importable where they were, with a DeprecationWarning. `moved.py` lists them."""
+
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from layerswarm.common.moved import MOVED
+
+_PREFIX = "layerswarm."
+_HAVE_LOST_NAMES = {old.partition(":")[0] for old in MOVED if ":" in old}
+
+
+def _locate(module: str, name: str) -> tuple[ModuleType, str]:
+    """Return the module that now holds a name of a released module, and what it is called there."""
+    new = MOVED.get(f"{module}:{name}") or f"{MOVED[module]}:{name}"
+    new_module, _, new_name = new.partition(":")
+    return importlib.import_module(_PREFIX + new_module), new_name
+
+
+def _moved_name(module: str, name: str) -> Any:
+    """The `__getattr__` of a module that is still there."""
+    if f"{module}:{name}" not in MOVED:
+        raise AttributeError(f"module '{_PREFIX}{module}' has no attribute '{name}'")
+    holder, new_name = _locate(module, name)
+    message = f"{_PREFIX}{module}.{name} is now {holder.__name__}.{new_name}."
+    warnings.warn(message, DeprecationWarning, stacklevel=2)
+    return getattr(holder, new_name)
+
+
+class _OldModule(ModuleType):
+    """Stands for a module that has moved. Reading and setting a name both reach its new place."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__all__":
+            return [each for each in dir(self) if not each.startswith("_")]
+        return getattr(*_locate(self.__name__.removeprefix(_PREFIX), name))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name.startswith("__"):
+            super().__setattr__(name, value)
+        else:
+            setattr(*_locate(self.__name__.removeprefix(_PREFIX), name), value)
+
+    def __dir__(self) -> list[str]:
+        module = self.__name__.removeprefix(_PREFIX)
+        renamed = [old.partition(":")[2] for old in MOVED if old.startswith(f"{module}:")]
+        return [*dir(importlib.import_module(_PREFIX + MOVED[module])), *renamed]
+
+
+class _OldModuleLoader(Loader):
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _OldModule(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        new = _PREFIX + MOVED[module.__name__.removeprefix(_PREFIX)]
+        warnings.warn(f"{module.__name__} is now {new}.", DeprecationWarning, stacklevel=2)
+        importlib.import_module(new)
+
+
+class _LoaderWithOldNames(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        vars(module)["__getattr__"] = partial(_moved_name, self.name.removeprefix(_PREFIX))
+
+
+class _Finder(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if not name.startswith(_PREFIX):
+            return None
+        module = name.removeprefix(_PREFIX)
+        if module in MOVED:
+            return ModuleSpec(name, _OldModuleLoader())
+        if module not in _HAVE_LOST_NAMES:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is not None and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _LoaderWithOldNames(name, spec.loader.path)
+        return spec
+
+
+_FINDER = _Finder()
+
+
+def keep_old_paths() -> None:
+    """Each package calls this when it is imported, which is before any of its modules."""
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)

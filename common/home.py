@@ -1,0 +1,61 @@
+"""The folder in which a peer keeps its state, and safe ways to write there."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import platformdirs
+
+from layerswarm.common.errors import LocalError, explain_os_error, printable
+
+
+def resolve_home(home: str | os.PathLike[str] | None) -> Path:
+    """Return the state folder, created if need be."""
+    if chosen := home or os.environ.get("LAYERSWARM_HOME"):
+        return make_folder(chosen, "state", "Choose another with --home or LAYERSWARM_HOME.")
+    origin = "XDG_DATA_HOME" if os.environ.get("XDG_DATA_HOME") else "HOME"
+    try:
+        usual = platformdirs.user_data_dir("layerswarm", appauthor=False)
+    except (RuntimeError, OSError):
+        usual = "~"
+    if usual.startswith("~"):
+        raise LocalError("This user has no home folder. Set HOME, or choose a folder for state with --home.")
+    return make_folder(usual, "state", f"Mend {origin}, or choose another folder with --home.")
+
+
+def make_folder(chosen: str | os.PathLike[str], purpose: str, advice: str) -> Path:
+    """Return a folder that the user named, created if need be. Its path holds if the working directory changes."""
+    if not isinstance(chosen, str | os.PathLike):
+        raise LocalError(f"The folder for {purpose} must be a path, not {type(chosen).__name__}.")
+    path = Path(os.path.expanduser(chosen))
+    try:
+        path = path.absolute()
+        path.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        reason = "It is not a folder."
+    except OSError as error:
+        reason = explain_os_error(error)
+    except ValueError:
+        reason = "No path may have such characters here."
+    else:
+        return path
+    raise LocalError(f"Cannot use {printable(str(path))} for {purpose}: {reason} {advice}")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file that only its owner can read, and that appears whole or not at all."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+        try:
+            with open(descriptor, "wb") as file:
+                yield file
+            os.replace(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        raise LocalError(f"Cannot write {path}: {explain_os_error(error)}") from None

@@ -1,0 +1,1 @@
+"""The CPU backend's arithmetic, one file for each kind of operation."""

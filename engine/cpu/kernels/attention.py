@@ -1,0 +1,158 @@
+"""Attention over a paged cache.
+
+For each layer and KV head, a page holds keys [head_dim, 64 tokens] and then values [64 tokens, head_dim], in bf16,
+with `head_dim` padded to a multiple of 16. The softmax is updated page by page. Pages begin at fixed positions, and
+one that a token cannot see leaves its sums untouched, so a token's result does not depend on its neighbours.
+"""
+
+from typing import Any
+
+from numba.core import types
+
+from layerswarm.engine.cpu.emit import F32, I32, Value, instruction, loop, vector
+from layerswarm.engine.cpu.jit import routine
+from layerswarm.engine.cpu.kernels.maths import LOWEST, ONE, ZERO, emit_exp, emit_fold, emit_larger, sum_of, to_bf16
+from layerswarm.engine.cpu.kernels.tiles import accumulate_tile
+from layerswarm.engine.cpu.kernels.widened import (
+    WIDENED_BYTES,
+    WIDENING_ROWS,
+    accumulate_widened,
+    prefetch,
+    widen_values,
+)
+from layerswarm.engine.cpu.memory import floats, int16s, int64s
+from layerswarm.model.formats import PAGE_TOKENS
+
+QUERIES_PER_TASK = 48  # they share each page while it is in the first-level cache
+_STATE_BYTES = 128  # of one query: 16 lanes of the softmax's denominator, then its largest score
+
+
+def scratch_bytes(queries: int, head_dim: int) -> int:
+    return queries * (8 * (head_dim + 16) + _STATE_BYTES + 4 * PAGE_TOKENS) + max(
+        WIDENED_BYTES, 4 * PAGE_TOKENS * (head_dim + 16)
+    )
+
+
+@routine
+def _keys(step: Any, token: Any, page: int, kv_head: int) -> int:
+    head_bytes = 4 * PAGE_TOKENS * ((step.head_dim + 15) // 16 * 16)
+    offset = ((step.layer - token.first_layer) * step.kv_heads + kv_head) * head_bytes
+    return int(int64s(token.pages)[page] + offset)
+
+
+@routine
+def remember(step: Any, token: Any, row: int, kv_head: int) -> None:
+    """Write a token's key (`x`) and value (`y`) to its page."""
+    size, slot = step.head_dim, token.position % PAGE_TOKENS
+    padded = (size + 15) // 16 * 16
+    block = _keys(step, token, token.position // PAGE_TOKENS, kv_head)
+    key, value = (
+        floats(step.x + row * step.x_stride + 4 * kv_head * size),
+        floats(step.y + row * step.y_stride + 4 * kv_head * size),
+    )
+    keys, values = int16s(block + 2 * slot), int16s(block + 2 * padded * (PAGE_TOKENS + slot))
+    for i in range(size):
+        keys[i * PAGE_TOKENS] = to_bf16(key[i])
+    for i in range(size):
+        values[i] = to_bf16(value[i])
+
+
+@instruction(types.void, *[types.int64] * 6)
+def _weigh(scores: Value, first: Value, last: Value, state: Value, sums: Value, width: Value) -> None:
+    """Turn one page's scores into weights, zero outside `first` to `last`, and rescale what came before."""
+    lanes = range(0, PAGE_TOKENS, 16)
+    before, after = ((edge.convert("trunc", I32)).splat() for edge in (first - 1, last + 1))
+    slots = [Value(scores.builder, vector(I32)(list(range(lane, lane + 16)))) for lane in lanes]
+    seen = [(slot > before) & (slot < after) for slot in slots]
+    values = [
+        mask.choose((scores + 4 * lane).load(vector(F32)), LOWEST) for mask, lane in zip(seen, lanes, strict=True)
+    ]
+    old_peak = (state + 64).load(F32)
+    peaks = emit_larger(emit_larger(values[0], values[1]), emit_larger(values[2], values[3]))
+    peak = emit_larger(emit_fold(peaks, emit_larger), old_peak)
+    (state + 64).store(peak)
+    with scores.builder.if_then((peak > old_peak).raw):
+        shrink = emit_exp(old_peak - peak).splat()
+        state.store(state.load(vector(F32)) * shrink)
+        with loop(width // 16) as index:
+            (sums + index * 64).store((sums + index * 64).load(vector(F32)) * shrink)
+    total = state.load(vector(F32))
+    for mask, value, lane in zip(seen, values, lanes, strict=True):
+        weights = mask.choose(emit_exp(value - peak.splat()), 0.0)
+        (scores + 4 * lane).store(weights)
+        total += weights
+    state.store(total)
+
+
+@routine
+def _times_page(
+    rows: int,
+    x: int,
+    x_stride: int,
+    matrix: int,
+    depth: int,
+    width: int,
+    out: int,
+    out_stride: int,
+    ahead: int,
+    widened: int,
+    is_first: bool,
+) -> None:
+    """Add rows times a page's keys or values to `out` or, if first, to zero. Meanwhile prefetch at `ahead`."""
+    if rows >= WIDENING_ROWS:
+        widen_values(matrix, widened, depth * width)
+    share_bytes = 12 * depth * width // rows
+    for first in range(0, rows, 6):
+        tile, tile_x, tile_out = min(6, rows - first), x + first * x_stride, out + first * out_stride
+        if rows >= WIDENING_ROWS:
+            prefetch(ahead + first // 6 * share_bytes, share_bytes)
+            accumulate_widened(tile, tile_x, x_stride, widened, depth, width, tile_out, out_stride, int(is_first))
+        else:
+            for i in range(tile * width if is_first else 0):
+                floats(tile_out)[i] = ZERO
+            accumulate_tile(tile, tile_x, x_stride, matrix, depth, width, tile_out, out_stride, ahead)
+
+
+@routine
+def attend(step: Any, token: Any, first_row: int, rows: int, kv_head: int, scratch: int) -> None:
+    """Attend for consecutive tokens of one stream, from `token` on, with all query heads of one KV head."""
+    size, group = step.head_dim, step.heads // step.kv_heads
+    padded, count = (size + 15) // 16 * 16, rows * group
+    stride, score_stride = 4 * padded, 4 * PAGE_TOKENS
+    queries, sums, states = scratch, scratch + count * stride, scratch + 2 * count * stride
+    scores = states + count * _STATE_BYTES
+    widened = scores + count * score_stride
+    for query in range(count):
+        head = kv_head * group + query % group
+        x = floats(step.x + (first_row + query // group) * step.x_stride + 4 * head * size)
+        scaled, total = floats(queries + query * stride), floats(sums + query * stride)
+        for i in range(size):
+            scaled[i] = x[i] * step.scalar
+        for i in range(padded):
+            total[i] = ZERO
+        state = floats(states + query * _STATE_BYTES)
+        for i in range(16):
+            state[i] = ZERO
+        state[16] = LOWEST
+        if step.bias:  # a sink is a score with no value
+            state[0], state[16] = ONE, floats(step.bias)[head]
+
+    end = token.position + rows
+    window = step.window if step.window else end
+    last_page = (end - 1) // PAGE_TOKENS
+    for page in range(max(0, token.position - window + 1) // PAGE_TOKENS, last_page + 1):
+        keys, next_keys = _keys(step, token, page, kv_head), _keys(step, token, min(page + 1, last_page), kv_head)
+        values, filled = keys + 2 * padded * PAGE_TOKENS, min(PAGE_TOKENS, end - page * PAGE_TOKENS)
+        _times_page(count, queries, stride, keys, size, PAGE_TOKENS, scores, score_stride, values, widened, True)
+        for query in range(count):
+            own = token.position + query // group - page * PAGE_TOKENS
+            state_at, sum_at = states + query * _STATE_BYTES, sums + query * stride
+            _weigh(scores + query * score_stride, own - window + 1, own, state_at, sum_at, padded)
+        _times_page(count, scores, score_stride, values, filled, padded, sums, stride, next_keys, widened, False)
+
+    for query in range(count):
+        head = kv_head * group + query % group
+        out = floats(step.out + (first_row + query // group) * step.out_stride + 4 * head * size)
+        total, denominator = floats(sums + query * stride), sum_of(states + query * _STATE_BYTES, 16)
+        for i in range(size):
+            out[i] = total[i] / denominator

@@ -1,0 +1,1 @@
+"""Finding, trying and choosing the device on which a node computes."""

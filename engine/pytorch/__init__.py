@@ -1,0 +1,1 @@
+"""The plain torch backend: the readable reference, which runs on any device."""

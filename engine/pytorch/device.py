@@ -1,0 +1,138 @@
+"""What both torch backends need of a device: its memory, cache pages on it, and weights brought there in pieces."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, Generic, TypeVar
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from layerswarm.common.units import Range
+from layerswarm.engine.buffers import release
+from layerswarm.engine.kv_cache import KvCache
+from layerswarm.engine.weights.packing import GROUPS, Matrix
+from layerswarm.engine.weights.units import Weights
+from layerswarm.model.formats import BLOCK, LANES, round_up
+from layerswarm.model.layout import layer_unit
+
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module="layerswarm")  # weights are only read
+if sys.platform == "linux":  # otherwise pages of a few megabytes each waste up to half of a card
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+M = TypeVar("M")
+_SLAB_VALUES = 1 << 23
+
+
+def has_cuda() -> bool:
+    return bool(torch.version.cuda)
+
+
+def free_bytes(device: str) -> int | None:
+    """Return a card's free memory, or None if it shares the machine's."""
+    if not device.startswith("cuda"):
+        return None
+    return int(torch.cuda.mem_get_info(device)[0])
+
+
+@contextmanager
+def computing_on(device: torch.device) -> Iterator[None]:
+    """Running out of its memory raises `MemoryError`."""
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+            raise
+        raise MemoryError(f"{device} is out of memory") from None
+
+
+def give_back_memory(device: str) -> None:
+    if (kind := torch.device(device).type) in ("cuda", "mps"):
+        with suppress(RuntimeError):  # a card that has faulted
+            getattr(torch, kind).empty_cache()
+
+
+class DeviceCache(KvCache):
+    """A page is [layers, keys and values, tokens, KV heads, padded head size]."""
+
+    def __init__(self, layers: Range, layer_token_bytes: int, device: torch.device) -> None:
+        super().__init__(layers, layer_token_bytes)
+        self.table: Tensor | None = None  # the pages' addresses, on the device
+        self._device = device
+
+    def _allocate(self, size_bytes: int) -> Any:
+        with computing_on(self._device):
+            return torch.zeros(size_bytes, dtype=torch.uint8, device=self._device)
+
+    def _note_pages(self, pages: list[Any]) -> None:
+        with computing_on(self._device):
+            self.table = torch.tensor([page.data_ptr() for page in pages], dtype=torch.int64, device=self._device)
+
+
+def slabs(matrix: Matrix, device: torch.device) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
+    """Yield the copy, the rows, and their codes and int16 headers [rows, groups], row by row and on the device.
+
+    With four bits, byte j of each 64 columns holds column j in its low half and column j + 32 in its high half.
+    """
+    rows, columns = round_up(matrix.rows, BLOCK), round_up(matrix.columns, BLOCK)
+    step = max(1, _SLAB_VALUES // columns // BLOCK) * BLOCK
+    for copy, packed in enumerate(matrix.packed):
+        for first in range(0, rows, step):
+            end, row_bytes = min(rows, first + step), len(packed) // (rows // LANES)
+            slab = torch.from_numpy(packed[first // LANES * row_bytes : end // LANES * row_bytes]).to(device)
+            yield copy, slice(first, end), *_by_rows(slab, matrix, end - first)
+            release(packed)
+
+
+def _by_rows(slab: Tensor, matrix: Matrix, rows: int) -> tuple[Tensor, Tensor]:
+    if matrix.format == "float32":
+        return slab.view(torch.float32).view(rows, -1), slab.new_zeros(rows, 0, dtype=torch.int16)
+    size, run, scaled = GROUPS[matrix.format]
+    groups = slab.view(rows // LANES, -1, LANES * (size + 2 * scaled))  # [panels, groups, bytes]
+    runs = torch.unflatten(groups[..., : LANES * size], -1, (-1, LANES, run))
+    codes = runs.permute(0, 3, 1, 2, 4).reshape(rows, -1, size)
+    if matrix.format == "bf16":
+        return codes.flatten(1).view(torch.bfloat16), slab.new_zeros(rows, 0, dtype=torch.int16)
+    headers = groups[..., LANES * size :].contiguous().view(torch.int16).transpose(1, 2).reshape(rows, -1)
+    if matrix.format == "int8":
+        return codes.flatten(1).view(torch.int8), headers
+    words = codes.reshape(rows, -1, 4 if matrix.format == "int4" else 1)
+    levels = torch.stack([words & 15, words >> 4], 2).reshape(rows, -1, 2, 32)
+    return (levels[:, :, 0] | levels[:, :, 1] << 4).flatten(1), headers
+
+
+def gather(
+    matrix: Matrix, device: torch.device, arrange: Callable[[Tensor], Tensor] = lambda rows: rows
+) -> tuple[Tensor, Tensor]:
+    """Return all codes and headers, as [copies, rows, ...]. `arrange` may reorder within a slab."""
+    whole: list[Tensor] = []
+    for copy, rows, *pieces in slabs(matrix, device):
+        shape = len(matrix.packed), round_up(matrix.rows, BLOCK)
+        whole = whole or [piece.new_empty(*shape, piece.shape[1]) for piece in pieces]
+        for target, piece in zip(whole, pieces, strict=True):
+            target[copy, rows] = arrange(piece).reshape(piece.shape) if piece.numel() else piece
+    return whole[0], whole[1]
+
+
+class Resident(Generic[M]):
+    """A node's weights on a device. The embedding stays on disk, unless it is the head too."""
+
+    def __init__(self, weights: Weights, device: torch.device, bring: Callable[[Matrix], M]) -> None:
+        self.device, self._weights = device, weights  # which keeps every `id` below in use
+        self._vectors: dict[int, tuple[NDArray[Any], Tensor]] = {}
+        units = [layer_unit(index) for index in range(*weights.layers)]
+        if "head" in weights.units:
+            units.append("embedding" if weights.spec.tied_head else "head")
+        self._matrices = {id(each): bring(each) for unit in units for each in weights.units[unit].matrices.values()}
+
+    def matrix(self, matrix: Matrix) -> M:
+        return self._matrices[id(matrix)]
+
+    def vector(self, values: NDArray[Any]) -> Tensor:
+        if id(values) not in self._vectors:
+            self._vectors[id(values)] = values, torch.from_numpy(values.copy()).to(self.device)
+        return self._vectors[id(values)][1]

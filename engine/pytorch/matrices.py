@@ -1,0 +1,81 @@
+"""Matrix products of the plain torch backend. Weights stay packed, but for a slab at a time."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from layerswarm.engine.pytorch.device import gather
+from layerswarm.engine.weights.packing import FP4, Matrix
+
+Product = Callable[[Tensor, int], Tensor]  # of rows [tokens, columns] and one copy of a matrix, in float32
+_UNPACKED_VALUES = 1 << 20
+_UNPACKED_VALUES_ON_GPU = 1 << 23  # fewer would spend the time on launching
+
+
+def in_place(matrix: Matrix) -> Product:
+    """Read the matrix where it is mapped. This is the reference."""
+
+    def multiply(x: Tensor, copy: int) -> Tensor:
+        step = matrix.rows if matrix.format == "float32" else max(1, _UNPACKED_VALUES // matrix.columns)
+        slabs = (matrix.unpack(slice(first, first + step), copy) for first in range(0, matrix.rows, step))
+        return torch.cat([functional.linear(x, torch.from_numpy(slab)) for slab in slabs], -1)
+
+    return multiply
+
+
+def on_device(matrix: Matrix, device: torch.device, *, low_bits: bool) -> Product:
+    """With `low_bits`, use torch's own bfloat16 and 4-bit products. Its 8-bit one has no scales by group."""
+    codes, headers = gather(matrix, device)
+    if low_bits and matrix.format == "int4":
+        products = [_int4_product(*each) for each in zip(codes, headers, strict=True)]
+    elif matrix.format == "float32" or (low_bits and matrix.format == "bf16"):
+        products = [lambda x, each=each: functional.linear(x.to(each.dtype), each) for each in codes]  # type: ignore[misc]
+    else:
+        products = [partial(_unpacking_product, matrix.format, *each) for each in zip(codes, headers, strict=True)]
+    padding = -matrix.columns % 64
+    return lambda x, copy: products[copy](functional.pad(x, (0, padding)))[:, : matrix.rows].float()
+
+
+def _levels(codes: Tensor) -> Tensor:
+    """Return [rows, groups, 32]."""
+    halves = torch.unflatten(codes, 1, (-1, 32))
+    return torch.stack([halves & 15, halves >> 4], 2).flatten(1, 2)
+
+
+def _scales_and_zeros(headers: Tensor) -> tuple[Tensor, Tensor]:
+    bits = headers.int()
+    return (((bits & 0xFFC0) << 12) + (103 << 23)).view(torch.float32), (bits & 63) / 4
+
+
+def _unpack(format: str, codes: Tensor, headers: Tensor) -> Tensor:
+    if format == "bf16":
+        return codes.float()
+    if format == "int4":
+        scales, zeros = _scales_and_zeros(headers[..., None])
+        return ((_levels(codes) - zeros) * scales).flatten(1)
+    scales = (headers.int() << 16).view(torch.float32)[..., None]
+    if format == "int8":
+        return (torch.unflatten(codes, 1, (-1, 64)) * scales).flatten(1)
+    return (torch.from_numpy(FP4).to(codes.device)[_levels(codes).int()] * scales).flatten(1)
+
+
+def _unpacking_product(format: str, codes: Tensor, headers: Tensor, x: Tensor) -> Tensor:
+    step = max(1, _UNPACKED_VALUES_ON_GPU // x.shape[1])
+    slabs = (_unpack(format, *each) for each in zip(torch.split(codes, step), torch.split(headers, step), strict=True))
+    return torch.cat([functional.linear(x, slab) for slab in slabs], -1)
+
+
+def _int4_product(codes: Tensor, headers: Tensor) -> Callable[[Tensor], Tensor]:
+    """torch reads a level as (level - 8) * scale + offset."""
+    scales, zeros = _scales_and_zeros(headers.T)
+    table = torch.stack([scales, (8 - zeros) * scales], -1).bfloat16().contiguous()  # [groups, rows, 2]
+    levels = _levels(codes).flatten(1)
+    if codes.device.type == "cpu":
+        packed, multiply = torch._convert_weight_to_int4pack_for_cpu(levels.int(), 2), torch._weight_int4pack_mm_for_cpu
+    else:
+        pairs = (levels[:, ::2] << 4 | levels[:, 1::2]).contiguous()
+        packed, multiply = torch._convert_weight_to_int4pack(pairs, 2), torch._weight_int4pack_mm
+    return lambda x: multiply(x.bfloat16(), packed, 32, table)

@@ -1,0 +1,186 @@
+"""From a checkpoint to weights in memory: fetch what is missing, pack it once, keep it on disk, and map it."""
+
+import copy
+import logging
+import os
+import shutil
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from layerswarm.common.errors import LocalError, explaining_os_errors
+from layerswarm.common.home import replacing
+from layerswarm.common.progress import Advance, Track, track_silently
+from layerswarm.common.stopping import check_stop, run_together
+from layerswarm.common.units import Range, format_size
+from layerswarm.engine.buffers import release
+from layerswarm.engine.cpu.jit import CACHE_FOLDER, IS_CACHING
+from layerswarm.engine.cpu.precompile import ensure_compiled
+from layerswarm.engine.weights.packing import Bytes
+from layerswarm.engine.weights.unit_file import map_unit, pack_unit
+from layerswarm.engine.weights.units import Unit, Weights
+from layerswarm.model.cache import OTHER_CACHE, folder_bytes, packed_folder
+from layerswarm.model.checkpoint import Checkpoint
+from layerswarm.model.formats import unit_bytes
+from layerswarm.model.layout import parts_of, units_for
+from layerswarm.model.sources.backoff import stopped_by
+from layerswarm.model.sources.safetensors import DamagedFileError
+from layerswarm.model.sources.tensors import Tensors
+from layerswarm.protocol.messages import Precision
+
+log = logging.getLogger(__name__)
+
+_KERNELS_BYTES = 5_000_000
+_UNITS_AT_ONCE = 2  # one is fetched while the other is packed
+
+
+def _check_room_for_kernels() -> None:
+    nearest = next(each for each in (CACHE_FOLDER, *CACHE_FOLDER.absolute().parents) if os.path.exists(each))
+    if shutil.disk_usage(nearest).free < _KERNELS_BYTES and not any(CACHE_FOLDER.glob("done-*")):
+        raise LocalError(
+            f"The disk is too full for the compiled kernels in {CACHE_FOLDER}. "
+            f"Free {format_size(_KERNELS_BYTES)} there, or set NUMBA_CACHE_DIR to a folder on another disk."
+        )
+
+
+@dataclass
+class Loader:
+    """Several processes may load into one cache at once. Setting `stop` ends a load soon, and loses nothing fetched."""
+
+    checkpoint: Checkpoint
+    precision: Precision
+    cache: Path
+    track: Track = track_silently
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    def __post_init__(self) -> None:
+        self._spec = self.checkpoint.spec
+        with stopped_by(self.stop), explaining_os_errors(OTHER_CACHE):
+            self.fingerprint, self._files = self.checkpoint.weights(self._track_until_stopped)
+
+    def at(self, precision: Precision, stop: threading.Event) -> "Loader":
+        """Return a loader of the same weights, without working out their fingerprint again."""
+        other = copy.copy(self)
+        other.precision, other.stop = precision, stop
+        return other
+
+    @property
+    def _folder(self) -> Path:
+        return packed_folder(self.cache, self.checkpoint.source.name, self.fingerprint, self.precision)
+
+    @contextmanager
+    def _track_until_stopped(self, title: str, total_bytes: int) -> Iterator[Advance]:
+        with self.track(title, total_bytes) as advance:
+
+            def checked(size_bytes: int) -> None:
+                check_stop(self.stop)
+                advance(size_bytes)
+
+            yield checked
+
+    @explaining_os_errors(OTHER_CACHE)
+    def load(self, layers: Range, *, for_gpu: bool = False) -> Weights:
+        """For a GPU, each unit leaves the host's memory again once it is checked."""
+        names = units_for(self._spec, layers)
+        packed = {name: self._map(name, for_gpu) for name in names}
+        self._build([name for name in names if packed[name] is None])
+        units = {}
+        for name, content in packed.items():
+            if content is None and (content := self._map(name, for_gpu)) is None:
+                raise LocalError(f"{self._path(name)} did not stay as it was written. Check the disk.")
+            units[name] = Unit.over(content, self._spec, name, self.precision)
+        return Weights(self._spec, layers, self.precision, units)
+
+    @explaining_os_errors(OTHER_CACHE)
+    def prepare(self, layers: Range) -> None:
+        """Put the layers on disk without bringing them into memory."""
+        self._build([name for name in units_for(self._spec, layers) if not self._path(name).exists()])
+
+    def _path(self, unit: str, suffix: str = ".packed") -> Path:
+        return self._folder / (unit + suffix)
+
+    def _map(self, unit: str, for_gpu: bool) -> Bytes | None:
+        check_stop(self.stop)
+        try:
+            content = map_unit(self._path(unit), unit_bytes(self._spec, unit, self.precision))
+        except FileNotFoundError:
+            return None
+        except DamagedFileError as error:
+            log.warning("%s is damaged: %s. Making it again.", self._path(unit), error.problem)
+            self._path(unit).unlink(missing_ok=True)
+            return None
+        except OSError as error:
+            raise LocalError(f"Cannot read {self._path(unit)}: {error.strerror}.") from None
+        if for_gpu:
+            release(content)
+        return content
+
+    def _compile(self) -> None:
+        if IS_CACHING:
+            _check_room_for_kernels()
+        ensure_compiled(self.stop)
+        check_stop(self.stop)
+
+    def _build(self, units: Sequence[str]) -> None:
+        if not units:
+            self._compile()
+            return
+        parts = {unit: parts_of(self._spec, unit) for unit in units}
+        wanted = [part for each in parts.values() for part in each]
+        with stopped_by(self.stop):
+            tensors = Tensors(self.checkpoint.source, self._files, wanted, self.stop, tied_head=self._spec.tied_head)
+        fetched = {unit: sum(fetch.end - fetch.begin for fetch in tensors.fetches(parts[unit])) for unit in units}
+        self._check_disk(fetched)
+        self._compile()
+        # Progress counts the bytes downloaded or, if there are none, the bytes packed.
+        shares = fetched if any(fetched.values()) else {u: unit_bytes(self._spec, u, self.precision) for u in units}
+        title = "Downloading" if shares is fetched else f"Packing as {self.precision}"
+        with self.track(title, sum(shares.values())) as advance:
+            jobs = [partial(self._build_unit, u, tensors, advance, shares[u], shares is fetched) for u in units]
+            run_together(jobs, _UNITS_AT_ONCE, self.stop)
+
+    def _check_disk(self, fetched: dict[str, int]) -> None:
+        kept = sum(folder_bytes(self._path(unit, ".fetched")) for unit in fetched)
+        passing = max(0, sum(sorted(fetched.values())[-_UNITS_AT_ONCE:]) - kept)
+        needed = passing + sum(unit_bytes(self._spec, unit, self.precision) for unit in fetched)
+        download, free = sum(fetched.values()), shutil.disk_usage(self._folder).free
+        disk = f"{format_size(needed)} of disk in {self.cache}, where {format_size(free)} is free"
+        if needed > free:
+            raise LocalError(
+                f"The disk is too full: these layers need {disk}. "
+                "Free some with `layerswarm cache remove`, or choose another disk with --cache."
+            )
+        begun = f", of which {format_size(kept)} is here already" * bool(kept)
+        log.info(
+            "%s%s. It needs %s.",
+            f"Downloading {format_size(download)}" if download else "Nothing to download",
+            begun,
+            disk,
+        )
+
+    def _build_unit(self, unit: str, tensors: Tensors, advance: Advance, share: int, downloading: bool) -> None:
+        lock, parts = FileLock(self._path(unit, ".lock")), parts_of(self._spec, unit)
+        while not lock.is_locked:
+            check_stop(self.stop)
+            with suppress(Timeout):
+                lock.acquire(timeout=0.2)
+        try:
+            if self._path(unit).exists():  # another node made it meanwhile
+                advance(share)
+                return
+            for draft in self._folder.glob(f".{unit}.packed.*"):  # left by a node that was killed
+                draft.unlink()
+            reader = tensors.fetch(parts, self._path(unit, ".fetched"), advance)
+            with replacing(self._path(unit)) as file:
+                for content in pack_unit(parts, reader, self.precision):
+                    check_stop(self.stop)
+                    file.write(content)
+                    advance(0 if downloading else len(content))
+            shutil.rmtree(self._path(unit, ".fetched"), ignore_errors=True)
+        finally:
+            lock.release()

@@ -1,0 +1,77 @@
+"""One packed unit on disk: its parts end to end, then a footer with a checksum."""
+
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layerswarm.common.errors import LocalError
+from layerswarm.engine.weights.importance import Importance
+from layerswarm.engine.weights.packing import Bytes, pack
+from layerswarm.model.cache import PACKED_FORMAT
+from layerswarm.model.formats import BLOCK, format_for
+from layerswarm.model.layout import Part
+from layerswarm.model.sources.safetensors import DamagedFileError
+from layerswarm.model.sources.tensors import Reader
+from layerswarm.protocol.messages import Precision
+
+_FOOTER = struct.Struct("<10sHI")  # the mark, the format's version, the CRC-32 of all before
+_MARK = b"layerswarm"
+_SLAB_VALUES = 1 << 18  # how much of a matrix is in memory at once
+
+
+def pack_unit(parts: Iterable[Part], reader: Reader, precision: Precision) -> Iterator[bytes]:
+    """Yield a unit's file, piece by piece."""
+    checksum, importance = 0, Importance()
+    for part in parts:
+        slab_rows, format = max(1, _SLAB_VALUES // part.columns // BLOCK) * BLOCK, format_for(part, precision)
+        for number, copy in enumerate(part.copies):
+            costs = importance.of_columns(part, number) if format == "int4" else None
+            for rows in _whole_blocks((slab for piece in copy for slab in reader.slabs(piece, slab_rows)), part):
+                if rows.dtype == np.float32 and not np.isfinite(rows).all():
+                    raise LocalError(f"The checkpoint is damaged: {copy[0].tensor} holds NaN or infinity.")
+                if part.kind == "vector":
+                    rows = rows + np.float32(part.offset)
+                    packed = np.pad(rows, (0, -len(rows) % BLOCK)).tobytes()
+                else:
+                    packed = pack(rows, format, costs).tobytes()
+                if part.kind == "vector" or format == "int4":
+                    importance.note(part, number, rows)
+                checksum = zlib.crc32(packed, checksum)
+                yield packed
+    yield _FOOTER.pack(_MARK, PACKED_FORMAT, checksum)
+
+
+def _whole_blocks(slabs: Iterable[NDArray[Any]], part: Part) -> Iterator[NDArray[Any]]:
+    """Regroup rows so that only the last group can end within a block. A vector comes in one piece."""
+    if part.kind == "vector":
+        yield np.concatenate(list(slabs))
+        return
+    rest = None
+    for slab in slabs:
+        rows = slab if rest is None else np.concatenate([rest, slab])
+        whole = len(rows) // BLOCK * BLOCK
+        rest = rows[whole:] if whole < len(rows) else None
+        if whole:
+            yield rows[:whole]
+    if rest is not None:
+        yield rest
+
+
+def map_unit(path: Path, size_bytes: int) -> Bytes:
+    """Map a unit's bytes, having checked them."""
+    with path.open("rb") as file:
+        if (found := os.fstat(file.fileno()).st_size) != size_bytes + _FOOTER.size:
+            raise DamagedFileError(path, f"it has {found:,} bytes, not {size_bytes + _FOOTER.size:,}")
+        content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    packed = content[:size_bytes]
+    if content[size_bytes:].tobytes() != _FOOTER.pack(_MARK, PACKED_FORMAT, zlib.crc32(packed.data)):
+        del content, packed  # Windows cannot replace a file that is mapped
+        raise DamagedFileError(path, "its checksum is wrong")
+    return packed

@@ -1,0 +1,48 @@
+"""A node's weights in memory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerswarm.common.units import Range
+from layerswarm.engine.weights.packing import Bytes, Matrix
+from layerswarm.model.formats import format_for, part_bytes, unit_bytes
+from layerswarm.model.layout import layer_unit, parts_of
+from layerswarm.model.spec import ModelSpec
+from layerswarm.protocol.messages import Precision
+from layerswarm.protocol.tensors import Floats
+
+
+@dataclass(frozen=True)
+class Unit:
+    matrices: dict[str, Matrix]  # by role
+    vectors: dict[str, Floats]  # [copies, size]; in memory, each copy is padded to a whole block
+
+    @classmethod
+    def over(cls, packed: Bytes, spec: ModelSpec, name: str, precision: Precision) -> "Unit":
+        """Lay a unit's parts over its bytes, where they follow each other without gaps."""
+        unit, begin = cls({}, {}), 0
+        for part in parts_of(spec, name):
+            copies = packed[begin : begin + part_bytes(part, precision)].reshape(len(part.copies), -1)
+            begin += copies.size
+            if part.kind == "vector":
+                unit.vectors[part.role] = copies.view(np.float32)[:, : part.rows]
+            else:
+                unit.matrices[part.role] = Matrix(format_for(part, precision), part.rows, part.columns, copies)
+        return unit
+
+
+@dataclass(frozen=True)
+class Weights:
+    spec: ModelSpec
+    layers: Range
+    precision: Precision
+    units: dict[str, Unit]
+
+
+def made_up_layer(spec: ModelSpec, precision: Precision) -> Weights:
+    """Return the last layer without the head, for timing. Its bytes are small numbers in every format."""
+    index = spec.layer_count - 1
+    packed = np.full(unit_bytes(spec, layer_unit(index), precision), 0x30, np.uint8)
+    unit = Unit.over(packed, spec, layer_unit(index), precision)
+    return Weights(spec, (index, index + 1), precision, {layer_unit(index): unit})

@@ -1,0 +1,1 @@
+"""The OpenAI API: its request bodies, routes and replies."""

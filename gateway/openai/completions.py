@@ -1,0 +1,94 @@
+"""`/v1/completions`."""
+
+from collections.abc import AsyncGenerator, Sequence
+from functools import partial
+from typing import Any
+
+from layerswarm.client import AsyncStream, Token
+from layerswarm.common.tasks import gather_or_cancel
+from layerswarm.gateway.answers import Answers, Choice
+from layerswarm.gateway.offload import offload
+from layerswarm.gateway.openai.bodies import CompletionBody
+from layerswarm.gateway.served import Served
+
+DEFAULT_MAX_TOKENS = 16
+_LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+
+def new_answers(served: Served) -> Answers:
+    return Answers(served, "cmpl-", ("text_completion", "text_completion"), _join)
+
+
+async def start(body: CompletionBody, answers: Answers) -> None:
+    swarm = answers.served.swarm
+    longest = body.longest
+    prompts = await offload(partial(_encode_prompts, body, answers.served), answers.body_bytes)
+    all_ids = [ids for _, ids in prompts]
+    matcher = await answers.compile(body.schema(), body.grammar or None, body.stop, body.constrained_by)
+    answers.prompt_tokens = sum(map(len, all_ids))
+    wants_scores = body.echo and body.logprobs is not None
+    # Scoring comes first, so that generating finds the prompt in the nodes' caches.
+    scores = await gather_or_cancel(swarm.score_tokens(ids, body.logprobs or 0) for ids in all_ids if wants_scores)
+    for number, (text, ids) in enumerate(prompts):
+        scored = [Token(ids[0], "", 0.0), *scores[number]] if wants_scores else []
+        for choice in range(body.n):
+            options = body.options(choice) | {"top_logprobs": body.logprobs, "grammar": matcher}
+            options["max_tokens"] = DEFAULT_MAX_TOKENS if longest is None else longest
+            answers.streams += (streams := [] if longest == 0 else [swarm.generate(ids, **options)])
+            answers.choices.append(_choice(len(answers.choices), text, scored, streams, body, answers))
+
+
+def _encode_prompts(body: CompletionBody, served: Served) -> list[tuple[str, list[int]]]:
+    """Return each prompt's text and ids."""
+    encoded = []
+    for prompt in body.prompts():
+        ids = served.swarm.encode(prompt, add_special_tokens=body.add_special_tokens)
+        text = prompt if isinstance(prompt, str) else served.bytes_of(ids).decode(errors="replace")
+        encoded.append((text, ids))
+    return encoded
+
+
+async def _choice(
+    index: int,
+    prompt: str,
+    scored: Sequence[Token],
+    streams: Sequence[AsyncStream],
+    body: CompletionBody,
+    answers: Answers,
+) -> AsyncGenerator[Choice]:
+    def chunk(text: str, logprobs: dict[str, list[Any]] | None = None, finish_reason: str | None = None) -> Choice:
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
+
+    def lists(tokens: Sequence[Token], offset: int, text: str) -> dict[str, list[Any]] | None:
+        return None if body.logprobs is None else _lists(tokens, offset, offset + len(text), answers.served)
+
+    if body.echo:
+        logprobs = await offload(partial(lists, scored, 0, prompt), answers.body_bytes)
+        if logprobs is not None:
+            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        yield chunk(prompt, logprobs)
+    offset = len(prompt)
+    for stream in streams:
+        # A scorer counts on one entry for each generated token, even for an end token.
+        async for text, tokens in answers.pieces(stream, keep_all=body.echo):
+            yield chunk(text, lists(tokens, offset, text))
+            offset += len(text)
+    yield chunk("", finish_reason=streams[0].finish_reason if streams else "length")
+
+
+def _lists(tokens: Sequence[Token], offset: int, end: int, served: Served) -> dict[str, list[Any]]:
+    lists: dict[str, list[Any]] = {name: [] for name in _LISTS}
+    for token in tokens:
+        top: dict[str, float] = {}
+        for each, logprob in (*token.top, (token.id, token.logprob)):  # of two with one text, the likelier stays
+            top.setdefault(served.text_of(each), logprob)
+        for name, value in zip(_LISTS, (served.text_of(token.id), token.logprob, top, min(offset, end)), strict=True):
+            lists[name].append(value)
+        offset += sum(byte & 0xC0 != 0x80 for byte in served.bytes_of([token.id]))  # characters that begin in it
+    return lists
+
+
+def _join(chunks: Sequence[Choice]) -> Choice:
+    parts = [chunk["logprobs"] for chunk in chunks if chunk["logprobs"]]
+    logprobs = {name: [value for part in parts for value in part[name]] for name in _LISTS} if parts else None
+    return chunks[-1] | {"text": "".join(chunk["text"] for chunk in chunks), "logprobs": logprobs}

@@ -1,0 +1,1 @@
+"""Finding reasoning and tool calls in an answer as it streams."""

@@ -1,0 +1,82 @@
+"""Typed reading of a `config.json`, which remembers the keys that nobody asked for."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, NoReturn, TypeVar
+
+import msgspec
+
+from layerswarm.common.errors import LocalError, printable
+
+T = TypeVar("T")
+
+_Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+_Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]  # float32 must hold it
+
+
+def _is_finite(value: object) -> bool:
+    """A section is not looked into, since only the keys that are read matter."""
+    numbers = value if isinstance(value, list) else [value]
+    return all(math.isfinite(number) for number in numbers if isinstance(number, float))
+
+
+class Config:
+    """A key that is null counts as missing, except to `has`."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self._values, self._prefix = values, prefix
+        self._read: set[str] = set()
+        self._sections: dict[str, Config] = {}
+
+    def has(self, key: str) -> bool:
+        return key in self._values
+
+    def get(self, key: str, kind: Any, default: T) -> Any | T:
+        self._read.add(key)
+        if self._values.get(key) is None:
+            return default
+        if kind is not Any and not _is_finite(self._values[key]):
+            self.refuse(key, "only finite numbers")
+        try:
+            return msgspec.convert(self._values[key], kind)
+        except msgspec.ValidationError as error:
+            raise LocalError(f"config.json has a wrong value for {self._prefix}{key}: {error}.") from None
+
+    def _required(self, key: str, kind: Any, default: object) -> Any:
+        if (value := self.get(key, kind, default)) is None:
+            raise LocalError(f"config.json lacks {self._prefix}{key}.")
+        return value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return int(self._required(key, _Size, default))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._required(key, _Positive, default))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self.get(key, bool, default))
+
+    def section(self, key: str) -> "Config":
+        if key not in self._sections:
+            self._sections[key] = Config(self.get(key, dict[str, Any], {}), f"{self._prefix}{key}.")
+        return self._sections[key]
+
+    def require(self, key: str, supported: object) -> None:
+        """Refuse any value but the one that the engine implements."""
+        if self.get(key, Any, supported) != supported:
+            self.refuse(key, f"only {msgspec.json.encode(supported).decode()}")
+
+    def refuse(self, key: str, supported: str) -> NoReturn:
+        value = printable(json.dumps(self._values.get(key), ensure_ascii=False, separators=(",", ":")), 80)
+        raise LocalError(
+            f"config.json sets {self._prefix}{key} to {value}, but layerswarm supports {supported}. "
+            "Choose another model; docs/models.md lists those that work."
+        )
+
+    def pass_over(self, *keys: str) -> None:
+        self._read.update(keys)
+
+    def unread_keys(self) -> list[str]:
+        own = [self._prefix + key for key, value in self._values.items() if key not in self._read and value is not None]
+        return own + [key for section in self._sections.values() for key in section.unread_keys()]

@@ -1,0 +1,1 @@
+"""A node among its peers: announcing, discovery, reachability, relaying and limits."""

@@ -1,0 +1,79 @@
+"""Where a node says that it can be dialled."""
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import psutil
+
+from layerswarm.node.settings import Settings
+from layerswarm.protocol.transport.address import Address, Locality, locality_of
+
+if TYPE_CHECKING:
+    from layerswarm.node.p2p.port_map import PortMap
+
+_WILDCARDS = {"0.0.0.0": socket.AF_INET, "::": socket.AF_INET6}
+_MACHINE_ONLY = ("docker", "br-", "veth", "virbr", "vboxnet", "vmnet")  # interfaces that seldom lead to other people
+_MAX_OFFERED = 3
+
+
+def is_wildcard(host: str) -> bool:
+    return host in _WILDCARDS
+
+
+def offered_addresses(listen: Address, port: int, announce: Address | None) -> list[Address]:
+    if announce is not None:
+        return [replace(announce, port=announce.port or port, peer_id=None)]
+    if not is_wildcard(listen.host):
+        return [Address(listen.host, port)]
+    family, up = _WILDCARDS[listen.host], {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    interfaces = psutil.net_if_addrs().items()
+    ips = [(name, each.address) for name, all_ in interfaces if name in up for each in all_ if each.family == family]
+    loopback = "127.0.0.1" if family == socket.AF_INET else "::1"
+    return [Address(ip, port) for ip in rank_ips(ips) or [loopback]]
+
+
+def rank_ips(ips: Iterable[tuple[str, str]]) -> list[str]:
+    """Choose, from (interface, IP) pairs, those that other machines are likeliest to reach."""
+    ranked = sorted((name.startswith(_MACHINE_ONLY), locality_of(ip), ip) for name, ip in ips)
+    return [str(ipaddress.ip_address(ip)) for _, locality, ip in ranked if locality < Locality.LOOPBACK][:_MAX_OFFERED]
+
+
+class OwnAddresses:
+    """A node's direct addresses as they are now: a laptop changes networks, and a router its outside address."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.port = 0  # once it listens
+        self._settings = settings
+        self._port_map: PortMap | None = None
+        self._is_on_network = is_wildcard(settings.listen.host)
+        with suppress(ValueError):
+            self._is_on_network |= locality_of(settings.listen.host) < Locality.LOOPBACK
+        self.uses_mdns = settings.mdns and self._is_on_network
+        self.uses_lan = (settings.mdns or settings.port_map) and self._is_on_network
+
+    def on_lan(self) -> list[Address]:
+        return offered_addresses(self._settings.listen, self.port, None)
+
+    def offered(self) -> list[Address]:
+        mapped = [self._port_map.address] if self._port_map and self._port_map.address else []
+        return mapped + offered_addresses(self._settings.listen, self.port, self._settings.announce)
+
+    def endpoints(self) -> tuple[str, ...]:
+        return tuple(address.endpoint for address in self.offered())
+
+    async def map_port(self, tasks: asyncio.TaskGroup) -> None:
+        """If the node is behind a router, ask that for a port. Return once it has answered, or has not."""
+        settings = self._settings
+        if not settings.port_map or not self._is_on_network or settings.announce or ":" in settings.listen.host:
+            return
+        if locality_of(self.on_lan()[0].host) == Locality.PRIVATE:
+            from layerswarm.node.p2p import port_map
+
+            self._port_map = port_map.PortMap(Address(settings.listen.host, self.port))
+            tasks.create_task(self._port_map.keep_forever())
+            await self._port_map.is_known.wait()

@@ -1,0 +1,86 @@
+"""How a node finds its swarm without being told: peers that it remembers, and mDNS."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+
+from layerswarm.common.errors import PeerError
+from layerswarm.common.tasks import Tasks
+from layerswarm.common.waiting import wait_for_event
+from layerswarm.dht.kademlia import Dht, OwnAddressError
+from layerswarm.dht.known import KnownPeers
+from layerswarm.dht.mdns import SEARCH_S, Lan, open_lan
+from layerswarm.protocol.identity.keys import short
+from layerswarm.protocol.transport.address import Address
+
+log = logging.getLogger(__name__)
+
+ROUND_S = 5.0
+_MAX_NEIGHBOURS = 256
+
+
+class Discovery:
+    """`on_lan` gives the addresses to announce by mDNS; without it, there is no mDNS."""
+
+    def __init__(
+        self, dht: Dht, own_id: str, known: KnownPeers, on_lan: Callable[[], Sequence[Address]] | None
+    ) -> None:
+        self.known = known
+        self._dht, self._own_id, self._on_lan = dht, own_id, on_lan
+        self._neighbours: dict[Address, None] = {}
+        self._met_neighbour = asyncio.Event()
+        self._tasks = Tasks()
+
+    async def find_first(self) -> None:
+        """Give the swarm a moment to show, so that a node does not choose its layers as if it were alone."""
+        listening = wait_for_event(self._met_neighbour, SEARCH_S if self._on_lan else 0)
+        recalled, _ = await asyncio.gather(self.known.recall(), listening)
+        if recalled:
+            log.info("Joined the swarm through peers remembered from the last run.")
+
+    async def run_forever(self, joined: asyncio.Event, on_met: Callable[[], None]) -> None:
+        try:
+            if self._on_lan is not None:
+                self._tasks.spawn(self._use_lan(self._on_lan, joined, on_met))
+            await joined.wait()
+            while True:
+                self.known.save()
+                await asyncio.sleep(ROUND_S)
+                if not len(self._dht.table) and any(
+                    await asyncio.gather(self.known.recall(), *map(self._greet, self._neighbours))
+                ):
+                    on_met()
+        finally:
+            self.known.save()
+            await self._tasks.close()
+
+    async def _use_lan(
+        self, on_lan: Callable[[], Sequence[Address]], joined: asyncio.Event, on_met: Callable[[], None]
+    ) -> None:
+        async def announce(lan: Lan) -> None:
+            await joined.wait()
+            addresses = on_lan()
+            lan.announce(self._own_id, [address.host for address in addresses], addresses[0].port)
+
+        async def meet(address: Address) -> None:
+            if await self._greet(address):
+                log.info("Found node %s on the local network, at %s.", short(address.peer_id or ""), address.endpoint)
+                self._met_neighbour.set()
+                on_met()
+
+        async with open_lan() as lan:
+            self._tasks.spawn(announce(lan))
+            while True:
+                if (address := await lan.found.get()) not in self._neighbours:
+                    self._neighbours = dict.fromkeys([address, *self._neighbours][:_MAX_NEIGHBOURS])
+                    self._tasks.spawn(meet(address))
+
+    async def _greet(self, address: Address) -> bool:
+        try:
+            await self._dht.greet(address)
+        except OwnAddressError:
+            return False
+        except PeerError as error:
+            log.debug("The node at %s on the local network %s.", address.endpoint, error)
+            return False
+        return True

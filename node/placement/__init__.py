@@ -1,0 +1,1 @@
+"""Which layers a node holds, and how it divides its memory."""

@@ -1,0 +1,134 @@
+"""Watches the swarm, and tells a node that chooses its own layers where to be."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from layerswarm.common.units import format_ranges
+from layerswarm.dht.census import Answer, take_census
+from layerswarm.dht.kademlia import Dht
+from layerswarm.dht.offers import find_offers
+from layerswarm.protocol.messages import Offer, Share
+from layerswarm.protocol.transport.peers import Peers
+from layerswarm.routing.covering import gaps
+from layerswarm.routing.holding import Holder
+from layerswarm.routing.placement import decide, find_gain
+
+log = logging.getLogger(__name__)
+
+ROUND_S, LONGEST_ROUND_S = 5.0, 300.0
+SETTLE_S = 1.0
+CONFIRM_GAP_S = 3.0  # a node that is merely slow to answer should move nobody
+# A node steps up only at its next start, so it first lets a short outage pass, above all one of its own network.
+STEP_DOWN_S, STEP_DOWN_ALONE_S = 30.0, 180.0
+REST_S = 300.0  # between two moves for speed
+ANSWER_TIMEOUT_S = 4.0
+_FIRST_LOOKS = 5
+
+
+class Mover(Protocol):
+    fetch_layer_s: float  # how long one more layer takes to download and pack
+
+    def current_offer(self) -> Offer: ...
+
+    def propose(self, share: Share) -> None:
+        """Tell others of a move, without making it."""
+
+    def go(self, share: Share) -> None: ...
+
+
+def round_s(holders: Sequence[Holder]) -> float:
+    """Every node asks every other, so look less often the more there are, and the more copies of each layer."""
+    layers = range(holders[0].layer_count)
+    copies = min(sum(holder.layers[0] <= layer < holder.layers[1] for holder in holders) for layer in layers)
+    return min(max(ROUND_S, 0.25 * len(holders) * max(1, copies - 1)), LONGEST_ROUND_S)
+
+
+class Placer:
+    def __init__(self, peers: Peers, dht: Dht, rng: random.Random, mover: Mover) -> None:
+        self._peers, self._dht, self._rng, self._mover = peers, dht, rng, mover
+        self._others: dict[str, Offer] = {}
+        self._round_s = ROUND_S
+        self._now = asyncio.get_running_loop().time
+
+    async def _look(self) -> list[Holder]:
+        """Return this node, and then every other of its model that answers."""
+        own_id, ours = self._peers.peer_id, self._mover.current_offer()
+        stored = self._others | await find_offers(self._dht, ours.fingerprint.config)
+        stored.pop(own_id, None)
+        answers = await take_census(self._peers, stored, ANSWER_TIMEOUT_S)
+        described = {peer: answer.description for peer, answer in answers.items() if isinstance(answer, Answer)}
+        # A node that no client can reach still answers over the links that it dialled.
+        live = {peer: each.offer for peer, each in described.items() if each.reachability != "unreachable"}
+        self._others = {
+            peer: offer
+            for peer, offer in live.items()
+            if offer and (offer.fingerprint, offer.layer_count) == (ours.fingerprint, ours.layer_count)
+        }
+        offers = {own_id: self._mover.current_offer()} | self._others
+        holders = [holder for peer, offer in offers.items() if (holder := Holder.of(peer, offer))]
+        self._round_s = round_s(holders) if holders else ROUND_S
+        return holders
+
+    def _is_among(self, holders: Sequence[Holder]) -> bool:
+        return bool(holders) and holders[0].peer_id == self._peers.peer_id
+
+    async def choose_first(self) -> None:
+        """Call once the node's offer is stored. It waits until no further newcomer shows up."""
+        newcomers = None
+        for _ in range(_FIRST_LOOKS):
+            holders = await self._look()
+            decision = decide(self._peers.peer_id, holders)
+            seen = {holder.peer_id for holder in holders if holder.is_new}
+            if newcomers is not None and seen <= newcomers:
+                break
+            newcomers = seen
+            await asyncio.sleep(SETTLE_S)
+        assert decision is not None  # the node has refused to start if no layer fits
+        self._mover.go(decision.share)
+
+    async def watch_forever(self) -> None:
+        rested_at = whole_at = self._now()
+        while True:
+            await asyncio.sleep(self._round_s * self._rng.uniform(0.7, 1.0))
+            holders = await self._look()
+            if not self._is_among(holders):
+                continue  # this node is stopping
+            if not gaps(holders):
+                whole_at = self._now()
+            if (decision := decide(self._peers.peer_id, holders, self._mover.fetch_layer_s)) is None:
+                continue
+            if decision.reason == "gap":
+                await self._move_for_gap(whole_at)
+            elif holders[0].is_settled and self._now() >= rested_at:
+                rested_at = self._now() + REST_S * await self._move_for_gain(holders[0], decision.share)
+
+    async def _move_for_gap(self, whole_at: float) -> None:
+        await asyncio.sleep(CONFIRM_GAP_S)
+        holders = await self._look()
+        decision = decide(self._peers.peer_id, holders) if self._is_among(holders) else None
+        if decision is None or decision.reason != "gap":
+            return
+        steps_down = decision.share.precision != self._mover.current_offer().precision
+        patience_s = (STEP_DOWN_S if len(self._dht.table) or self._others else STEP_DOWN_ALONE_S) * steps_down
+        if self._now() >= whole_at + patience_s:
+            self._go(decision.share, "to close a gap")
+
+    async def _move_for_gain(self, own: Holder, share: Share) -> bool:
+        """Of two nodes that propose at once, at least one sees the other's proposal when it looks again."""
+        assert own.share is not None
+        self._mover.propose(share)
+        await asyncio.sleep(SETTLE_S)
+        others = [replace(holder, is_new=False) for holder in await self._look() if holder.peer_id != own.peer_id]
+        if holds := find_gain(own, others, self._mover.fetch_layer_s) == share:
+            self._go(share, "to speed up the slowest stretch")
+        else:
+            self._mover.propose(own.share)
+        return holds
+
+    def _go(self, share: Share, why: str) -> None:
+        log.info("Moving to layers %s at %s, %s.", format_ranges((share.start, share.stop)), share.precision, why)
+        self._mover.go(share)

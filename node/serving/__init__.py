@@ -1,0 +1,1 @@
+"""From a step's arrival to its output: sessions, scheduling, batches and caches."""

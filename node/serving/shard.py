@@ -1,0 +1,46 @@
+"""One range of layers in service: its engine, and the sessions on it."""
+
+import asyncio
+
+from layerswarm.engine.runner import Engine
+from layerswarm.node.serving.preemption import Tenancy
+from layerswarm.node.serving.session_table import USUAL_TENANCY, SessionTable
+from layerswarm.node.serving.sessions import Sessions
+from layerswarm.node.serving.worker import Worker
+from layerswarm.protocol.host import Compute
+from layerswarm.protocol.messages import Offer
+from layerswarm.protocol.transport.peers import Peers
+
+_POLL_S = 0.05
+
+
+class Shard:
+    def __init__(self, engine: Engine, cache_bytes: int, compute: Compute, tenancy: Tenancy = USUAL_TENANCY) -> None:
+        self.engine, self.seats = engine, SessionTable(engine, cache_bytes, tenancy)
+        self.worker = Worker(engine, self.seats, compute)
+        self._sessions: Sessions | None = None
+        self._loops: list[asyncio.Task[None]] = []
+
+    def open(self, peers: Peers, offer: Offer, idle_timeout_s: float, tasks: asyncio.TaskGroup) -> None:
+        self._sessions = Sessions(peers, self.engine, offer, self.seats, self.worker)
+        loops = self.worker.run_forever(), self._sessions.sweep_forever(idle_timeout_s)
+        self._loops = [tasks.create_task(loop) for loop in loops]
+
+    @property
+    def stream_count(self) -> int:
+        return len({(seat.hop.plan.key.client, seat.hop.plan.key.session) for seat in self.seats})
+
+    async def drain(self, timeout_s: float) -> None:
+        """Take no new stream, and serve each running one until it has moved or ended."""
+        if self._sessions is not None:
+            self._sessions.drain()
+        deadline = asyncio.get_running_loop().time() + timeout_s
+        while len(self.seats) and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(_POLL_S)
+
+    def close(self) -> None:
+        if self._sessions is not None:
+            self._sessions.close()
+        for loop in self._loops:
+            loop.cancel()
+        self.engine.close()

@@ -1,0 +1,80 @@
+"""A private swarm's key: its file, and the proofs with which two peers show each other that they hold it."""
+
+import hmac
+import os
+import re
+import secrets
+from pathlib import Path
+
+from layerswarm.common.errors import LocalError, SecretError, explain_os_error
+from layerswarm.protocol import codec
+from layerswarm.protocol.messages import Proof, Refusal
+from layerswarm.protocol.transport.network import Pipe
+
+_PREFIX = "layerswarm-secret-"
+_FORMAT = "1"
+_MAX_FILE_CHARACTERS = 4096
+
+
+def write_new_secret(path: Path) -> None:
+    is_ours = False
+    try:
+        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600), encoding="utf-8") as file:
+            is_ours = True
+            file.write(f"{_PREFIX}{_FORMAT}:{secrets.token_hex(32)}\n")
+    except FileExistsError:
+        raise LocalError(f"{path} exists, and a secret is never overwritten. Choose another name.") from None
+    except OSError as error:
+        if is_ours:
+            path.unlink()  # or the next try would find half a secret in its way
+        raise LocalError(f"Cannot write {path}: {explain_os_error(error)}") from None
+
+
+def read_secret(file_name: str | os.PathLike[str] | None) -> bytes | None:
+    if file_name is None:
+        return None
+    if not isinstance(file_name, str | os.PathLike):
+        raise LocalError(f"secret_file must be the name of a file, not {type(file_name).__name__}.")
+    if os.fspath(file_name).startswith(f"{_PREFIX}{_FORMAT}:"):
+        raise LocalError("--secret-file takes the name of a file. Save the secret's line in one, and name that.")
+    path = Path(os.path.expanduser(file_name))
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = "".join(file.read(_MAX_FILE_CHARACTERS).split())  # mail programs wrap and indent the line
+    except OSError as error:
+        raise LocalError(f"Cannot read the secret {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise LocalError(f"The secret {path} is not UTF-8 text. Copy the file again, or save it as UTF-8.") from None
+    if (match := re.fullmatch(rf"{_PREFIX}([0-9]+):(.*)", text)) is None:
+        raise LocalError(f"{path} is not a layerswarm secret. Make one with: layerswarm secret FILE")
+    if match[1] != _FORMAT:
+        raise LocalError(f"The secret {path} has format {match[1]}, which needs a later release of layerswarm.")
+    if not re.fullmatch("[0-9a-fA-F]{64}", match[2]):
+        raise LocalError(f"The secret {path} is cut short or altered: it needs 64 hex digits. Copy it again.")
+    return bytes.fromhex(match[2])
+
+
+def _proof(secret: bytes, role: str, dialer: str, listener: str) -> Proof:
+    """An id is the hash of a public key, so a proof is of no use on a link between any other keys."""
+    return Proof(hmac.digest(secret, f"layerswarm proof 1\0{role}\0{dialer}\0{listener}".encode(), "sha256"))
+
+
+async def prove_as_dialer(pipe: Pipe, secret: bytes, own_id: str) -> None:
+    await pipe.send(codec.encode(_proof(secret, "dialer", own_id, pipe.peer_id), request=1))
+    reply = codec.decode(await pipe.receive()).message
+    if isinstance(reply, Refusal) and not reply.wants_secret:
+        raise SecretError("is in an open swarm, and this program was given a secret")
+    if not isinstance(reply, Proof) or not hmac.compare_digest(
+        reply.mac, _proof(secret, "listener", own_id, pipe.peer_id).mac
+    ):
+        raise SecretError("holds another secret than this program's --secret-file")
+
+
+async def prove_as_listener(pipe: Pipe, secret: bytes, own_id: str) -> None:
+    """The dialer goes first, so that a stranger gets nothing that depends on the secret."""
+    message, request, _ = codec.decode(await pipe.receive())
+    expected = _proof(secret, "dialer", pipe.peer_id, own_id)
+    if not isinstance(message, Proof) or not hmac.compare_digest(message.mac, expected.mac):
+        await pipe.send(codec.encode(Refusal("this swarm is private", wants_secret=True), reply_to=request))
+        raise SecretError("does not hold the secret")
+    await pipe.send(codec.encode(_proof(secret, "listener", pipe.peer_id, own_id), reply_to=request))

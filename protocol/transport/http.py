@@ -1,0 +1,46 @@
+"""Serving an aiohttp application, for links, for the gateway and for metrics."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from typing import Any
+
+from aiohttp import web
+
+from layerswarm.common.errors import LocalError
+from layerswarm.protocol.transport.address import Address
+from layerswarm.protocol.transport.gater import ConnectionGater
+
+_SHUTDOWN_S = 0.2
+
+
+def reason_for(error: OSError) -> str:
+    return os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or str(error)
+
+
+@asynccontextmanager
+async def serve_http(
+    application: web.Application, listen: Address, flag: str, gater: ConnectionGater | None = None, **options: Any
+) -> AsyncIterator[int]:
+    """Yield the port. A handler is cancelled when its caller leaves, and no request is logged."""
+    quiet = logging.getLogger(__name__)  # aiohttp logs a traceback for any garbage on the port
+    quiet.setLevel(logging.CRITICAL)
+    settings: dict[str, Any] = {"handler_cancellation": True} | options
+    runner = web.AppRunner(application, access_log=None, logger=quiet, shutdown_timeout=_SHUTDOWN_S, **settings)
+    await runner.setup()
+    try:
+        assert runner.server is not None
+        make_protocol = gater.guard(runner.server) if gater else runner.server
+        try:
+            server = await asyncio.get_running_loop().create_server(
+                make_protocol, listen.host, listen.port, backlog=1024
+            )
+        except (OSError, UnicodeError) as error:
+            reason = reason_for(error) if isinstance(error, OSError) else "not a host name"
+            raise LocalError(f"Cannot listen on {listen}: {reason}. Choose another address with {flag}.") from None
+        with closing(server):
+            yield int(server.sockets[0].getsockname()[1])
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,1 @@
+"""`layerswarm plan`: machines as people describe them, and a plan for them."""

@@ -1,0 +1,102 @@
+"""Machines as people describe them to the planner."""
+
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from layerswarm.common.errors import LocalError, printable
+from layerswarm.common.resources import usable_cores, usable_memory
+from layerswarm.common.units import parse_rate, parse_size, suggest
+from layerswarm.node.placement.sizing import DEFAULT_SHARE
+from layerswarm.routing.estimate import Machine
+
+MAX_MACHINES = 256
+# NVIDIA's figures: GiB, GB/s, and dense 16-bit TFLOPS with 32-bit sums
+_GPUS = {
+    "rtx3060": (12, 360, 25),
+    "rtx3090": (24, 936, 71),
+    "rtx4070": (12, 504, 58),
+    "rtx4080": (16, 717, 97),
+    "rtx4090": (24, 1008, 165),
+    "rtx5090": (32, 1792, 209),
+    "a100": (80, 2039, 312),
+    "h100": (80, 3350, 989),
+}
+_CARD_RESERVE_BYTES = 1 << 30  # for the driver and a desktop
+_PRODUCTS_PER_BYTE = 4  # multiply-adds a second for each byte a second, where a spec gives none; usual for a CPU
+_COUNTED = re.compile(r"(.*?[^\s*])(?<!rt)\s*[x*]\s*([0-9]{1,9})", re.IGNORECASE)
+_KEYS = ("memory", "bandwidth", "tflops", "name")
+_EXAMPLE = 'such as rtx4090, rtx3090x2, this, or "memory=64GB,bandwidth=50GB/s"'
+
+
+def read_machines(specs: list[str]) -> list[Machine]:
+    machines: list[Machine] = []
+    for spec in specs:
+        try:
+            parts, count = [part.strip() for part in spec.split(",") if part.strip()], 1
+            for index, part in enumerate(parts):
+                if (counted := _COUNTED.fullmatch(part)) and not part.lower().startswith("name"):
+                    parts[index], count = counted[1], count * int(counted[2])
+            if not parts or not 1 <= count <= MAX_MACHINES - len(machines):
+                raise LocalError(f"Give 1 to {MAX_MACHINES} machines in all, {_EXAMPLE}.")
+            machines += [_read_one(parts)] * count
+        except LocalError as error:
+            raise LocalError(f"--machine '{printable(spec, 80)}': {error}") from None
+    return machines
+
+
+def _read_one(parts: list[str]) -> Machine:
+    base = _preset(parts.pop(0)) if parts and "=" not in parts[0] else None
+    given = {key.strip().lower(): value for key, _, value in (part.partition("=") for part in parts)}
+    if unknown := next((key for key in given if key not in _KEYS), None):
+        raise LocalError(f"There is no key '{printable(unknown, 40)}'. {suggest(unknown, _KEYS)}")
+    if base is None:
+        if not {"memory", "bandwidth"} <= set(given):
+            raise LocalError(f"A machine needs its memory and its memory's bandwidth, {_EXAMPLE}.")
+        base = Machine("machine", 0, 0, _PRODUCTS_PER_BYTE * parse_rate(given["bandwidth"]))
+    if not re.fullmatch(r"\s*[0-9]{1,6}(\.[0-9]+)?\s*", given.get("tflops", "1")):
+        raise LocalError("tflops is a plain number, such as tflops=0.5.")
+    machine = replace(
+        base,
+        name=printable(given.get("name", base.name).strip(), 40),
+        memory_bytes=parse_size(given["memory"]) if "memory" in given else base.memory_bytes,
+        bandwidth_bytes_per_s=parse_rate(given["bandwidth"]) if "bandwidth" in given else base.bandwidth_bytes_per_s,
+        multiply_adds_per_s=float(given["tflops"]) * 1e12 / 2 if "tflops" in given else base.multiply_adds_per_s,
+    )
+    if machine.bandwidth_bytes_per_s < 1e9 or not machine.multiply_adds_per_s or machine.memory_bytes > 2**50:
+        raise LocalError("bandwidth is that of its memory, at least 1GB/s; tflops is above 0; memory is up to 1000TB.")
+    return machine
+
+
+def _preset(text: str) -> Machine:
+    if (name := re.sub(r"[\s_-]|nvidia|geforce", "", text.lower())) == "this":
+        return measure_this_machine()
+    if (name := f"rtx{name}" if name.isdigit() else name) not in _GPUS:
+        raise LocalError(f"There is no such preset. {suggest(name, [*_GPUS, 'this'])}")
+    gibibytes, gigabytes_per_s, tflops = _GPUS[name]
+    return Machine(name, (gibibytes << 30) - _CARD_RESERVE_BYTES, gigabytes_per_s * 1e9, tflops * 1e12 / 2, is_gpu=True)
+
+
+def measure_this_machine() -> Machine:
+    """Read a block larger than any cache, and multiply matrices, on every core. It takes about a second."""
+    cores = usable_cores()
+    memory_bytes = int(DEFAULT_SHARE * usable_memory().free_bytes)
+    blocks = np.array_split(np.ones(max(1 << 20, min(1 << 29, memory_bytes // 2)) // 8, np.uint64), cores)
+    square = np.ones((768, 768), np.float32)
+    with ThreadPoolExecutor(cores) as pool:
+
+        def best_s(work: Callable[[Any], Any]) -> float:
+            times = []
+            for _ in range(5):
+                began = time.perf_counter()
+                list(pool.map(work, blocks))
+                times.append(time.perf_counter() - began)
+            return min(times)
+
+        bandwidth = sum(block.nbytes for block in blocks) / best_s(np.max)
+        return Machine("this", memory_bytes, bandwidth, cores * len(square) ** 3 / best_s(lambda _: square @ square))

@@ -1,0 +1,115 @@
+"""A plan for some machines: the precision, each one's layers and needs, and the speed."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from layerswarm.common.units import Range, format_ranges
+from layerswarm.model.formats import kv_token_bytes, weight_bytes
+from layerswarm.model.spec import ModelSpec
+from layerswarm.node.placement.budget import check_context, footprint
+from layerswarm.node.placement.sizing import DEFAULT_CONTEXT
+from layerswarm.protocol.messages import Footprint, Precision
+from layerswarm.protocol.transport.address import DEFAULT_PORT
+from layerswarm.routing.covering import missing_memory
+from layerswarm.routing.estimate import Estimate, Links, Machine, cut_bytes, estimate, place
+from layerswarm.routing.holding import LADDER, Holder, memory_needed
+
+PROMPT_TOKENS = 512
+
+
+def _footprint(spec: ModelSpec, precision: Precision, context: int) -> Footprint:
+    return footprint(spec, precision, precision == "float32", context, uses_lan=True)
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    spec: ModelSpec
+    precision: Precision
+    context: int
+    held: list[tuple[Machine, Range | None]]
+    missing: list[Range]
+    fits_at: list[Precision]
+
+    def speed(self, links: Links) -> Estimate | None:
+        return estimate(self.spec, self.precision, self.held, links, self.context, min(PROMPT_TOKENS, self.context))
+
+    def as_json(self, links: Links) -> dict[str, Any]:
+        speed = self.speed(links)
+        route = [{"machine": int(hop.peer_id), "layers": hop.layers} for hop in speed.route] if speed else []
+        return {
+            "model": self.model,
+            "layers": self.spec.layer_count,
+            "fits": not self.missing,
+            "fits_at": self.fits_at,
+            "precision": self.precision,
+            "context": self.context,
+            "missing": self.missing,
+            "missing_memory_bytes": self._missing_memory() if self.missing else {},
+            "gap_memory_bytes": list(map(self._memory_needed, self.missing)),
+            "bytes_per_cut": cut_bytes(self.spec, self.precision),
+            "machines": [self._describe(index) for index in range(len(self.held))],
+            "route": route,
+            "estimates": speed
+            and {
+                "prompt_tokens": min(PROMPT_TOKENS, self.context),
+                "first_token_s": speed.first_token_s.value,
+                "first_token_limited_by": speed.first_token_s.limited_by,
+                "tokens_per_second": speed.tokens_per_s.value,
+                "tokens_per_second_limited_by": speed.tokens_per_s.limited_by,
+                "tokens_per_second_at_context": speed.tokens_per_s_at_context,
+                "pipeline_tokens_per_second": speed.pipeline_tokens_per_s.value,
+                "pipeline_limited_by": speed.pipeline_tokens_per_s.limited_by,
+            },
+        }
+
+    def _memory_needed(self, layers: Range) -> int:
+        sizes = _footprint(self.spec, self.precision, self.context)
+        return memory_needed(sizes, layers, self.spec.layer_count)
+
+    def _missing_memory(self) -> dict[Precision, int]:
+        sizes = {each: _footprint(self.spec, each, self.context) for each in LADDER}
+        count, machines = self.spec.layer_count, [machine for machine, _ in self.held]
+        holders = [
+            Holder(f"{n:06}", count, None, None, each.memory_bytes, sizes, True) for n, each in enumerate(machines)
+        ]
+        return missing_memory(holders, sizes)
+
+    def _describe(self, index: int) -> dict[str, Any]:
+        (machine, layers), spec = self.held[index], self.spec
+        described = {"name": machine.name, "memory_bytes": machine.memory_bytes, "layers": layers}
+        if layers is None:
+            return described
+        command = ["layerswarm", "node", self.model, "--layers", format_ranges(layers), "--precision", self.precision]
+        command += ["--context", str(self.context), "--memory", f"{-(-machine.memory_bytes // 10**6)}MB"]
+        if any(earlier for _, earlier in self.held[:index]):
+            command += ["--join", f"FIRST_MACHINE:{DEFAULT_PORT}"]
+        return described | {
+            "download_bytes": weight_bytes(spec, layers, "bf16"),  # as most checkpoints are stored
+            "disk_bytes": weight_bytes(spec, layers, self.precision),
+            "kv_bytes": (layers[1] - layers[0]) * self.context * kv_token_bytes(spec, self.precision),
+            "least_memory_bytes": self._memory_needed(layers),
+            "command": shlex.join(command),
+        }
+
+
+def make_plan(
+    model: str,
+    spec: ModelSpec,
+    machines: Sequence[Machine],
+    precision: Precision | None = None,
+    context: int | None = None,
+) -> Plan:
+    """Without a precision, take the highest that covers the model, and `int4` if none does."""
+    check_context(spec, context)
+    tokens = context or min(DEFAULT_CONTEXT, spec.context)
+    placements = {
+        each: place(machines, spec.layer_count, each, _footprint(spec, each, tokens))
+        for each in dict.fromkeys((*LADDER, precision or LADDER[0]))
+    }
+    fits_at = [each for each, (_, missing) in placements.items() if not missing]
+    chosen = precision or next(iter(fits_at), LADDER[-1])
+    ranges, missing = placements[chosen]
+    return Plan(model, spec, chosen, tokens, list(zip(machines, ranges, strict=True)), missing, fits_at)

@@ -1,0 +1,1 @@
+"""Scenario files: the bundled ones, reading and running one, and its report."""

@@ -1,0 +1,1 @@
+"""Chaos, crowds, liars and floods, for the tests and the benchmarks."""

@@ -1,0 +1,283 @@
+"""Real clients, nodes and DHT under a seeded schedule of troubles, in virtual time. A seed replays exactly."""
+
+import asyncio
+import hashlib
+import itertools
+import logging
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from layerswarm.client import AsyncStream, AsyncSwarm, NoRouteError, Token
+from layerswarm.common.units import Range
+from layerswarm.model.checkpoint import open_checkpoint
+from layerswarm.model.formats import weight_bytes
+from layerswarm.node.placement.budget import session_bytes, working_bytes
+from layerswarm.protocol.transport.address import DEFAULT_PORT, Address
+from layerswarm.sim_net.clock import Skew, run_in_virtual_time, true_time
+from layerswarm.sim_net.memory import Machine
+from layerswarm.sim_net.virtual import VirtualNode, VirtualSwarm
+
+WAIT_S = 20.0
+NOTICE_S = 15.0  # an error is excused if there was no route at some moment so shortly before it
+HANG_S = 600.0
+_TROUBLES = ("kill", "kill", "stop", "freeze", "partition", "isolate", "cut")
+_QUESTIONS = 32
+
+
+class ChaosError(AssertionError):
+    """A promise was broken."""
+
+
+class Question(NamedTuple):
+    ids: list[int]
+    temperature: float
+    seed: int
+    tokens: int
+
+    def ask(self, client: AsyncSwarm) -> AsyncStream:
+        options = {"temperature": self.temperature, "seed": self.seed, "max_tokens": self.tokens}
+        return client.generate(self.ids, ignore_eos=True, **options)  # type: ignore[arg-type]
+
+
+@dataclass
+class Outcome:
+    trace: str = ""  # a hash of every message, with its time
+    streams: int = 0
+    errors: int = 0
+    failovers: int = 0
+    audited: int = 0
+
+
+@dataclass(eq=False)
+class _Place:
+    """A host that keeps its address and identity when it restarts."""
+
+    machine: Machine
+    layers: Range | None
+    memory_bytes: int | None
+    node: VirtualNode | None = None  # while it is ready
+
+
+@dataclass(eq=False)
+class _Reader:
+    machine: Machine
+    question: Question
+    stream: AsyncStream
+    is_strict: bool
+    unserved_at: float = float("-inf")
+
+
+class Chaos:
+    """`model` should be tiny, with a context of at least 256 tokens."""
+
+    def __init__(self, model: str | Path, home: Path) -> None:
+        self.model, self.home, self.spec = model, home, open_checkpoint(model, home).spec
+        rng = random.Random(0)
+        self.questions = [
+            Question(
+                rng.choices(range(4, min(self.spec.vocab_size, rng.choice([8, 999]))), k=rng.choice([1, 9, 60, 130])),
+                rng.choice([0.0, 0.8]),
+                number,
+                rng.randrange(1, 30),
+            )
+            for number in range(_QUESTIONS)
+        ]
+        self.references = run_in_virtual_time(self._ask_undisturbed())
+
+    async def _ask_undisturbed(self) -> list[list[Token]]:
+        async with VirtualSwarm(self.model, self.home) as swarm:
+            await swarm.add_node((0, self.spec.layer_count))
+            client = await swarm.add_client(audit=0)
+            return [[token async for token in question.ask(client)] for question in self.questions]
+
+    def run(self, seed: int) -> Outcome:
+        """Raise `ChaosError` unless every promise holds."""
+        crashes, logger = _Crashes(logging.ERROR), logging.getLogger("layerswarm")
+        logger.addHandler(crashes)
+        try:
+            outcome = run_in_virtual_time(_Run(self, seed).play())
+        except TimeoutError as error:
+            raise ChaosError(f"Seed {seed}: it hangs") from error
+        except Exception as error:
+            raise ChaosError(f"Seed {seed}: {error!r}") from error
+        finally:
+            logger.removeHandler(crashes)
+        if crashes.seen:
+            raise ChaosError(f"Seed {seed}: {crashes.seen[0]}")
+        return outcome
+
+
+class _Crashes(logging.Handler):
+    seen: tuple[str, ...] = ()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.seen += (self.format(record),)
+
+
+class _Run:
+    def __init__(self, chaos: Chaos, seed: int) -> None:
+        self._chaos, self._rng = chaos, random.Random(seed)
+        self._outcome, self._trace = Outcome(), hashlib.sha256()
+        self._places: list[_Place] = []
+        self._readers: list[_Reader] = []
+        self._swarm = VirtualSwarm(chaos.model, chaos.home, seed)
+        self._swarm.net.tamper = self._record
+
+    def _record(self, sender: Machine, receiver: Machine, payload: bytes) -> bytes:
+        self._trace.update(f"{true_time():.6f} {sender.ip} {receiver.ip}".encode() + payload)
+        return payload
+
+    def _new_machine(self) -> Machine:
+        rng = self._rng
+        machine = self._swarm.net.add_machine(rng.choice([0.001, 0.01, 0.04]), rng.uniform(0.01, 0.08))
+        machine.skew = Skew(rng.uniform(0.9, 1.1), rng.uniform(0, 1e5))
+        return machine
+
+    def _lay_out(self) -> None:
+        rng, spec = self._rng, self._chaos.spec
+        ranges: list[Range | None] = [None] * rng.randrange(2)
+        for _ in range(2):
+            cuts = [0, *sorted(rng.sample(range(1, spec.layer_count), rng.randrange(3))), spec.layer_count]
+            ranges += itertools.pairwise(cuts)
+        for layers in ranges:
+            memory_bytes = None
+            if layers is not None:
+                room = session_bytes(spec, layers, "bf16", rng.choice([192, 256, 4096]))
+                memory_bytes = weight_bytes(spec, layers, "bf16") + working_bytes(spec, uses_torch=False) + room
+            self._places.append(_Place(self._new_machine(), layers, memory_bytes))
+
+    async def _start(self, place: _Place) -> None:
+        join = [Address(each.machine.ip, DEFAULT_PORT) for each in self._places[:3]]
+        place.node = await self._swarm.add_node(
+            place.layers, machine=place.machine, settings={"join": join}, memory_bytes=place.memory_bytes
+        )
+
+    async def play(self) -> Outcome:
+        self._lay_out()
+        async with self._swarm, asyncio.timeout(HANG_S):
+            for place in self._places:
+                await self._start(place)
+            clients = [self._new_machine() for _ in range(self._rng.randint(1, 2))]
+            async with asyncio.TaskGroup() as tasks:
+                watching = tasks.create_task(self._watch_forever())
+                users = [machine.spawn(self._use(machine)) for machine in clients]
+                await asyncio.sleep(1)
+                troubles = [tasks.create_task(self._trouble(clients)) for _ in range(self._rng.randint(2, 7))]
+                await asyncio.gather(*users)
+                for task in (watching, *troubles):
+                    task.cancel()
+            await self._wait_until_empty()
+        if left := asyncio.all_tasks() - {asyncio.current_task()}:
+            raise ChaosError(f"tasks are left: {left}")
+        return replace(self._outcome, trace=self._trace.hexdigest())
+
+    async def _use(self, machine: Machine) -> None:
+        audit = self._rng.choice([0, 0, 0.3, 0.3, 1])
+        client = await self._swarm.add_client(machine, wait=WAIT_S, audit=audit)
+        await asyncio.gather(*(self._read(machine, client, audit == 1) for _ in range(self._rng.randint(1, 3))))
+
+    async def _read(self, machine: Machine, client: AsyncSwarm, is_strict: bool) -> None:
+        rng, tokens = self._rng, []
+        number, stops_at, pauses_at = rng.randrange(_QUESTIONS), rng.randrange(200), rng.randrange(100)
+        await asyncio.sleep(rng.uniform(0.5, 4))
+        question, reference = self._chaos.questions[number], self._chaos.references[number]
+        self._readers.append(reader := _Reader(machine, question, question.ask(client), is_strict))
+        try:
+            async with reader.stream as stream:
+                async for token in stream:
+                    tokens.append(token)
+                    await asyncio.sleep(6 * (len(tokens) == pauses_at))
+                    if len(tokens) == stops_at:
+                        reference = reference[:stops_at]
+                        break
+        except NoRouteError as error:
+            self._outcome.errors += 1
+            reference = reference[: len(tokens)]
+            if reader.unserved_at < true_time() - NOTICE_S:
+                raise ChaosError(f"a stream failed at {true_time():.1f} s beside a good route: {error}") from None
+        finally:
+            self._readers.remove(reader)
+        if tokens != reference:
+            raise ChaosError("a stream differs from its reference")
+        if any(client.is_barred(place.machine.peer_id) for place in self._places):
+            raise ChaosError("an honest node was blamed")
+        self._outcome.streams += 1
+        self._outcome.failovers += reader.stream.failovers
+        self._outcome.audited += reader.stream.audited == "exact"
+
+    async def _trouble(self, clients: Sequence[Machine]) -> None:
+        rng, net = self._rng, self._swarm.net
+        await asyncio.sleep(rng.uniform(0, 6))
+        used = {hop.peer_id for reader in self._readers for hop in reader.stream.route}
+        places = self._places + 2 * [each for each in self._places if each.machine.peer_id in used]
+        kind, place, lasting_s = rng.choice(_TROUBLES), rng.choice(places), rng.choice([1, 5, 40]) * rng.random()
+        everyone = [*(each.machine for each in self._places), *clients]
+        machine, other = place.machine, rng.choice(everyone)
+        if kind in ("kill", "stop"):
+            await self._restart(place, lasting_s, is_orderly=kind == "stop")
+        elif kind == "freeze":
+            (frozen := rng.choice([machine, machine, other])).freeze()
+            try:
+                await asyncio.sleep(lasting_s)
+            finally:
+                frozen.thaw()
+        else:
+            others = [each for each in (everyone if kind == "isolate" else [other]) if each is not machine]
+            for each in others:
+                net.cut(machine, each, silently=rng.random() < 0.5, lasting=kind != "cut")
+            try:
+                await asyncio.sleep(lasting_s)
+            finally:
+                net.partitions -= {frozenset((machine, each)) for each in others}
+
+    async def _restart(self, place: _Place, after_s: float, *, is_orderly: bool) -> None:
+        node, place.node, old = place.node, None, place.machine
+        if node is None:
+            return
+        if is_orderly:
+            await node.stop()
+        node.kill()
+        await asyncio.sleep(after_s)
+        identity = replace(old.host.identity, starts=old.host.identity.starts + 1)
+        place.machine = self._swarm.net.add_machine(old.delay_s, old.compute_s, identity, old.ip)
+        place.machine.skew = old.skew._replace(offset_s=self._rng.uniform(0, 1e5))
+        await self._start(place)
+
+    async def _watch_forever(self) -> None:
+        while True:
+            for reader in self._readers:
+                # With audit=1, the present route needs a witness, and so does one that left tokens unchecked.
+                audited = [reader.stream.route, reader.stream._generation.unchecked_route] * reader.is_strict
+                if not all(self._has_route(reader, {hop.peer_id for hop in each}) for each in ((), *audited)):
+                    reader.unserved_at = true_time()
+            await asyncio.sleep(0.5)
+
+    def _has_route(self, reader: _Reader, without: set[str]) -> bool:
+        """Say whether ready nodes with room, which reach the client and each the next, cover the model."""
+        spec, partitions = self._chaos.spec, self._swarm.net.partitions
+        ends: list[tuple[Machine, int]] = [(reader.machine, 0)] * reader.machine.awake.is_set()
+        tokens = len(reader.question.ids) + reader.question.tokens
+        for place in sorted(self._places, key=lambda each: (each.layers or (0, 0))[1]):
+            machine = place.machine
+            if place.node is None or place.layers is None or not machine.awake.is_set() or machine.peer_id in without:
+                continue
+            offer, (start, stop) = place.node.node.describe().offer, place.layers
+            cuts = sorted(
+                {start, stop, *(hop.layers[0] for hop in reader.stream.route if start < hop.layers[0] < stop)}
+            )
+            need = sum(session_bytes(spec, layers, "bf16", tokens) for layers in itertools.pairwise(cuts))
+            has_room = offer and offer.free_cache_bytes >= need
+            follows = any(start <= end < stop and frozenset((machine, by)) not in partitions for by, end in ends)
+            if has_room and follows and frozenset((machine, reader.machine)) not in partitions:
+                ends.append((machine, stop))
+        return any(end == spec.layer_count for _, end in ends)
+
+    async def _wait_until_empty(self) -> None:
+        deadline = true_time() + 45  # a node drops a client that it no longer hears after 30 s
+        while any(each.node and each.node.node.describe().cache_bytes for each in self._places):
+            if true_time() > deadline:
+                raise ChaosError("a session is left")
+            await asyncio.sleep(1)

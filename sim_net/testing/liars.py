@@ -1,0 +1,47 @@
+"""Ways to make a running node dishonest. It goes on offering, and sealing, as if it were not."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from layerswarm.common.units import Range
+from layerswarm.engine.kv_cache import Extension
+from layerswarm.engine.runner import Engine, Job, Outcome
+from layerswarm.engine.weights.loader import Loader
+from layerswarm.model.checkpoint import open_checkpoint
+from layerswarm.protocol.tensors import Floats
+
+Lie = Literal["skips a layer", "adds 1 % noise", "runs int4", "serves other weights", "picks other tokens"]
+
+
+def corrupt(engine: Engine, lie: Lie, model: str | Path, cache: Path) -> None:
+    """`model` is the one to load in secret, for the two lies that load one."""
+    honestly, run, rng = engine.backend.run_layers, engine.run, np.random.default_rng(0)
+
+    def skip_a_layer(layers: Range, extensions: Sequence[Extension], hidden: Floats) -> Floats:
+        return honestly((layers[0], layers[1] - 1), extensions, hidden) if layers[1] - layers[0] > 1 else hidden
+
+    def add_noise(layers: Range, extensions: Sequence[Extension], hidden: Floats) -> Floats:
+        rows = honestly(layers, extensions, hidden)
+        return rows * rng.normal(1, 0.01, rows.shape).astype(np.float32)
+
+    def pick_other_tokens(jobs: Sequence[Job]) -> list[Outcome]:
+        """It reports each token's true log-probability."""
+        outcomes = run(jobs)
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            for number, logits in enumerate(engine.logits(outcome.hidden[-job.predict :]) if job.predict else ()):
+                token = next(int(each) for each in np.argsort(-logits) if each != outcome.ids[number])
+                outcome.ids[number] = token
+                outcome.logprobs[number] = float(logits[token] - np.logaddexp.reduce(logits))
+        return outcomes
+
+    if lie in ("runs int4", "serves other weights"):
+        loader = Loader(open_checkpoint(model, cache), "int4" if lie == "runs int4" else engine.precision, cache)
+        engine.backend = Engine(dataclasses.replace(loader.load(engine.layers), spec=engine.spec), 1).backend
+    elif lie == "picks other tokens":
+        engine.run = pick_other_tokens  # type: ignore[method-assign]
+    else:
+        engine.backend.run_layers = skip_a_layer if lie == "skips a layer" else add_noise  # type: ignore[method-assign]
