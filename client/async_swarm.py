@@ -43,6 +43,7 @@ from layerswarm.model.sources.source import MissingWeightsError
 from layerswarm.model.spec import ModelSpec
 from layerswarm.model.template import Messages
 from layerswarm.model.tokenizer import Tokenizer, TooManyTokensError
+from layerswarm.protocol.features import needed_features
 from layerswarm.protocol.host import Compute, Host
 from layerswarm.protocol.identity.secret import read_secret
 from layerswarm.protocol.messages import MAX_TOP_LOGPROBS, PRECISIONS, Fingerprint, Precision, Sampling, Wire
@@ -365,7 +366,7 @@ class AsyncSwarm:
             self._min_precision,
             ring=self._timing.ring and request.goal == "generate" and not is_masked,
             row_bytes=self.spec.hidden_size * (1 if is_narrow else 2),
-            revision=max(request.sampling.revision, is_narrow, is_masked),
+            features=needed_features(request.sampling, self._wire, is_masked=is_masked),
             is_narrow=is_narrow,
             wants_twins=self._audit_share == 1 and request.goal == "generate",
         )

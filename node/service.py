@@ -27,6 +27,7 @@ from layerswarm.node.placement.sizing import Sizing
 from layerswarm.node.serving.session_table import USUAL_TENANCY
 from layerswarm.node.serving.shard import Shard
 from layerswarm.node.settings import Serving
+from layerswarm.protocol.features import OFFERED
 from layerswarm.protocol.host import Compute
 from layerswarm.protocol.messages import REVISION, Description, Failed, Offer, Open, Share
 from layerswarm.protocol.transport.link import Link
@@ -90,6 +91,7 @@ class Service:
             footprints=sizing.footprints,
             placing=placing,
             revision=REVISION,
+            features=OFFERED,
             public_key=self._peers.identity.public_key,
         )
 

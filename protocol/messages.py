@@ -9,7 +9,7 @@ from typing import Annotated, Literal, get_args
 from msgspec import Meta, Struct
 
 PROTOCOL_VERSION = 1
-REVISION = 2  # what nodes can do within that version; docs/protocol.md lists what each adds
+REVISION = 2  # for clients that read no `features`; it never rises again
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_CONTEXT = 1 << 19  # the ids of a whole stream must fit in one message
 MAX_LAYERS = 1024
@@ -200,6 +200,7 @@ class Offer(Message, frozen=True):
     head_s: Seconds = 0.0  # measured time of the head for one token, on a node with the last layer
     uplink_bytes_per_s: Count = 0  # 0 is unknown
     public_key: Key = b""  # under which it seals
+    features: Annotated[tuple[Text, ...], Meta(max_length=256)] = ()  # see `protocol/features.py`
 
     def __post_init__(self) -> None:
         if not self.start < self.stop <= self.layer_count or (

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from layerswarm.protocol.features import Feature, supports
 from layerswarm.protocol.identity.keys import peer_id_of
 from layerswarm.protocol.messages import Offer, Wire
 from layerswarm.protocol.seals import MAX_SEALED_HOPS, Terms, numerics_of
@@ -11,7 +12,7 @@ from layerswarm.routing.route import Route
 
 
 def can_seal(server: Server) -> bool:
-    return server.offer.revision >= 2 and peer_id_of(server.offer.public_key) == server.peer_id
+    return supports(server.offer, Feature.SEALS) and peer_id_of(server.offer.public_key) == server.peer_id
 
 
 def is_sealed(route: Route) -> bool:

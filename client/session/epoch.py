@@ -14,6 +14,7 @@ from layerswarm.common.errors import PeerError
 from layerswarm.common.tasks import Tasks
 from layerswarm.common.waiting import wait_for_event
 from layerswarm.protocol import messages as m
+from layerswarm.protocol.features import Feature, supports
 from layerswarm.protocol.identity.keys import short
 from layerswarm.protocol.seals import numerics_of
 from layerswarm.protocol.tensors import Floats, pack, tokens_per_step, unpack
@@ -42,7 +43,7 @@ class Epoch:
         self._peers, self._request, self._number, self._timing = peers, request, number, timing
         self._watch = FailureDetector(len(route), timing, max(hop.server.round_trip_s for hop in route))
         self._has_ring = timing.ring and request.goal == "generate" and request.mask is None and not request.is_forced
-        self._has_ring &= all(hop.server.offer.revision for hop in (route[0], route[-1]))
+        self._has_ring &= all(supports(hop.server.offer, Feature.RING) for hop in (route[0], route[-1]))
         self._signers = signers_of(route, request.wire) if request.goal == "generate" and is_sealed(route) else []
         self._compute_s, self._delay_s = offered_compute_s(route), token_delay_s(route, ring=self._has_ring)
         self._lead = self._lead_for(route[-1].server.round_trip_s)

@@ -15,6 +15,7 @@ from layerswarm.client.session.failure_detector import Failure
 from layerswarm.common.errors import SwarmError
 from layerswarm.common.stopwatch import Stopwatch
 from layerswarm.common.units import Range, format_ranges
+from layerswarm.protocol.features import Feature, missing_features
 from layerswarm.protocol.identity.keys import short
 from layerswarm.protocol.messages import PRECISIONS, Precision
 from layerswarm.routing.cost import TYPICAL_ANSWER_TOKENS, Need, Server
@@ -39,7 +40,7 @@ class RouteRequirements:
     warm: CachedPrefix | None = None
     ring: bool = False
     row_bytes: int = 0
-    revision: int = 0  # that the nodes need
+    features: frozenset[Feature] = frozenset()  # that every hop needs
     is_narrow: bool = False  # the wire is int8, so results depend on the cuts
     shunned: frozenset[str] = frozenset()
     wants_twins: bool = False  # a route that can be audited exactly comes before a faster one
@@ -210,7 +211,7 @@ class Router:
             for server in self._directory.servers()
             if server.peer_id not in self._banned
             and server.offer.context >= tokens
-            and server.offer.revision >= self._wish.revision
+            and not missing_features(server.offer, self._wish.features)
             and rank(server.offer.precision) >= lowest
         ]
 
@@ -310,8 +311,9 @@ class Router:
             why = f"holds only {offer.context} tokens" if offer.context < tokens else f"runs at {offer.precision}"
             if server.peer_id in self._wish.shunned:
                 why = "failed an audit of this stream"
-            if offer.revision < self._wish.revision:
-                why = "runs an earlier release, which lacks an option of this request"
+            lacking = missing_features(offer, self._wish.features)
+            if lacking:
+                why = f"runs an earlier release, which lacks an option of this request: {', '.join(lacking)}"
             known[server.peer_id] = (offer.start, offer.stop), why
         known |= {peer: (hop.layers, why) for peer, (hop, why) in self._troubles.items()}
         return {peer: why for peer, ((a, b), why) in known.items() if any(a < y and x < b for x, y in missing)}

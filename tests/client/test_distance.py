@@ -278,7 +278,7 @@ async def test_nodes_of_the_first_release_serve_without_the_ring_and_are_not_ask
     def as_before(_sender, _receiver, payload):
         match (frame := codec.decode(payload)).message:
             case m.Description(offer=m.Offer() as offer) as description:
-                return codec.encode(replace(description, offer=replace(offer, revision=0)), *frame[1:])
+                return codec.encode(replace(description, offer=replace(offer, revision=0, features=())), *frame[1:])
             case m.Step() as step:
                 return codec.encode(replace(step, guesses=0))
             case m.Budget() | m.Open(ring=m.Successor()):

@@ -6,6 +6,7 @@ import msgpack
 import msgspec
 import pytest
 from msgspec import inspect
+from msgspec.structs import replace
 
 from layerswarm.dht import offers, records
 from layerswarm.protocol import codec, seals, tensors
@@ -13,7 +14,7 @@ from layerswarm.protocol import messages as m
 from layerswarm.protocol.identity.keys import peer_id_of_certificate
 from layerswarm.protocol.identity.secret import prove_as_dialer
 from support.release import signed
-from support.release.messages import FINGERPRINT, FRAMES, OFFER
+from support.release.messages import FINGERPRINT, FRAMES, LEAST_OFFER, OFFER
 from support.release.signed import FIRST, SECOND
 from support.release.source import GOLDEN
 from support.release.values import as_released, read_table
@@ -22,7 +23,17 @@ RELEASED = read_table(GOLDEN / "messages.json")
 SIGNED = {name: bytes.fromhex(text) for name, text in read_table(GOLDEN / "signed.json").items()}
 
 # Messages, fields and choices that the release lacks, as {hex of the bytes: codec.Frame(...)}.
-LATER = {}
+LATER = {
+    (
+        "82a474797065ab6465736372697074696f6ea4626f647981a56f66666572de000ba46e616d65b0667269656e64732f74696e7920e298"
+        "83ab66696e6765727072696e7482a6636f6e666967d94061346134613461346134613461346134613461346134613461346134613461"
+        "346134613461346134613461346134613461346134613461346134613461346134a777656967687473d9406235623562356235623562"
+        "3562356235623562356235623562356235623562356235623562356235623562356235623562356235623562356235623562356235ab"
+        "6c617965725f636f756e741ea5737461727402a473746f7005a9707265636973696f6ea462663136a76261636b656e64ad6370752d6b"
+        "65726e656c732f31a57374617465a773657276696e67a961646472657373657391ae3139322e302e322e313a37343437a7636f6e7465"
+        "7874cd8000a8666561747572657392a472696e67a56d61736b73"
+    ): codec.Frame(m.Description(offer=replace(LEAST_OFFER, features=("ring", "masks")))),
+}
 
 PINNED = {bytes.fromhex(entry["bytes"]): FRAMES[name] for name, entry in RELEASED.items()}
 PINNED |= {bytes.fromhex(text): frame for text, frame in LATER.items()}

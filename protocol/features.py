@@ -1,0 +1,50 @@
+"""What a node can do beyond plain streams. Its offer lists them, and a client asks only for what every hop lists.
+
+A node ignores a field of `open` that it does not know, so anything that changes an answer needs a feature.
+"""
+
+from enum import StrEnum
+
+from layerswarm.protocol.messages import Offer, Sampling, Wire
+
+
+class Feature(StrEnum):
+    """The values are the names on the wire. Names that a client does not know mean nothing to it."""
+
+    RING = "ring"
+    INT8_WIRE = "int8-wire"
+    MASKS = "masks"
+    SAMPLING_OPTIONS = "sampling-options"  # min_p, penalties, logit_bias and top_logprobs
+    SEALS = "seals"  # with the forced sessions that check them
+
+
+OFFERED: tuple[str, ...] = tuple(feature.value for feature in Feature)
+
+# Nodes that list no features give a revision instead.
+_FIRST_REVISION = {
+    Feature.RING: 1,
+    Feature.INT8_WIRE: 1,
+    Feature.MASKS: 1,
+    Feature.SAMPLING_OPTIONS: 1,
+    Feature.SEALS: 2,
+}
+
+
+def supports(offer: Offer, feature: Feature) -> bool:
+    if offer.features:
+        return feature in offer.features
+    return feature in _FIRST_REVISION and offer.revision >= _FIRST_REVISION[feature]
+
+
+def missing_features(offer: Offer, needed: frozenset[Feature]) -> list[Feature]:
+    return sorted(feature for feature in needed if not supports(offer, feature))
+
+
+def needed_features(sampling: Sampling, wire: Wire, *, is_masked: bool) -> frozenset[Feature]:
+    """Return what a request cannot do without. It uses the ring and seals only where its route has them."""
+    needs = {
+        Feature.SAMPLING_OPTIONS: sampling.revision > 0,
+        Feature.INT8_WIRE: wire == "int8",
+        Feature.MASKS: is_masked,
+    }
+    return frozenset(feature for feature, is_needed in needs.items() if is_needed)
