@@ -47,6 +47,9 @@ class _OldModule(ModuleType):
         else:
             setattr(*_locate(self.__name__.removeprefix(_PREFIX), name), value)
 
+    def __delattr__(self, name: str) -> None:
+        delattr(*_locate(self.__name__.removeprefix(_PREFIX), name))
+
     def __dir__(self) -> list[str]:
         module = self.__name__.removeprefix(_PREFIX)
         renamed = [old.partition(":")[2] for old in MOVED if old.startswith(f"{module}:")]

@@ -25,7 +25,7 @@ MAX_KNOWN = 32
 MAX_LANDMARKS = 256
 
 
-class _Stored(msgspec.Struct):
+class _Stored(msgspec.Struct, omit_defaults=True):
     format: Literal[1]
     join: list[str]  # the first addresses through which they were met
     reach: Literal[0, 1, 2]  # how local those let peers' addresses be

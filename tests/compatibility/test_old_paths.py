@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -59,9 +60,11 @@ def test_an_old_import_gives_the_same_object_and_warns_at_the_callers_line(old, 
     assert said in result.stderr
 
 
-def test_setting_a_name_by_its_old_path_changes_the_new_module(monkeypatch):
-    monkeypatch.setattr("layerswarm.node.warden.Warden", "replaced")
-    assert limiter.Limiter == "replaced"
+def test_setting_a_name_by_its_old_path_changes_the_new_module():
+    before = limiter.Limiter
+    with mock.patch("layerswarm.node.warden.Warden", "replaced"):
+        assert limiter.Limiter == "replaced"
+    assert limiter.Limiter is before
 
 
 def test_a_star_import_gives_the_old_names():

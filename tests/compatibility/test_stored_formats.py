@@ -52,6 +52,8 @@ def test_todays_code_writes_the_same_files_and_packs_every_family_to_the_same_by
     written = files_in(tmp_path / "written")
     # These list what was read, to which later fields may add, and the shipped scenarios, which may be edited.
     compared = {name: old for name, old in files_in(GOLDEN).items() if not name.startswith(("messages", "scenarios"))}
+    # Where the hub lists a commit's files, that list stands in for the marks of absent ones, which are still read.
+    compared = {name: old for name, old in compared.items() if not name.endswith(".absent")}
     assert not [name for name, old in compared.items() if written.get(name) != old]
 
 
