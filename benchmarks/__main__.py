@@ -44,7 +44,8 @@ def main() -> None:
         module, *arguments = suite.split("-")
         print(f"\n### {suite}\n\n{HEADER}")
         rows = []
-        for row in importlib.import_module(f"benchmarks.{module}").run(*arguments):
+        (path,) = Path(__file__).parent.glob(f"*/{module}.py")
+        for row in importlib.import_module(f"benchmarks.{path.parent.name}.{module}").run(*arguments):
             print(row, flush=True)
             rows.append(dataclasses.asdict(row))
             missed |= row.verdict == "MISSED"

@@ -20,7 +20,7 @@ def run() -> Iterator[Row]:
         with TemporaryDirectory() as corpus:
             for number, sample in enumerate(samples(name)):
                 Path(corpus, str(number)).write_bytes(sample)
-            prefix = Path(__file__).parent / "results" / f"{name}-"
+            prefix = Path(__file__).parents[1] / "results" / f"{name}-"
             flags = [f"-max_total_time={SECONDS}", "-timeout=20", "-print_final_stats=1", f"-artifact_prefix={prefix}"]
             done = subprocess.run([sys.executable, "-m", __name__, name, corpus, *flags], capture_output=True)
         said = (done.stdout + done.stderr).decode(errors="replace")

@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Iterator
 
-from benchmarks.distance import shaped, warm_client
 from benchmarks.measure import CACHE, decode_rate, smol
 from benchmarks.report import Row
+from benchmarks.swarm.distance import shaped, warm_client
 from layerswarm.model.checkpoint import open_spec
 from layerswarm.routing.cost import HOP_OVERHEAD_S
 from layerswarm.routing.estimate import BANDWIDTH_SHARE, Links, Machine, estimate, token_work

@@ -17,7 +17,7 @@ import aiohttp
 import psutil
 
 from benchmarks import hostile_grammars
-from benchmarks.gateway import gateway
+from benchmarks.api.gateway import gateway
 from benchmarks.measure import GREEDY, smol
 from benchmarks.report import Row
 

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.gateway import gateway
+from benchmarks.api.gateway import gateway
 from benchmarks.measure import smol
 from benchmarks.report import Row
 

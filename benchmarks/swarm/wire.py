@@ -4,10 +4,10 @@ import math
 import statistics
 from collections.abc import Iterator
 
-from benchmarks.distance import MODEL, THIRDS, shaped, warm_client
+from benchmarks.engine.quality import prose
 from benchmarks.measure import GREEDY, fresh_ids
-from benchmarks.quality import prose
 from benchmarks.report import Row
+from benchmarks.swarm.distance import MODEL, THIRDS, shaped, warm_client
 
 WINDOW, WINDOWS = 1024, 8
 

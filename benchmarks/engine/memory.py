@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks.measure import CACHE, GREEDY, PAIRS, arrival_times, fresh_ids, peak_resident_bytes, running, smol
 from benchmarks.report import Row
-from benchmarks.streams import LAYERS, MODEL, WHOLE, joint_rate
+from benchmarks.swarm.streams import LAYERS, MODEL, WHOLE, joint_rate
 from layerswarm.cli.commands.status import read_status
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.formats import unit_bytes, weight_bytes

@@ -17,7 +17,7 @@ import torch
 from benchmarks.generated import LLAMA_8B, TINY, generate
 from benchmarks.measure import GREEDY, PAIRS, WORK, arrival_times, decode_rate
 from benchmarks.report import Row
-from benchmarks.streams import joint_rate
+from benchmarks.swarm.streams import joint_rate
 from layerswarm.cli.options import default_threads
 from layerswarm.client import Swarm
 from layerswarm.engine.devices.selection import Device

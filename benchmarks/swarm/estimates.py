@@ -35,4 +35,4 @@ def run() -> Iterator[Row]:
                 f"first token {speed.first_token_s.value:.1f} s; full pipeline {speed.pipeline_tokens_per_s.value:.0f}"
             )
             yield Row(f"{label}, {network} (estimate)", speed.tokens_per_s.value, "tokens/s", detail=detail)
-    plot_speed(plans, Links(0, parse_rate("1Gbit")), Path(__file__).parent / "results" / "planning.png")
+    plot_speed(plans, Links(0, parse_rate("1Gbit")), Path(__file__).parents[1] / "results" / "planning.png")

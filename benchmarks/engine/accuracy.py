@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.engine.quality import prose
 from benchmarks.measure import CACHE, WORK, smol
-from benchmarks.quality import prose
 from benchmarks.report import Row
 from layerswarm.client import Swarm
 from layerswarm.model.checkpoint import open_checkpoint

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from benchmarks.distance import shaped, warm_client
 from benchmarks.measure import smol
 from benchmarks.prompts import PROMPTS
 from benchmarks.report import Row
+from benchmarks.swarm.distance import shaped, warm_client
 from layerswarm.client import Swarm, Token
 from layerswarm.client.decoding.draft_model import ModelDrafter
 from layerswarm.client.decoding.drafters import DraftToken

@@ -1,0 +1,1 @@
+"""Suites for one node: speed, memory, quality and downloads."""

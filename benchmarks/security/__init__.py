@@ -1,0 +1,1 @@
+"""Suites for a swarm among strangers: audits, floods, chaos and fuzzing."""

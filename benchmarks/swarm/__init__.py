@@ -1,0 +1,1 @@
+"""Suites for several nodes: routes, distance, failover, placement and plans."""
