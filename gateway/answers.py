@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from layerswarm.client import AsyncStream, Token
 from layerswarm.client.decoding.grammar import GrammarError
 from layerswarm.gateway.errors import ApiError
+from layerswarm.gateway.offload import Offloader
 from layerswarm.gateway.served import Served
 from layerswarm.grammar.matcher import BaseMatcher
 
@@ -17,12 +18,16 @@ Choice = dict[str, Any]  # as in a chunk of a streamed reply
 
 
 class Piece(NamedTuple):
+    """Some text of an answer, and the tokens that made it."""
+
     text: str
     tokens: list[Token]
 
 
 @dataclass
 class Answers:
+    """The streams of one request, with what its reply and the metrics say of them."""
+
     served: Served
     id_prefix: str
     kinds: tuple[str, str]  # `object` of a whole reply, and of a chunk
@@ -32,7 +37,7 @@ class Answers:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     first_token_s: float | None = None
-    body_bytes: int = 0  # of the request
+    offloader: Offloader = field(default_factory=Offloader)
 
     def __post_init__(self) -> None:
         self._began = time.monotonic()

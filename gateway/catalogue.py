@@ -36,7 +36,10 @@ class Catalogue:
     ) -> None:
         self.served: list[Served] = []
         self._trust = trust
-        self._connection, self._models, self._make_swarm, self._cache = connection, models, make_swarm, cache
+        self._connection = connection
+        self._models = models
+        self._make_swarm = make_swarm
+        self._cache = cache
         self._survey: tuple[asyncio.Task[list[ModelStatus]], float] | None = None
         self._tried_at: dict[tuple[str, str], float] = {}
         self._taking_up = asyncio.Lock()
@@ -46,7 +49,8 @@ class Catalogue:
     async def start(self) -> None:
         for model in dict.fromkeys(self._models):
             await self._open(model)
-        if not self._models and (statuses := await self.statuses()):
+        statuses = [] if self._models else await self.statuses()
+        if statuses:
             await self._take_up(statuses)
             if not self.served:
                 raise LocalError(explain_not_on_hub(each.name for each in statuses[:MAX_MODELS]))
@@ -69,10 +73,8 @@ class Catalogue:
         async with self._taking_up:
             self._tried_at = {key: at for key, at in self._tried_at.items() if self._now() < at + RETRY_S}
             for status in statuses:
-                key, is_served = (
-                    (status.name, status.fingerprint.config),
-                    any(status.name in s.names for s in self.served),
-                )
+                key = (status.name, status.fingerprint.config)
+                is_served = any(status.name in s.names for s in self.served)
                 if is_served or key in self._tried_at or max(len(self.served), len(self._tried_at)) >= MAX_MODELS:
                     continue
                 try:
@@ -90,11 +92,13 @@ class Catalogue:
 
     async def find(self, name: str) -> Served:
         """A model also goes by the name that the swarm's nodes give it. With only one, the name may be left out."""
-        if found := next((each for each in self.served if name in each.names), None):
+        found = next((each for each in self.served if name in each.names), None)
+        if found:
             return found
         standing = await self.standing()
         found = next((served for status, served in standing if served and name == status.name), None)
-        if found := found or (self.served[0] if not name and len(self.served) == 1 else None):
+        found = found or (self.served[0] if not name and len(self.served) == 1 else None)
+        if found:
             return found
         known = ", ".join(each.name for each in self.served) or "none yet"
         raise ApiError(

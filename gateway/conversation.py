@@ -29,6 +29,8 @@ To call one, answer with nothing but:
 
 @dataclass(frozen=True)
 class Conversation:
+    """A chat's prompt, and how its answer is to be constrained and parsed."""
+
     ids: list[int]
     grammar: str | None
     tool_format: ToolFormat | None  # None if the answer can hold no call
@@ -36,7 +38,8 @@ class Conversation:
 
 
 def prepare(body: ChatBody, served: Served) -> Conversation:
-    swarm, turns = served.swarm, [_turn(message) for message in body.messages]
+    swarm = served.swarm
+    turns = [_turn(message) for message in body.messages]
     if not swarm.tokenizer.template.exists:
         raise ApiError(400, f"{served.name} has no chat template. Use /v1/completions.", "model")
     check_tool_sizes(body.tools)
@@ -47,7 +50,9 @@ def prepare(body: ChatBody, served: Served) -> Conversation:
     template = swarm.tokenizer.template.text(with_tools=bool(tools))
     tool_format = format_of(template)
     if tool_format is None and "tool" not in template:
-        tool_format, turns, tools = HERMES, _in_plain_turns(turns, tools, swarm.tokenizer.as_markup), None
+        tool_format = HERMES
+        turns = _in_plain_turns(turns, tools, swarm.tokenizer.as_markup)
+        tools = None
     elif tool_format is None and functions:
         raise ApiError(400, f"{served.name} writes tool calls in a format that is not supported.", "tools")
     elif tool_format is not None and tool_format.opener == MISTRAL.opener:
@@ -62,19 +67,22 @@ def prepare(body: ChatBody, served: Served) -> Conversation:
         } | variables
     ids = swarm.encode_chat(turns, tools, variables, parse_special=body.parse_special)
 
-    rules = {} if must_call or (schema := body.schema()) is None else {"answer": schema_rule("answer", schema)}
+    schema = None if must_call else body.schema()
+    rules = {} if schema is None else {"answer": schema_rule("answer", schema)}
     if tool_format is not None and functions and (must_call or rules):
         rules["call"] = call_rules(tool_format, functions, served.marker_ids)
     grammar = "\n".join([f"start: {' | '.join(rules)}", *rules.values()]) if rules else body.grammar or None
     is_thinking = served.bytes_of(ids[-12:]).rstrip().endswith(reasoning.OPENER.encode())
     if is_thinking and grammar:
-        ids, is_thinking = ids + swarm.tokenizer.encode(f"{reasoning.CLOSER}\n\n", add_special_tokens=False), False
+        ids = ids + swarm.tokenizer.encode(f"{reasoning.CLOSER}\n\n", add_special_tokens=False)
+        is_thinking = False
     return Conversation(ids, grammar, tool_format if functions else None, is_thinking)
 
 
 def _functions(body: ChatBody) -> tuple[list[Function], bool]:
     """Return those that may be called, and whether one must be."""
-    choice, functions = body.tool_choice, [tool.function for tool in body.tools]
+    choice = body.tool_choice
+    functions = [tool.function for tool in body.tools]
     if isinstance(choice, Tool):
         functions = [each for each in functions if each.name == choice.function.name]
     if choice not in ("none", "auto") and not functions:
@@ -85,7 +93,8 @@ def _functions(body: ChatBody) -> tuple[list[Function], bool]:
 def _turn(message: Message) -> Turn:
     content = message.content or ""
     if not isinstance(content, str):
-        if other := next((part.type for part in content if part.type not in ("text", "refusal")), None):
+        other = next((part.type for part in content if part.type not in ("text", "refusal")), None)
+        if other:
             raise ApiError(400, f"Only text is supported in messages, not {printable(other, 40)}.", "messages")
         content = "\n".join(part.text or part.refusal for part in content)
     return {

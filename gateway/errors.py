@@ -12,9 +12,13 @@ _RETRY_AFTER_S = {429: 1, 502: 0, 503: 2}
 
 
 class ApiError(Exception):
+    """A failure with its HTTP status. `param` names the option at fault."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     @classmethod
     def of(cls, error: SwarmError) -> "ApiError":

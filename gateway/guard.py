@@ -22,6 +22,8 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class Guard:
+    """Checks each request's headers. It refuses to exist on a wide address without a key or an opt-out."""
+
     listen: Address
     api_key: str | None = field(default=None, repr=False)
     is_open_by_choice: bool = False
@@ -47,7 +49,8 @@ class Guard:
                 f"This gateway does not answer to the name '{printable(name, 100)}'. Start it with --allow-host NAME."
             )
             raise ApiError(403, message, code="host_not_allowed")
-        if (origin := headers.get("Origin")) is not None and origin.partition("://")[2].lower() != host.lower():
+        origin = headers.get("Origin")
+        if origin is not None and origin.partition("://")[2].lower() != host.lower():
             raise ApiError(403, "This gateway takes no calls from other web pages.", code="origin_not_allowed")
 
     def _knows(self, name: str) -> bool:

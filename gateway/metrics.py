@@ -12,8 +12,11 @@ _FIRST_TOKEN_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
 class Metrics:
+    """One gateway's counters, in a registry of its own."""
+
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self._registry = registry
         ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -36,7 +39,8 @@ class Metrics:
         )
 
     def count(self, answers: Answers) -> None:
-        model, streams = answers.served.name, answers.streams
+        model = answers.served.name
+        streams = answers.streams
         if answers.first_token_s is not None:
             self._first_token.labels(model).observe(answers.first_token_s)
             self._tokens.labels(model, "prompt").inc(answers.prompt_tokens)

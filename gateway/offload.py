@@ -3,22 +3,44 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Self, TypeVar
 
 T = TypeVar("T")
 
 _SMALL_BYTES = 1000  # the way to a thread and back would take longer
 _LARGE_BYTES = 32_000
 
-# Each busy thread makes the event loop wait longer for the GIL. So large requests take turns, which also bounds their
-# memory, and the others have a queue of their own.
+# Each busy thread makes the event loop wait longer for the GIL, so there are only these two.
 _usual_queue = ThreadPoolExecutor(1, "layerswarm-requests")
 _large_queue = ThreadPoolExecutor(1, "layerswarm-large-requests")
 
 
-async def offload(work: Callable[[], T], body_bytes: int) -> T:
-    """Run work whose time grows with the size of a request's body."""
-    if body_bytes < _SMALL_BYTES:
-        return work()
-    queue = _usual_queue if body_bytes < _LARGE_BYTES else _large_queue
-    return await asyncio.get_running_loop().run_in_executor(queue, work)
+class Offloader:
+    """Runs the work whose time grows with the size of one request's body.
+
+    A parsed body takes many times its size. So from `async with` to `end_turn`, large requests take turns.
+    """
+
+    def __init__(self, body_bytes: int = 0, turn: asyncio.Lock | None = None) -> None:
+        self._body_bytes = body_bytes
+        self._turn = turn if body_bytes >= _LARGE_BYTES else None
+
+    async def __aenter__(self) -> Self:
+        if self._turn is not None:
+            await self._turn.acquire()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.end_turn()
+
+    def end_turn(self) -> None:
+        """Call it once the prompt is known to fit."""
+        if self._turn is not None:
+            self._turn.release()
+            self._turn = None
+
+    async def run(self, work: Callable[[], T]) -> T:
+        if self._body_bytes < _SMALL_BYTES:
+            return work()
+        queue = _usual_queue if self._body_bytes < _LARGE_BYTES else _large_queue
+        return await asyncio.get_running_loop().run_in_executor(queue, work)

@@ -10,8 +10,11 @@ class Served:
     """Making one takes a moment, so do that on another thread."""
 
     def __init__(self, swarm: AsyncSwarm, given_as: str) -> None:
-        self.swarm, self.name, self.names = swarm, swarm.name, {swarm.name, given_as}
-        vocabulary, markers = swarm.tokenizer.vocabulary(), (*tool_formats.MARKERS, reasoning.OPENER, reasoning.CLOSER)
+        self.swarm = swarm
+        self.name = swarm.name
+        self.names = {swarm.name, given_as}
+        vocabulary = swarm.tokenizer.vocabulary()
+        markers = (*tool_formats.MARKERS, reasoning.OPENER, reasoning.CLOSER)
         self.marker_ids = {marker: vocabulary[marker] for marker in markers if marker in vocabulary}
         # Decoding leaves out special tokens, and the parsers need these.
         self.hidden_markers = {

@@ -1,5 +1,6 @@
 """The gateway's routes, and what every request passes on its way to one."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -19,7 +20,7 @@ from layerswarm.gateway.catalogue import Catalogue
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.guard import Guard
 from layerswarm.gateway.metrics import Metrics
-from layerswarm.gateway.offload import offload
+from layerswarm.gateway.offload import Offloader
 from layerswarm.gateway.openai import chat, completions
 from layerswarm.gateway.openai.bodies import B, ChatBody, CompletionBody, read_body
 from layerswarm.gateway.openai.replies import json_response, send_streamed, send_whole
@@ -36,9 +37,16 @@ _WITHOUT_KEY = {"/health", *dashboard.FILES}
 
 
 class Gateway:
+    """The HTTP server. `serving` lists its routes."""
+
     def __init__(self, catalogue: Catalogue, guard: Guard, max_streams: int = DEFAULT_MAX_STREAMS) -> None:
-        self._catalogue, self._guard, self._max_streams = catalogue, guard, max_streams
-        self._metrics, self._streams, self._started_at = Metrics(), 0, int(time.time())
+        self._catalogue = catalogue
+        self._guard = guard
+        self._max_streams = max_streams
+        self._metrics = Metrics()
+        self._streams = 0
+        self._large_turn = asyncio.Lock()
+        self._started_at = int(time.time())
         self._metrics.streams.set_function(lambda: self._streams)
 
     @asynccontextmanager
@@ -83,30 +91,38 @@ class Gateway:
         return response
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body = await _read_as(ChatBody, request)
-        return await self._answer(request, body, body.n, chat.new_answers, chat.start)
+        async with self._reading(ChatBody, request) as (body, offloader):
+            return await self._answer(request, body, offloader, body.n, chat.new_answers, chat.start)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        body = await _read_as(CompletionBody, request)
-        prompts = await offload(body.prompts, len(await request.read()))
-        return await self._answer(request, body, body.n * len(prompts), completions.new_answers, completions.start)
+        async with self._reading(CompletionBody, request) as (body, offloader):
+            streams = body.n * len(await offloader.run(body.prompts))
+            return await self._answer(request, body, offloader, streams, completions.new_answers, completions.start)
+
+    @asynccontextmanager
+    async def _reading(self, kind: type[B], request: web.Request) -> AsyncIterator[tuple[B, Offloader]]:
+        content = await _read(request)
+        async with Offloader(len(content), self._large_turn) as offloader:
+            yield await offloader.run(partial(read_body, kind, content)), offloader
 
     async def _answer(
         self,
         request: web.Request,
         body: B,
+        offloader: Offloader,
         streams: int,
         new_answers: Callable[[Served], Answers],
         start: Callable[[B, Answers], Awaitable[None]],
     ) -> web.StreamResponse:
-        answers, most = new_answers(await self._catalogue.find(body.model)), self._max_streams
+        answers = new_answers(await self._catalogue.find(body.model))
+        answers.offloader = offloader
+        most = self._max_streams
         if streams > most:
             raise ApiError(400, f"This request needs {streams} streams, and the gateway's limit is {most}.", "n")
         if self._streams + streams > most:
             raise ApiError(429, f"The gateway is at its limit of {most} streams. Try again soon.", code="gateway_busy")
         self._streams += streams
         try:
-            answers.body_bytes = len(await request.read())
             await start(body, answers)
             return await (send_streamed(request, answers, body.stream_options) if body.stream else send_whole(answers))
         finally:
@@ -141,11 +157,6 @@ class Gateway:
 
     async def _show_swarm(self, _: web.Request) -> web.Response:
         return json_response(dashboard.describe_swarm(self._catalogue.served, await self._catalogue.standing()))
-
-
-async def _read_as(kind: type[B], request: web.Request) -> B:
-    content = await _read(request)
-    return await offload(partial(read_body, kind, content), len(content))
 
 
 async def _read(request: web.Request) -> bytes:

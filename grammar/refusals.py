@@ -36,7 +36,8 @@ def cause_of(error: str) -> str:
     place = _PLACE.match(error)
     text = _LISTING.split(error[place.end() if place else 0 :])[0].strip()
     for pattern, cause in _CAUSES.items():
-        if match := re.fullmatch(pattern, text):
+        match = re.fullmatch(pattern, text)
+        if match:
             return printable(match.expand(cause), 400)
     return printable(text.partition("\n")[0].rstrip("."))
 

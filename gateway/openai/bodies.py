@@ -45,21 +45,29 @@ Top = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class StreamOptions(Struct):
+    """Which further chunks a streamed reply has."""
+
     include_usage: bool | None = None
     include_route: bool | None = None
 
 
 class JsonSchema(Struct):
+    """The wrapper in which OpenAI's clients send a schema."""
+
     schema: dict[str, Any] | None = None
 
 
 class ResponseFormat(Struct):
+    """Whether the answer is free text, any JSON object, or JSON of a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     schema: dict[str, Any] | None = None  # where llama.cpp's clients put it
 
 
 class Body(Struct, kw_only=True):
+    """The options that chat and plain completions share."""
+
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
@@ -123,22 +131,30 @@ class Body(Struct, kw_only=True):
 
 
 class Part(Struct):
+    """One item of a message's content."""
+
     type: str
     text: str = ""
     refusal: str = ""
 
 
 class Invocation(Struct):
+    """The function and arguments of an earlier call."""
+
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
 class Call(Struct):
+    """A tool call in an earlier answer."""
+
     function: Invocation
     id: str | None = None
 
 
 class Message(Struct):
+    """One turn of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] | None = None
     name: str | None = None
@@ -148,17 +164,23 @@ class Message(Struct):
 
 
 class Function(Struct, omit_defaults=True):
+    """What the model is told of a function; `parameters` is a JSON schema."""
+
     name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,128}\Z")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
 class Tool(Struct):
+    """A function that the model may call, or in `tool_choice` must."""
+
     type: Literal["function"]
     function: Function
 
 
 class ChatBody(Body, kw_only=True):
+    """A request to `/v1/chat/completions`."""
+
     messages: Annotated[list[Message], Meta(min_length=1)]
     logprobs: bool = False
     top_logprobs: Top = 0
@@ -171,6 +193,8 @@ class ChatBody(Body, kw_only=True):
 
 
 class CompletionBody(Body, kw_only=True):
+    """A request to `/v1/completions`."""
+
     prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
     logprobs: Top | None = None
     echo: bool = False

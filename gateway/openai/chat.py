@@ -9,7 +9,6 @@ from layerswarm.client import AsyncStream, Token
 from layerswarm.gateway.answers import Answers, Choice
 from layerswarm.gateway.conversation import Conversation, prepare
 from layerswarm.gateway.errors import ApiError
-from layerswarm.gateway.offload import offload
 from layerswarm.gateway.openai.bodies import ChatBody
 from layerswarm.gateway.parsers.reasoning import ReasoningParser
 from layerswarm.gateway.parsers.tool_calls import Arguments, CallBegins, Event, ToolCallParser
@@ -25,12 +24,14 @@ async def start(body: ChatBody, answers: Answers) -> None:
         raise ApiError(400, "top_logprobs needs logprobs: true.", "top_logprobs")
     if body.longest == 0:
         raise ApiError(400, "max_tokens must be at least 1.", "max_tokens")
-    conversation = await offload(partial(prepare, body, answers.served), answers.body_bytes)
+    conversation = await answers.offloader.run(partial(prepare, body, answers.served))
+    answers.offloader.end_turn()
     matcher = await answers.compile(None, conversation.grammar, body.stop, body.constrained_by)
     answers.prompt_tokens = len(conversation.ids)
     for index in range(body.n):
         options = body.options(index) | {"top_logprobs": body.top_logprobs, "grammar": matcher}
-        answers.streams.append(stream := answers.served.swarm.generate(conversation.ids, **options))
+        stream = answers.served.swarm.generate(conversation.ids, **options)
+        answers.streams.append(stream)
         answers.choices.append(_choice(index, stream, body, conversation, answers))
 
 
@@ -42,39 +43,43 @@ async def _choice(
         logprobs = {"content": entries, "refusal": None} if entries else None
         return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
 
-    thinking, deltas = (
-        ReasoningParser(conversation.is_thinking),
-        _Deltas(most_calls=None if body.parallel_tool_calls else 1),
-    )
+    thinking = ReasoningParser(conversation.is_thinking)
+    deltas = _Deltas(most_calls=None if body.parallel_tool_calls else 1)
     names = [tool.function.name for tool in body.tools]
     parser = conversation.tool_format and ToolCallParser(conversation.tool_format, names)
     yield chunk({"role": "assistant", "content": ""})
     async for text, tokens in answers.pieces(stream, with_markers=True):
         thought, said = thinking.feed(text, is_last=stream.finish_reason is not None)
         events = [*parser.feed(said), *(parser.finish() if stream.finish_reason else ())] if parser else [said]
-        if (delta := deltas.of(thought, events)) or (body.logprobs and tokens):
+        delta = deltas.of(thought, events)
+        if delta or (body.logprobs and tokens):
             yield chunk(delta, tokens)
         # An enforced answer holds one call anyway, and is checked at its end.
         if parser and parser.complete_calls and not body.parallel_tool_calls and conversation.grammar is None:
             await stream.close()
-    reason = (
-        "length" if stream.finish_reason == "length" else "tool_calls" if parser and parser.complete_calls else "stop"
-    )
+    reason = "stop"
+    if stream.finish_reason == "length":
+        reason = "length"
+    elif parser and parser.complete_calls:
+        reason = "tool_calls"
     yield chunk({}, finish_reason=reason)
 
 
 class _Deltas:
     def __init__(self, most_calls: int | None) -> None:
-        self.calls, self._most_calls = 0, most_calls
+        self.calls = 0
+        self._most_calls = most_calls
 
     def of(self, thought: str, events: Iterable[Event]) -> dict[str, Any]:
-        content, calls = "", dict[int, dict[str, Any]]()
+        content = ""
+        calls = dict[int, dict[str, Any]]()
         for event in events:
             match event:
                 case CallBegins() if self.calls == self._most_calls:
                     break
                 case CallBegins(name):
-                    call_id, function = f"call_{secrets.token_hex(12)}", {"name": name, "arguments": ""}
+                    call_id = f"call_{secrets.token_hex(12)}"
+                    function = {"name": name, "arguments": ""}
                     calls[self.calls] = {"index": self.calls, "id": call_id, "type": "function", "function": function}
                     self.calls += 1
                 case Arguments(text):
@@ -94,7 +99,8 @@ def _entry(token: Token, served: Served) -> dict[str, Any]:
 
 
 def _join(chunks: Sequence[Choice]) -> Choice:
-    deltas, calls = [chunk["delta"] for chunk in chunks], list[dict[str, Any]]()
+    deltas = [chunk["delta"] for chunk in chunks]
+    calls = list[dict[str, Any]]()
     content, thought = ("".join(delta.get(name, "") for delta in deltas) for name in ("content", "reasoning_content"))
     for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
         if "id" in call:

@@ -7,7 +7,6 @@ from typing import Any
 from layerswarm.client import AsyncStream, Token
 from layerswarm.common.tasks import gather_or_cancel
 from layerswarm.gateway.answers import Answers, Choice
-from layerswarm.gateway.offload import offload
 from layerswarm.gateway.openai.bodies import CompletionBody
 from layerswarm.gateway.served import Served
 
@@ -22,7 +21,8 @@ def new_answers(served: Served) -> Answers:
 async def start(body: CompletionBody, answers: Answers) -> None:
     swarm = answers.served.swarm
     longest = body.longest
-    prompts = await offload(partial(_encode_prompts, body, answers.served), answers.body_bytes)
+    prompts = await answers.offloader.run(partial(_encode_prompts, body, answers.served))
+    answers.offloader.end_turn()
     all_ids = [ids for _, ids in prompts]
     matcher = await answers.compile(body.schema(), body.grammar or None, body.stop, body.constrained_by)
     answers.prompt_tokens = sum(map(len, all_ids))
@@ -34,7 +34,8 @@ async def start(body: CompletionBody, answers: Answers) -> None:
         for choice in range(body.n):
             options = body.options(choice) | {"top_logprobs": body.logprobs, "grammar": matcher}
             options["max_tokens"] = DEFAULT_MAX_TOKENS if longest is None else longest
-            answers.streams += (streams := [] if longest == 0 else [swarm.generate(ids, **options)])
+            streams = [] if longest == 0 else [swarm.generate(ids, **options)]
+            answers.streams += streams
             answers.choices.append(_choice(len(answers.choices), text, scored, streams, body, answers))
 
 
@@ -63,9 +64,10 @@ async def _choice(
         return None if body.logprobs is None else _lists(tokens, offset, offset + len(text), answers.served)
 
     if body.echo:
-        logprobs = await offload(partial(lists, scored, 0, prompt), answers.body_bytes)
+        logprobs = await answers.offloader.run(partial(lists, scored, 0, prompt))
         if logprobs is not None:
-            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+            logprobs["token_logprobs"][0] = None
+            logprobs["top_logprobs"][0] = None
         yield chunk(prompt, logprobs)
     offset = len(prompt)
     for stream in streams:

@@ -34,8 +34,10 @@ async def send_whole(answers: Answers) -> web.Response:
 async def send_streamed(request: web.Request, answers: Answers, options: StreamOptions) -> web.StreamResponse:
     """The status goes out only once every stream has a route, so that it can still tell of a failure."""
     await gather_or_cancel(stream.wait_until_admitted() for stream in answers.streams)
-    response, now = web.StreamResponse(headers=_HEADERS), asyncio.get_running_loop().time
-    written_at, no_usage = now(), {"usage": None} if options.include_usage else {}
+    response = web.StreamResponse(headers=_HEADERS)
+    now = asyncio.get_running_loop().time
+    written_at = now()
+    no_usage = {"usage": None} if options.include_usage else {}
 
     async def send(event: Any) -> None:
         nonlocal written_at

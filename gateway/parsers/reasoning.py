@@ -2,7 +2,8 @@
 
 from layerswarm.model.tokenizer import open_end
 
-OPENER, CLOSER = "<think>", "</think>"
+OPENER = "<think>"
+CLOSER = "</think>"
 
 
 class ReasoningParser:
@@ -14,23 +15,33 @@ class ReasoningParser:
 
     def feed(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         """Return what is now known to be thinking, and what to be the answer."""
-        text, self._held, thought = self._held + text, "", ""
+        text = self._held + text
+        self._held = ""
+        thought = ""
         if self._phase == "start":
             if text.lstrip().startswith(OPENER):
-                text, self._phase = text.lstrip().removeprefix(OPENER), "opened"
+                text = text.lstrip().removeprefix(OPENER)
+                self._phase = "opened"
             elif OPENER.startswith(text.lstrip()) and not is_last:
-                text, self._held = "", text
+                self._held = text
+                text = ""
             else:
                 self._phase = "answer"
-        if self._phase == "opened" and (text := text.lstrip()):
-            self._phase = "thinking"
+        if self._phase == "opened":
+            text = text.lstrip()
+            if text:
+                self._phase = "thinking"
         if self._phase == "thinking":
             thought, closer, text = text.partition(CLOSER)
             if closer:
-                thought, self._phase = thought.rstrip(), "closed"
+                thought = thought.rstrip()
+                self._phase = "closed"
             elif not is_last:
                 safe = len(thought[: open_end(thought, [CLOSER])].rstrip())
-                thought, self._held = thought[:safe], thought[safe:]
-        if self._phase == "closed" and (text := text.lstrip()):
-            self._phase = "answer"
+                self._held = thought[safe:]
+                thought = thought[:safe]
+        if self._phase == "closed":
+            text = text.lstrip()
+            if text:
+                self._phase = "answer"
         return thought, text

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from layerswarm.gateway.openai.bodies import Function
 from layerswarm.grammar.rules import schema_rule
 
-MISTRAL_ARGUMENTS, MISTRAL_ID = "[ARGS]", "[CALL_ID]"
+MISTRAL_ARGUMENTS = "[ARGS]"
+MISTRAL_ID = "[CALL_ID]"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 @dataclass(frozen=True)
 class ToolFormat:
+    """How one family marks a call and lays it out."""
+
     opener: str
     pattern: tuple[str, ...]  # the pieces of one call, with NAME and ARGUMENTS to be filled in
     closer: str = ""
