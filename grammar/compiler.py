@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 
 from jsonschema_rs import ValidationError, Validator
@@ -33,11 +34,17 @@ def _find_cause(schema: Schema) -> str | None:
     return cause_of(messages[0]) if is_error else None
 
 
-def _read_schema(label: str, text: str) -> Schema:
+def _is_one_value(text: str) -> bool:
+    """A line of a caller's grammar may go on after its schema. Such a line is left to llguidance."""
     try:
-        schema: Schema = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise _refusal(label, f"it is not JSON ({printable(str(error), 100)})") from None
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _read_schema(label: str, text: str) -> Schema:
+    schema: Schema = json.loads(text)
     if any(depth > MAX_NESTING for depth, _ in enumerate(levels_of(schema))):
         raise _refusal(label, f"its JSON is nested deeper than the limit of {MAX_NESTING} levels")
     if any(part.depth > MAX_REFERENCE_DEPTH for part in walk(schema)):
@@ -74,29 +81,38 @@ def _build(tokenizer: LLTokenizer, text: str) -> LLMatcher:
 
 def compile_grammar(tokenizer: LLTokenizer, text: str) -> Matcher:
     """Return a matcher at the start of an answer. Raises GrammarError."""
-    labelled = [(rule["label"], _read_schema(rule["label"], rule["schema"])) for rule in SCHEMA_RULE.finditer(text)]
+    rules = [rule for rule in SCHEMA_RULE.finditer(text) if _is_one_value(rule["schema"])]
+    labelled = [(rule["label"], _read_schema(rule["label"], rule["schema"])) for rule in rules]
     enforced = [schema for _, schema in labelled]
     compiled = _build(tokenizer, text)
     if compiled.is_error() and labelled:
         enforced = [_relax_if_needed(label, schema) for label, schema in labelled]
-        rules = map(json_rule, enforced)
-        compiled = _build(tokenizer, SCHEMA_RULE.sub(lambda rule: rule["head"] + next(rules), text))
+        lines = {rule[0]: rule["head"] + json_rule(schema) for rule, schema in zip(rules, enforced, strict=True)}
+        compiled = _build(tokenizer, SCHEMA_RULE.sub(lambda rule: lines.get(rule[0], rule[0]), text))
 
     validators: Validators = defaultdict(list)
     for (label, schema), nearest in zip(labelled, enforced, strict=True):
         is_relaxed = nearest is not schema or bool(dict_at(schema, "x-guidance").keys() & {"lenient", "coerce_one_of"})
         validators[label].append(_validator_for(label, schema, is_relaxed=is_relaxed))
     label = "the set of schemas" if len(validators) > 1 else next(iter(validators), "the grammar")
-    matcher = Matcher(compiled, label, partial(_check_answer, validators, tokenizer.eos_token) if validators else None)
+    matcher = Matcher(compiled, label, partial(_check_ending, label, validators, tokenizer.eos_tokens))
     if compiled.is_error():  # the matcher's first mask can find a fault too
         error = compiled.get_error()
         raise _refusal(label, cause_of(error) if validators else place_of(error) + cause_of(error))
     return matcher
 
 
-def _check_answer(validators: Validators, end_token: int, matcher: LLMatcher) -> str | None:
-    matcher.consume_token(end_token)  # a number is captured only once it is known to be whole
-    for label, answer in matcher.get_captures():
+def _check_ending(
+    whole: str, validators: Validators, end_tokens: Sequence[int], matcher: LLMatcher, mask: bytes
+) -> str | None:
+    end_token = next((token for token in end_tokens if mask[token // 8] >> token % 8 & 1), None)
+    if end_token is None:
+        return None
+    ended = matcher.deep_copy()
+    ended.consume_token(end_token)  # a grammar may name it, and a number is captured only once it is whole
+    if not ended.is_accepting():
+        return f"The answer ended before it fitted {whole}."
+    for label, answer in ended.get_captures():
         violations = [validator and find_violation(validator, answer) for validator in validators.get(label, ())]
         if violations and all(violations):
             return f"The answer does not fit {label}: {violations[0]}."

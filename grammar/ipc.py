@@ -7,6 +7,7 @@ import msgspec
 
 T = TypeVar("T")
 
+GREETING = b"layerswarm grammar worker\n"  # before it, a hook such as sitecustomize may have printed anything
 _LENGTH = struct.Struct("<I")
 
 
@@ -19,7 +20,7 @@ class Vocabulary(msgspec.Struct, frozen=True):
 
 
 class Ready(msgspec.Struct, frozen=True):
-    """A worker's first output."""
+    """A worker's first message, after its greeting."""
 
     pid: int  # on Windows, a virtual environment's python.exe is only a launcher
     error: str | None = None

@@ -48,10 +48,13 @@ class BaseMatcher(ABC):
 
 
 class Matcher(BaseMatcher):
-    """Runs llguidance in this process. `check` is given a copy of its matcher wherever the answer could end."""
+    """Runs llguidance in this process. Given its matcher and a mask, `check` says why the answer may not end."""
 
     def __init__(
-        self, matcher: "LLMatcher", label: str = "the grammar", check: "Callable[[LLMatcher], str | None] | None" = None
+        self,
+        matcher: "LLMatcher",
+        label: str = "the grammar",
+        check: "Callable[[LLMatcher, bytes], str | None] | None" = None,
     ) -> None:
         super().__init__()
         self._matcher = matcher
@@ -74,8 +77,5 @@ class Matcher(BaseMatcher):
             if cause == NO_TEXT_FITS:
                 cause = "no text that begins as the answer does fits it, as when a rule or a $ref only refers to itself"
             raise GrammarError(f"The answer cannot go on under {self._label}: {cause}.")
-        if self._matcher.is_accepting():
-            self.violation = self._check(self._matcher.deep_copy()) if self._check else None
-        else:  # an end token that is also ordinary text can come anywhere
-            self.violation = f"The answer ended before it fitted {self._label}."
+        self.violation = self._check(self._matcher, mask) if self._check else None
         self._mask = mask

@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 
 from layerswarm.common.errors import explain_os_error, printable
-from layerswarm.grammar.ipc import MaskReply, MaskRequest, Ready, Vocabulary, read_message, write_message
+from layerswarm.grammar.ipc import GREETING, MaskReply, MaskRequest, Ready, Vocabulary, read_message, write_message
 from layerswarm.grammar.rules import GrammarError
 
 MAX_PROCESSOR_S = 3.0  # for one request; a busy or sleeping machine does not use it up
@@ -19,6 +19,10 @@ MAX_MEMORY_BYTES = 512 * 10**6  # beyond what a worker holds at its start
 _RETIRE_BYTES = MAX_MEMORY_BYTES // 2  # so that every request finds the other half free
 _POLL_S = 0.02
 _SIMPLIFY = "Use fewer or simpler alternatives, patterns and counted repeats."
+
+
+class WorkerLostError(GrammarError):
+    """A worker ended in the middle of a request: the grammar crashed it, or something else killed it."""
 
 
 class WorkerProcess:
@@ -59,6 +63,8 @@ class WorkerProcess:
         with suppress(EOFError, OSError, ValueError, psutil.Error), self._child:
             try:
                 write_message(self._input, vocabulary)
+                if not any(line.endswith(GREETING) for line in self._output):
+                    return
                 ready = read_message(self._output, Ready)
                 if ready.error is not None:
                     start_error = f"Grammars cannot use this model's tokenizer: {printable(ready.error)}"
@@ -83,7 +89,7 @@ class WorkerProcess:
             reply = self._await_reply()
         except (EOFError, OSError, ValueError, psutil.Error):
             self.stop()
-            raise GrammarError(
+            raise WorkerLostError(
                 f"The schema or grammar is too deep or complex, and ended its process. {_SIMPLIFY}"
             ) from None
         except BaseException:

@@ -32,6 +32,7 @@ def relax(schema: Schema, can_enforce: Accepts, can_check: Accepts) -> Schema:
         _require_tag(root, part.schema)
         _close_properties(part.schema)
         _enforce_property_names(root, part.schema, can_enforce)
+        _drop_property_counts(part.schema)
         _enforce_uuid_version(part.schema)
         _clamp_integer_bounds(part.schema, can_enforce)
         _drop_unenforceable(part.schema, can_enforce, can_check)
@@ -125,6 +126,13 @@ def _name_pattern(names: Schema) -> str | None:
     if "minLength" in names or "maxLength" in names:
         return rf"^[\s\S]{{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$"
     return None
+
+
+def _drop_property_counts(schema: Schema) -> None:
+    """Beside optional properties, llguidance would count only the others, and so force the model to invent some."""
+    if any(name not in list_at(schema, "required") for name in dict_at(schema, "properties")):
+        schema.pop("minProperties", None)
+        schema.pop("maxProperties", None)
 
 
 def _enforce_uuid_version(schema: Schema) -> None:

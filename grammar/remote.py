@@ -6,7 +6,7 @@ from typing import Self
 from layerswarm.grammar.ipc import MaskReply, MaskRequest
 from layerswarm.grammar.matcher import BaseMatcher
 from layerswarm.grammar.pool import WorkerPool
-from layerswarm.grammar.process import WorkerProcess
+from layerswarm.grammar.process import WorkerLostError, WorkerProcess
 from layerswarm.grammar.rules import GrammarError
 
 _LEAST_PATIENCE_S = 0.05
@@ -34,13 +34,12 @@ class RemoteMatcher(BaseMatcher):
         return other
 
     def compute(self) -> None:
-        is_risky = self._home is None or self._excess_s > _SLOW_AFTER_S
-        with self._pool.borrow(self._home, _LEAST_PATIENCE_S + self._compile_s, is_risky=is_risky) as worker:
-            reply = MaskReply(needs_grammar=True)
-            if worker is self._home:
-                reply = worker.ask(MaskRequest(self._stream, self.tokens, None))
-            if reply.needs_grammar:
-                reply = worker.ask(MaskRequest(self._stream, self.tokens, self._grammar))
+        try:
+            worker, reply = self._ask(is_risky=self._home is None or self._excess_s > _SLOW_AFTER_S)
+        except WorkerLostError:
+            if self._home is None:
+                raise
+            worker, reply = self._ask(is_risky=True)  # a grammar that has worked so far gets a second worker
         if reply.error is not None:
             raise GrammarError(reply.error)
         self._home = worker
@@ -48,3 +47,12 @@ class RemoteMatcher(BaseMatcher):
         self._excess_s = max(0.0, self._excess_s + reply.mask_s - _USUAL_MASK_S)
         self.violation = reply.violation
         self._mask = reply.mask
+
+    def _ask(self, *, is_risky: bool) -> tuple[WorkerProcess, MaskReply]:
+        with self._pool.borrow(self._home, _LEAST_PATIENCE_S + self._compile_s, is_risky=is_risky) as worker:
+            reply = MaskReply(needs_grammar=True)
+            if worker is self._home:
+                reply = worker.ask(MaskRequest(self._stream, self.tokens, None))
+            if reply.needs_grammar:
+                reply = worker.ask(MaskRequest(self._stream, self.tokens, self._grammar))
+        return worker, reply

@@ -6,9 +6,10 @@ from decimal import Decimal
 
 import jsonschema_rs
 from jsonschema_rs import ValidationError, Validator
+from llguidance import regex_to_lark
 
 from layerswarm.common.errors import printable
-from layerswarm.grammar.subschemas import Schema, field_name, walk
+from layerswarm.grammar.subschemas import Schema, dict_at, field_name, walk
 
 # People leave out `$schema`, or name another draft than the one that they write.
 _DRAFTS = (
@@ -16,7 +17,7 @@ _DRAFTS = (
     "http://json-schema.org/draft-07/schema#",
     "http://json-schema.org/draft-04/schema#",
 )
-_PATTERNS = jsonschema_rs.FancyRegexOptions(syntax="ecma262")
+_PATTERNS = jsonschema_rs.FancyRegexOptions(syntax="engine")  # Rust's, as llguidance reads it, with look-around
 
 
 def _build(schema: Schema) -> Validator:
@@ -24,9 +25,21 @@ def _build(schema: Schema) -> Validator:
     return jsonschema_rs.validator_for(schema, validate_formats=True, pattern_options=_PATTERNS, offline=True)
 
 
+def _as_llguidance_reads(schema: Schema) -> Schema:
+    """Return a copy whose patterns mean to the validator what they mean to llguidance, such as [\\w-.]."""
+    root = copy.deepcopy(schema)
+    for part in walk(root):
+        if isinstance(part.schema.get("pattern"), str):
+            part.schema["pattern"] = regex_to_lark(part.schema["pattern"], "dw")
+        patterns = dict_at(part.schema, "patternProperties")
+        if patterns:
+            part.schema["patternProperties"] = {regex_to_lark(key, "dw"): value for key, value in patterns.items()}
+    return root
+
+
 def can_check(schema: Schema) -> bool:
     try:
-        _build(schema)
+        _build(_as_llguidance_reads(schema))
     except ValueError:
         return False
     return True
@@ -34,13 +47,13 @@ def can_check(schema: Schema) -> bool:
 
 def build_validator(schema: Schema) -> Validator:
     """Call it only for a schema that llguidance has taken, relaxed or not. Raises ValidationError if it is invalid."""
-    root = copy.deepcopy(schema)
+    root = _as_llguidance_reads(schema)
     for part in walk(root):
-        # llguidance reads some patterns that the validator does not, such as [\w-.], and then it enforces them.
+        # llguidance enforces some patterns that are too large for the validator.
         if "pattern" in part.schema and not can_check({"pattern": part.schema["pattern"]}):
             del part.schema["pattern"]
     errors = []
-    for draft in dict.fromkeys((str(root.get("$schema", _DRAFTS[0])), *_DRAFTS)):
+    for draft in _DRAFTS:
         try:
             return _build(root | {"$schema": draft})
         except ValidationError as error:

@@ -14,7 +14,7 @@ from typing import IO
 from llguidance import LLTokenizer
 
 from layerswarm.grammar.compiler import compile_grammar
-from layerswarm.grammar.ipc import MaskReply, MaskRequest, Ready, Vocabulary, read_message, write_message
+from layerswarm.grammar.ipc import GREETING, MaskReply, MaskRequest, Ready, Vocabulary, read_message, write_message
 from layerswarm.grammar.matcher import Matcher
 from layerswarm.grammar.rules import GrammarError
 
@@ -73,7 +73,11 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C is for the client
     sys.setrecursionlimit(10_000)
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=serve, args=(sys.stdin.buffer, sys.stdout.buffer)).start()
+    sys.stdout.flush()
+    replies = sys.stdout.buffer
+    replies.write(GREETING)
+    sys.stdout = sys.stderr  # the pipe is for replies alone
+    threading.Thread(target=serve, args=(sys.stdin.buffer, replies)).start()
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import json
 import random
 
-import jsonschema
 import numpy as np
 import pytest
 
@@ -74,6 +73,9 @@ def test_other_pydantic_types_are_taken(grammars, model):
         ({"type": "string", "format": "json-pointer"}, "/a", "a", "json-pointer"),
         ({"type": "string", "format": "date"}, "2024-02-29", "2025-02-29", "date"),
         ({"type": "number", "minimum": 0, "maximum": 3.4e38}, 10**30, 10**39, "greater than"),
+        ({"oneOf": [TEXT | {"pattern": r"^a[\w-.]"}, TEXT | {"pattern": r"^.[b-c]"}]}, "a-", "ab", "more than one"),
+        ({"properties": {"a": TEXT, "b": TEXT}, "minProperties": 1}, {"a": ""}, {}, "less than 1"),
+        ({"propertyNames": {"enum": ["a", "b"]}, "minProperties": 2}, {"a": 1, "b": 1}, {"a": 1}, "less than 2"),
         ({"type": "integer", "not": {"const": 7}}, 77, 7, "not allowed"),
         ({"type": "array", "contains": {"const": 1}}, [2, 1], [2], "None of"),
         ({"type": "object", "dependentRequired": {"a": ["b"]}}, {"a": 1, "b": 1}, {"a": 1}, "required"),
@@ -88,8 +90,6 @@ def test_other_pydantic_types_are_taken(grammars, model):
 )
 def test_what_cannot_be_enforced_is_checked_at_the_end(grammars, schema, valid, invalid, said):
     whole = with_field("x", schema)
-    reference = jsonschema.Draft202012Validator(whole, format_checker=jsonschema.FormatChecker())
-    assert reference.is_valid({"x": valid})
     assert verdict_on(grammars, whole, {"x": valid}) is None
     verdict = verdict_on(grammars, whole, {"x": invalid})
     assert said in verdict
@@ -109,6 +109,27 @@ def test_a_schema_in_an_older_or_looser_style_is_still_checked(grammars, loose):
     schema["properties"]["y"] = loose
     assert verdict_on(grammars, schema, {"x": [1, 2]}) is None
     assert "non-unique" in verdict_on(grammars, schema, {"x": [1, 1]})
+
+
+@pytest.mark.parametrize("pattern", ["^[[:alnum:]_-]+$", r"^[\w-.]+$", r"^\p{L}+$", "^a/?b.$"])
+def test_the_check_reads_a_pattern_as_the_mask_does(grammars, pattern):
+    schema = {"patternProperties": {pattern: {"type": "array", "uniqueItems": True, "items": {"pattern": pattern}}}}
+    assert verdict_on(grammars, schema, {"abc": ["abc"]}) is None
+    assert "non-unique" in verdict_on(grammars, schema, {"abc": ["abc", "abc"]})
+
+
+@pytest.mark.parametrize(
+    ("grammar", "is_whole"),
+    [
+        ('start: "1" <[1]>', True),
+        ('start: "1" <[1]> "2"', False),
+        ('start: x\nx[capture="v"]: %json {"const": 1} | %json {"const": 2}', True),
+    ],
+)
+def test_an_end_token_ends_an_answer_only_where_the_grammar_is_complete(grammars, grammar, is_whole):
+    matcher = grammars.matcher(None, grammar)
+    matcher.take(*grammars.tokens.tokenize_str("1"))
+    assert (END in allowed(matcher), matcher.violation is None) == (True, is_whole)
 
 
 def test_keywords_beside_a_recursive_reference_are_checked_at_the_end(grammars):

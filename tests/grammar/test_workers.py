@@ -79,6 +79,26 @@ def test_a_stream_goes_on_with_the_same_masks_after_its_worker_has_died(grammars
     assert masks + masks_for(grammars, matcher, "3abc") == expected
 
 
+def test_a_stream_outlives_a_worker_that_is_killed_in_the_middle_of_its_request(grammars, monkeypatch):
+    matcher = grammars.matcher(None, DIGITS)
+    (worker,) = workers()
+    write = process.write_message
+
+    def kill_first(pipe, message):
+        monkeypatch.setattr(process, "write_message", write)
+        worker.kill()
+        write(pipe, message)
+
+    monkeypatch.setattr(process, "write_message", kill_first)
+    assert len(set(masks_for(grammars, matcher, "123a"))) == 2
+
+
+def test_what_python_prints_at_its_start_does_not_disturb_a_worker(grammars, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome', end='')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert len(set(masks_for(grammars, grammars.matcher(None, DIGITS), "123a"))) == 2
+
+
 def test_a_running_stream_does_not_wait_for_schemas_that_never_compile(grammars, monkeypatch):
     monkeypatch.setattr(process, "MAX_PROCESSOR_S", math.inf)
     matcher = grammars.matcher(None, DIGITS)
