@@ -64,7 +64,10 @@ class Tokenizer:
         self.template = ChatTemplate(source)
         named = special_tokens(source)
         declared = tokenizer_settings(source).get("chat_control_tokens")
-        self._declared_controls = [*named.values(), *(declared if isinstance(declared, list) else [])]
+        declared_controls = [*named.values(), *(declared if isinstance(declared, list) else [])]
+        # Not on first use: two threads would each make one with a secret of its own.
+        self._markup = Markup(self._added, self.template.parse(), declared_controls)
+        self._control_ids = frozenset(token.id for token in self._markup.controls.values())
         end_id = self._tokenizer.token_to_id(named["eos_token"]) if "eos_token" in named else None
         self.end_ids = checkpoint.end_ids | ({end_id} if end_id is not None else set())
         self._encoder = WindowedEncoder.for_tokenizer(self._tokenizer, description)
@@ -135,14 +138,6 @@ class Tokenizer:
         least = len(text) // self.longest_token
         if limit is not None and least > limit and not self._encoder.is_bpe:
             raise TooManyTokensError(least, limit, is_exact=False)
-
-    @cached_property
-    def _markup(self) -> Markup:
-        return Markup(self._added, self.template.parse(), self._declared_controls)
-
-    @cached_property
-    def _control_ids(self) -> frozenset[int]:
-        return frozenset(token.id for token in self._markup.controls.values())
 
     @cached_property
     def _escaping(self) -> EscapingEncoder:

@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import transformers
@@ -88,3 +89,14 @@ def test_a_templates_own_complaint_reaches_the_caller(tiny, tmp_path):
 def test_text_that_may_begin_a_stop_string_is_held_back(pieces, given, matched):
     stops = StopStrings(["END", "!"])
     assert ([stops.feed(piece) for piece in pieces], stops.matched) == (given, matched)
+
+
+def test_threads_that_encode_a_tokenizers_first_chats_together_get_the_right_ids(tiny, tmp_path, monkeypatch):
+    checkpoint = open_checkpoint(tiny, tmp_path)
+    messages = [{"role": "user", "content": "Hello"}]
+    expected = Tokenizer(checkpoint).encode_chat(messages)
+    tokenizer = Tokenizer(checkpoint)
+    # From Python 3.12 on, `cached_property` has no lock, so each thread could make a secret of its own.
+    monkeypatch.setattr("layerswarm.model.tokenizer.Markup", None)
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(tokenizer.encode_chat, [messages] * 4)) == [expected] * 4
