@@ -53,6 +53,8 @@ class _Envelope(msgspec.Struct, omit_defaults=True):
 
 
 class Frame(NamedTuple):
+    """A decoded message, with the numbers that pair a request and its reply."""
+
     message: m.Message | None  # None for a type that only a later release knows
     request: int = 0  # non-zero when the sender waits for a reply
     reply_to: int = 0
@@ -71,7 +73,8 @@ def _tag_of(kind: type[m.Message]) -> str:
 def decode(payload: bytes) -> Frame:
     envelope = decode_as(_Envelope, payload)
     kind = MESSAGE_TYPES.get(envelope.type)
-    return Frame(decode_as(kind, envelope.body) if kind else None, envelope.request, envelope.reply_to)
+    message = decode_as(kind, envelope.body) if kind else None
+    return Frame(message, envelope.request, envelope.reply_to)
 
 
 def decode_as(kind: type[T], payload: bytes | msgspec.Raw) -> T:

@@ -17,12 +17,16 @@ _MAX_BACKGROUND_THREADS = 1024  # they start on demand; every stream with a gram
 
 
 class Compute(Protocol):
+    """An executor for blocking work: a thread on a real machine, and a virtual delay in the simulator."""
+
     def __call__(self, work: Callable[[], T], /) -> Awaitable[T]:
         """Run blocking work away from the event loop, one piece at a time."""
 
 
 @dataclass(frozen=True)
 class Host:
+    """The machine under a peer: its key, sockets, randomness and threads. The peer's links are in `Peers`."""
+
     identity: Identity
     network: Network
     rng: random.Random
@@ -31,13 +35,14 @@ class Host:
 
 
 def real_host(identity: Identity) -> Host:
-    loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "layerswarm-compute")
-    threads = ThreadPoolExecutor(_MAX_BACKGROUND_THREADS, "layerswarm-background")
+    loop = asyncio.get_running_loop()
+    compute_thread = ThreadPoolExecutor(1, "layerswarm-compute")
+    background_threads = ThreadPoolExecutor(_MAX_BACKGROUND_THREADS, "layerswarm-background")
 
     def compute(work: Callable[[], T]) -> Awaitable[T]:
-        return loop.run_in_executor(thread, work)
+        return loop.run_in_executor(compute_thread, work)
 
     def background(work: Callable[[], T]) -> Awaitable[T]:
-        return loop.run_in_executor(threads, work)
+        return loop.run_in_executor(background_threads, work)
 
     return Host(identity, WebSocketNetwork(identity), random.SystemRandom(), compute, background)

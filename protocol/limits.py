@@ -14,6 +14,8 @@ BURST_S = 10.0  # a rate may be exceeded by what it allows in this time
 
 @dataclass(frozen=True)
 class Limits:
+    """The caps that `--limit` sets, with their defaults for an open swarm."""
+
     handshakes: int = 512
     handshakes_per_address: int = 256
     connects_per_second: int = 50  # from one address
@@ -37,9 +39,11 @@ class Limits:
 
     def changed(self, settings: Iterable[str]) -> "Limits":
         """Apply settings as people type them: NAME=NUMBER."""
-        known, changes = [field.name.replace("_", "-") for field in fields(self)], {}
+        known = [field.name.replace("_", "-") for field in fields(self)]
+        changes = {}
         for setting in settings:
-            name, _, number = (part.strip() for part in setting.lower().replace("_", "-").partition("="))
+            normalised = setting.lower().replace("_", "-")
+            name, _, number = map(str.strip, normalised.partition("="))
             if name not in known:
                 raise LocalError(f"There is no limit '{printable(name, 60)}'. {suggest(name, known)}")
             if not number.isdecimal() or len(number) > 9 or not int(number):
@@ -65,7 +69,8 @@ def _network_of(ip: str, ipv4_bits: int, ipv6_bits: int) -> str:
     except ValueError:
         return ip
     parsed = getattr(parsed, "ipv4_mapped", None) or parsed
-    network = ipaddress.ip_network((parsed, ipv4_bits if parsed.version == 4 else ipv6_bits), strict=False)
+    prefix_bits = ipv4_bits if parsed.version == 4 else ipv6_bits
+    network = ipaddress.ip_network((parsed, prefix_bits), strict=False)
     return str(network.network_address)
 
 
@@ -83,6 +88,8 @@ class Rates:
     def charge(self, name: str, units: float, now: float) -> float:
         """Return how long the name has to wait before its next turn."""
         if now > self._pruned_at + BURST_S:
-            self._paid_until, self._pruned_at = {n: at for n, at in self._paid_until.items() if at > now}, now
-        self._paid_until[name] = max(self._paid_until.get(name, now), now) + units / self._per_second
+            self._paid_until = {each: until for each, until in self._paid_until.items() if until > now}
+            self._pruned_at = now
+        starts_at = max(self._paid_until.get(name, now), now)
+        self._paid_until[name] = starts_at + units / self._per_second
         return self.wait_s(name, now)

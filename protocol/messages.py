@@ -40,10 +40,12 @@ Fault = Literal["refused", "full", "link", "input", "compute", "gone"]
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
-    """Unknown fields pass, because volunteers upgrade at different times. Wrong types and sizes do not."""
+    """The base of all that is sent. Unknown fields pass, as peers upgrade at different times. Wrong types do not."""
 
 
 class Contact(Message, frozen=True):
+    """A peer and the addresses at which it says that it can be dialled, the best first."""
+
     peer_id: Digest
     addresses: Addresses
 
@@ -75,6 +77,8 @@ class DialBack(Message, frozen=True):
 
 
 class DialledBack(Message, frozen=True):
+    """Answers `DialBack` with the outcome of the dial."""
+
     reached: Text = ""  # the address that worked, if any did
     problem: Text = ""
 
@@ -84,7 +88,7 @@ class Reserve(Message, frozen=True):
 
 
 class Reserved(Message, frozen=True):
-    pass
+    """Answers `Reserve`: the node is the sender's relay."""
 
 
 class Bridge(Message, frozen=True):
@@ -101,12 +105,16 @@ class Bridged(Message, frozen=True):
 
 
 class Piece(Message, frozen=True):
+    """The next bytes of a circuit."""
+
     circuit: Count
     content: Annotated[bytes, Meta(max_length=MAX_PIECE_BYTES)]  # empty ends the circuit
     reason: Text = ""
 
 
 class Credit(Message, frozen=True):
+    """Lets the other end of a circuit send so many more bytes."""
+
     circuit: Count
     size_bytes: Count
 
@@ -115,12 +123,16 @@ class Credit(Message, frozen=True):
 
 
 class Record(Message, frozen=True):
+    """A signed DHT value. `dht/records.py` has the payload: a key, a sequence number and the value."""
+
     public_key: Annotated[bytes, Meta(min_length=32, max_length=32)]
     payload: Annotated[bytes, Meta(max_length=8192)]
     signature: Annotated[bytes, Meta(min_length=64, max_length=64)]
 
 
 class Find(Message, frozen=True):
+    """Asks for the contacts nearest to a key, and perhaps its records: Kademlia's FIND_NODE and FIND_VALUE."""
+
     target: Digest
     addresses: Addresses = ()  # where the sender listens; a client gives none
     with_records: bool = False
@@ -129,28 +141,36 @@ class Find(Message, frozen=True):
 
 
 class Found(Message, frozen=True):
+    """Answers `Find` with the nearest contacts that the replier knows, and one page of records."""
+
     contacts: Annotated[tuple[Contact, ...], Meta(max_length=64)]
     addresses: Addresses = ()  # where the replier listens
     records: Annotated[tuple[Record, ...], Meta(max_length=RECORDS_PER_REPLY)] = ()
 
 
 class Store(Message, frozen=True):
+    """Asks a peer to hold a record that the sender has signed."""
+
     record: Record
 
 
 class Stored(Message, frozen=True):
-    pass
+    """Answers `Store`: the peer holds the record until it expires."""
 
 
 # What a node serves
 
 
 class Fingerprint(Message, frozen=True):
+    """Names one model exactly. Only nodes with equal fingerprints share a route."""
+
     config: Digest  # the normalised config with the tokenizer; also the model's DHT key
     weights: Digest
 
 
 class Share(Message, frozen=True):
+    """A half-open range of layers at one precision, as a node holds it or plans to."""
+
     start: Layer
     stop: Layer
     precision: Precision
@@ -180,6 +200,8 @@ class Placing(Message, frozen=True):
 
 
 class Offer(Message, frozen=True):
+    """What a node serves, how fast, and where. It is the node's DHT value, and clients route by it."""
+
     name: Text
     fingerprint: Fingerprint
     layer_count: Layer  # of the whole model
@@ -203,17 +225,19 @@ class Offer(Message, frozen=True):
     features: Annotated[tuple[Text, ...], Meta(max_length=256)] = ()  # see `protocol/features.py`
 
     def __post_init__(self) -> None:
-        if not self.start < self.stop <= self.layer_count or (
-            self.placing and self.placing.target.stop > self.layer_count
-        ):
+        holds_a_range = self.start < self.stop <= self.layer_count
+        aims_beyond_the_model = self.placing is not None and self.placing.target.stop > self.layer_count
+        if not holds_a_range or aims_beyond_the_model:
             raise ValueError("the layers are not a range of the model")
 
 
 class Describe(Message, frozen=True):
-    pass
+    """Asks a node for its present offer and load. The round trip also serves as a ping."""
 
 
 class Description(Message, frozen=True):
+    """Answers `Describe`. A node without a model has no offer."""
+
     offer: Offer | None = None
     sessions: Count = 0
     cache_bytes: Count = 0  # held by live sessions
@@ -237,11 +261,15 @@ class HopKey(Message, frozen=True):
 
 
 class HopMessage(Message, frozen=True):
+    """The base of the messages about one hop. Those of an older epoch than the hop's are ignored."""
+
     key: HopKey
     epoch: Count
 
 
 class Sampling(Message, frozen=True):
+    """How the last hop picks each token. The seed lets any node that takes over pick the same ones."""
+
     temperature: Annotated[float, Meta(ge=0, le=1000)] = 0.0
     top_k: TokenId = 0  # 0 keeps every token
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
@@ -262,16 +290,19 @@ class Sampling(Message, frozen=True):
     @property
     def revision(self) -> int:
         """The lowest that a node needs for these options."""
-        return int(bool(self.min_p or self.has_penalties or self.logit_bias or self.top_logprobs))
+        has_later_options = self.min_p or self.has_penalties or self.logit_bias or self.top_logprobs
+        return 1 if has_later_options else 0
 
 
 class Successor(Message, frozen=True):
+    """Where a hop sends its output: a node, and the end of the layers that it runs."""
+
     contact: Contact
     stop: Layer
 
 
 class Open(HopMessage, frozen=True):
-    """Start a hop, or move it into a new epoch."""
+    """From the client: starts a hop, or moves it into a new epoch."""
 
     fingerprint: Fingerprint
     goal: Goal
@@ -281,7 +312,7 @@ class Open(HopMessage, frozen=True):
     delivered: Position = 0  # the client needs results only from this position on
     hop_count: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1
     sampling: Sampling = Sampling()
-    age_s: Annotated[float, Meta(ge=0, le=1e9)] = 0.0  # of a stream that has given tokens; older ones get room first
+    age_s: Annotated[float, Meta(ge=0, le=1e9)] = 0.0  # of a stream that has given tokens; older ones get cache first
     redial: bool = False  # the link that led to the successor in the last epoch has failed
     ring: Successor | None = None  # for the last hop: the first, which gets each token too
     ring_from: Digest | None = None  # for the first hop: the last
@@ -296,20 +327,26 @@ class Open(HopMessage, frozen=True):
 
 
 class Tensor(Message, frozen=True):
+    """Activations as they cross the wire, with a row for each token."""
+
     dtype: Dtype
     shape: tuple[Position, Count]  # tokens, hidden size
     values: bytes  # little-endian, row by row
 
     def __post_init__(self) -> None:
-        if len(self.values) != self.shape[0] * self.shape[1] * (2 if self.dtype == "bf16" else 4):
+        tokens, hidden_size = self.shape
+        value_bytes = 2 if self.dtype == "bf16" else 4
+        if len(self.values) != tokens * hidden_size * value_bytes:
             raise ValueError("the tensor's shape disagrees with its bytes")
 
 
 class Step(HopMessage, frozen=True):
+    """A hop's input from one position on: token ids, and their activations from the hop before."""
+
     position: Position
     ids: Annotated[tuple[TokenId, ...], Meta(min_length=1, max_length=MAX_STEP_TOKENS)]
     activations: Tensor | None = None  # absent on the way into layer 0
-    guesses: Count = 0  # from the client: so many final ids are taken only if they extend what the hop holds
+    guesses: Count = 0  # so many final ids are the client's draft tokens, taken only if they extend what the hop holds
     seals: Seals = ()  # a chain for each of so many final positions
 
 
@@ -329,10 +366,14 @@ class NarrowStep(Message, frozen=True, array_like=True):
 
 
 class Budget(HopMessage, frozen=True):
+    """Flow control from the client to the last hop: the ring may make the stream this long."""
+
     length: Position
 
 
 class Mask(HopMessage, frozen=True):
+    """The tokens that a grammar allows at one position, from the client to the last hop."""
+
     position: Position
     allowed: Annotated[bytes, Meta(max_length=1 << 18)]  # a bit for each token, the lowest first
 
@@ -358,15 +399,17 @@ class Holding(HopMessage, frozen=True):
 
 
 class Heartbeat(HopMessage, frozen=True):
+    """Keeps a hop's session alive, and asks for its `Progress`. The client's failure detector counts these."""
+
     paused: bool = False  # nobody has read the stream for a while, so it may give way to others
 
 
 class Progress(HopMessage, frozen=True):
-    """Answers `Open` and `Heartbeat`."""
+    """Answers `Open` and `Heartbeat` with how far a hop has come, and how busy its node is."""
 
     received: Position
     computed: Position
-    passes: Count  # of the whole node, which tells a queue from a hang
+    passes: Count  # batches that the whole node has run, which tells a queue from a hang
     arrivals: Count  # steps of any session from the same predecessor, which tells a crowded link from a dead one
     token_s: Seconds = 0.0  # how long a token has lately spent at this hop, queued and computed
     is_draining: bool = False  # the node is about to move or stop, so the stream should go elsewhere
@@ -385,10 +428,14 @@ class Results(HopMessage, frozen=True):
 
 
 class Failed(HopMessage, frozen=True):
+    """Tells the client that a hop cannot start or go on, and why."""
+
     fault: Fault
     reason: Text
     is_doubled: bool = False  # with `full`: the node would never have room for all of this route's hops on it
 
 
 class Close(HopMessage, frozen=True):
+    """Tells a hop that the client is done with it, so that its cache can be freed or kept as a prefix."""
+
     length: Position = MAX_CONTEXT  # of the stream; what a hop holds beyond that is not worth caching

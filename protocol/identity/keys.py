@@ -44,6 +44,8 @@ def peer_id_of_certificate(der: bytes) -> str:
 
 @dataclass(frozen=True)
 class Identity:
+    """A peer's key pair, with the id and the TLS certificate that follow from it."""
+
     key: Ed25519PrivateKey
     path: Path | None = None  # the file with key and certificate; `ssl` loads keys from files only
     starts: int = 0  # how often a node has started with this key

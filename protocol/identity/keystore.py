@@ -44,8 +44,9 @@ def node_identity(home: Path) -> Iterator[Identity]:
                 continue
         with held:
             with explaining_os_errors(_OTHER_HOME):
-                identity = replace(_load_or_create(path), starts=_count_start(path.with_suffix(".json")))
-            yield identity
+                identity = _load_or_create(path)
+                starts = _count_start(path.with_suffix(".json"))
+            yield replace(identity, starts=starts)
         return
 
 

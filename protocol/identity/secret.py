@@ -8,7 +8,7 @@ from pathlib import Path
 
 from layerswarm.common.errors import LocalError, SecretError, explain_os_error
 from layerswarm.protocol import codec
-from layerswarm.protocol.messages import Proof, Refusal
+from layerswarm.protocol.messages import Message, Proof, Refusal
 from layerswarm.protocol.transport.network import Pipe
 
 _PREFIX = "layerswarm-secret-"
@@ -45,13 +45,15 @@ def read_secret(file_name: str | os.PathLike[str] | None) -> bytes | None:
         raise LocalError(f"Cannot read the secret {path}: {error.strerror}.") from None
     except UnicodeError:
         raise LocalError(f"The secret {path} is not UTF-8 text. Copy the file again, or save it as UTF-8.") from None
-    if (match := re.fullmatch(rf"{_PREFIX}([0-9]+):(.*)", text)) is None:
+    match = re.fullmatch(rf"{_PREFIX}([0-9]+):(.*)", text)
+    if match is None:
         raise LocalError(f"{path} is not a layerswarm secret. Make one with: layerswarm secret FILE")
-    if match[1] != _FORMAT:
-        raise LocalError(f"The secret {path} has format {match[1]}, which needs a later release of layerswarm.")
-    if not re.fullmatch("[0-9a-fA-F]{64}", match[2]):
+    version, digits = match.groups()
+    if version != _FORMAT:
+        raise LocalError(f"The secret {path} has format {version}, which needs a later release of layerswarm.")
+    if not re.fullmatch("[0-9a-fA-F]{64}", digits):
         raise LocalError(f"The secret {path} is cut short or altered: it needs 64 hex digits. Copy it again.")
-    return bytes.fromhex(match[2])
+    return bytes.fromhex(digits)
 
 
 def _proof(secret: bytes, role: str, dialer: str, listener: str) -> Proof:
@@ -59,22 +61,26 @@ def _proof(secret: bytes, role: str, dialer: str, listener: str) -> Proof:
     return Proof(hmac.digest(secret, f"layerswarm proof 1\0{role}\0{dialer}\0{listener}".encode(), "sha256"))
 
 
+def _is_proof(message: Message | None, expected: Proof) -> bool:
+    return isinstance(message, Proof) and hmac.compare_digest(message.mac, expected.mac)
+
+
 async def prove_as_dialer(pipe: Pipe, secret: bytes, own_id: str) -> None:
-    await pipe.send(codec.encode(_proof(secret, "dialer", own_id, pipe.peer_id), request=1))
+    ours = _proof(secret, "dialer", own_id, pipe.peer_id)
+    await pipe.send(codec.encode(ours, request=1))
     reply = codec.decode(await pipe.receive()).message
     if isinstance(reply, Refusal) and not reply.wants_secret:
         raise SecretError("is in an open swarm, and this program was given a secret")
-    if not isinstance(reply, Proof) or not hmac.compare_digest(
-        reply.mac, _proof(secret, "listener", own_id, pipe.peer_id).mac
-    ):
+    if not _is_proof(reply, _proof(secret, "listener", own_id, pipe.peer_id)):
         raise SecretError("holds another secret than this program's --secret-file")
 
 
 async def prove_as_listener(pipe: Pipe, secret: bytes, own_id: str) -> None:
     """The dialer goes first, so that a stranger gets nothing that depends on the secret."""
     message, request, _ = codec.decode(await pipe.receive())
-    expected = _proof(secret, "dialer", pipe.peer_id, own_id)
-    if not isinstance(message, Proof) or not hmac.compare_digest(message.mac, expected.mac):
-        await pipe.send(codec.encode(Refusal("this swarm is private", wants_secret=True), reply_to=request))
+    if not _is_proof(message, _proof(secret, "dialer", pipe.peer_id, own_id)):
+        refusal = Refusal("this swarm is private", wants_secret=True)
+        await pipe.send(codec.encode(refusal, reply_to=request))
         raise SecretError("does not hold the secret")
-    await pipe.send(codec.encode(_proof(secret, "listener", pipe.peer_id, own_id), reply_to=request))
+    ours = _proof(secret, "listener", pipe.peer_id, own_id)
+    await pipe.send(codec.encode(ours, reply_to=request))

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from layerswarm.common.errors import LocalError, printable
 
 DEFAULT_PORT = 7447
-_RELAY = "relay:"
+RELAY_SCHEME = "relay"
+_RELAY = f"{RELAY_SCHEME}:"
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 # "This host", and the metadata services that some clouds keep outside the link-local range
 _NO_PEERS = [ipaddress.ip_network(each) for each in ("0.0.0.0/8", "100.100.100.200", "168.63.129.16", "fd00:ec2::/32")]
@@ -23,6 +24,8 @@ _ADDRESS = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """Where a peer listens, and who must answer there if that is known."""
+
     host: str
     port: int
     peer_id: str | None = None
@@ -32,12 +35,14 @@ class Address:
     @classmethod
     def parse(cls, text: str) -> "Address":
         match = _ADDRESS.fullmatch(text.strip())
-        if match is None or int(port := match["port"] or match["url_port"] or 0) > 65535:
+        port = match and (match["port"] or match["url_port"])
+        if match is None or int(port or 0) > 65535:
             raise LocalError(
                 f"'{printable(text)}' is not an address. Write HOST:PORT or PEERID@HOST:PORT, "
                 f"such as 192.168.1.20:{DEFAULT_PORT}, [2001:db8::1]:{DEFAULT_PORT} or wss://example.org/swarm."
             )
-        host, scheme = (match["ipv6"] or match["host"]).lower(), (match["scheme"] or "").lower()
+        host = (match["ipv6"] or match["host"]).lower()
+        scheme = (match["scheme"] or "").lower()
         peer_id = match["peer"] and match["peer"].lower()
         return cls(host, int(port or _SCHEME_PORTS[scheme]), peer_id, scheme, match["path"] or "")
 

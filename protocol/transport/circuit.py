@@ -13,15 +13,21 @@ MAX_CIRCUITS_PER_LINK = 256
 
 
 class Circuit:
+    """One relayed stream of bytes on a link, with a window of credit in each direction."""
+
     def __init__(self, link: Link, number: int, siblings: dict[int, "Circuit"]) -> None:
-        self.link, self.number = link, number
+        self.link = link
+        self.number = number
         self.failure: str | None = None
-        self.pieces_received = self.credits_received = 0
+        self.pieces_received = 0
+        self.credits_received = 0
         self._siblings = siblings
         self._inbox: deque[bytes] = deque()
-        self._credit_bytes = self._granted_bytes = WINDOW_BYTES  # what we may still send, and what the peer may
+        self._credit_bytes = WINDOW_BYTES  # what we may still send
+        self._granted_bytes = WINDOW_BYTES  # what the peer may still send
         self._read_bytes = 0  # since the last grant
-        self._has_mail, self._has_credit = asyncio.Event(), asyncio.Event()
+        self._is_readable = asyncio.Event()
+        self._has_credit = asyncio.Event()
 
     async def send(self, content: bytes) -> None:
         for start in range(0, len(content), MAX_PIECE_BYTES):
@@ -39,13 +45,14 @@ class Circuit:
         while not self._inbox:
             if self.failure is not None:
                 raise PeerError(self.failure)
-            self._has_mail.clear()
-            await self._has_mail.wait()
+            self._is_readable.clear()
+            await self._is_readable.wait()
         piece = self._inbox.popleft()
         self._read_bytes += len(piece)
         if self._read_bytes >= WINDOW_BYTES // 8:
             self.link.send(Credit(self.number, self._read_bytes))
-            self._granted_bytes, self._read_bytes = self._granted_bytes + self._read_bytes, 0
+            self._granted_bytes += self._read_bytes
+            self._read_bytes = 0
         return piece
 
     def take_piece(self, piece: Piece) -> None:
@@ -57,7 +64,7 @@ class Circuit:
             return
         self.pieces_received += 1
         self._inbox.append(piece.content)
-        self._has_mail.set()
+        self._is_readable.set()
 
     def take_credit(self, credit: Credit) -> None:
         self.credits_received += 1
@@ -68,7 +75,7 @@ class Circuit:
         if self.failure is None:
             self.failure = reason
             del self._siblings[self.number]
-            self._has_mail.set()
+            self._is_readable.set()
             self._has_credit.set()
 
     def hang_up(self, reason: str = "") -> None:
@@ -81,7 +88,7 @@ class Circuit:
 
 
 class Circuits:
-    """Of a link's two ends, the one with the lower id opens even numbers and the other odd ones."""
+    """Multiplexes circuits over links. The end with the lower id opens even numbers, and the other odd ones."""
 
     def __init__(self, own_id: str) -> None:
         self._own_id = own_id
@@ -89,22 +96,26 @@ class Circuits:
         self._numbers = itertools.count(0, 2)
 
     def open(self, link: Link) -> Circuit:
-        return self._add(link, next(self._numbers) + (self._own_id > link.peer_id))
+        our_parity = 1 if self._own_id > link.peer_id else 0
+        return self._add(link, next(self._numbers) + our_parity)
 
     def accept(self, link: Link, number: int) -> Circuit:
-        if number % 2 != (link.peer_id > self._own_id) or number in self._by_link.get(link, ()):
+        their_parity = 1 if link.peer_id > self._own_id else 0
+        if number % 2 != their_parity or number in self._by_link.get(link, ()):
             raise PeerError("opened a circuit under a number that is not its own")
         return self._add(link, number)
 
     def _add(self, link: Link, number: int) -> Circuit:
         circuits = {} if link.failure else self._by_link.setdefault(link, {})
-        circuit = circuits[number] = Circuit(link, number, circuits)
+        circuit = Circuit(link, number, circuits)
+        circuits[number] = circuit
         if link.failure or len(circuits) > MAX_CIRCUITS_PER_LINK:
             circuit.hang_up("cannot be reached, because its relay is gone or full")
         return circuit
 
     def deliver(self, link: Link, message: Piece | Credit) -> None:
-        if (circuit := self._by_link.get(link, {}).get(message.circuit)) is None:
+        circuit = self._by_link.get(link, {}).get(message.circuit)
+        if circuit is None:
             return
         if isinstance(message, Piece):
             circuit.take_piece(message)

@@ -8,10 +8,11 @@ from layerswarm.protocol.limits import Limits, Rates, origin_of
 
 
 class ConnectionGater:
-    """When it is crowded, the caller that has stood there longest goes, from the address with the most."""
+    """Bounds pending handshakes. Over the limit, it drops the oldest one of the address that has the most."""
 
     def __init__(self, limits: Limits, timeout_s: float) -> None:
-        self._limits, self._timeout_s = limits, timeout_s
+        self._limits = limits
+        self._timeout_s = timeout_s
         self._rates = Rates(limits.connects_per_second)
         self._waiting: dict[str, dict[asyncio.Transport, asyncio.TimerHandle]] = {}  # by origin, the oldest first
         self._origins: dict[asyncio.BaseTransport, str] = {}
@@ -21,39 +22,47 @@ class ConnectionGater:
         return lambda: _Caller(self, make_protocol)
 
     def enter(self, transport: asyncio.Transport) -> bool:
-        origin, now = origin_of((transport.get_extra_info("peername") or [""])[0]), self._loop.time()
+        """Say whether a new caller may begin its handshake."""
+        peername = transport.get_extra_info("peername")
+        origin = origin_of(peername[0] if peername else "")
+        now = self._loop.time()
         if self._rates.wait_s(origin, now):
             return False
         self._rates.charge(origin, 1, now)
         self._origins[transport] = origin
         waiting = self._waiting.setdefault(origin, {})
-        waiting[transport] = self._loop.call_later(self._timeout_s, self._turn_away, transport)
+        waiting[transport] = self._loop.call_later(self._timeout_s, self._drop, transport)
         if len(waiting) > self._limits.handshakes_per_address:
-            self._turn_away(next(iter(waiting)))
+            self._drop(next(iter(waiting)))
         elif len(self._origins) > self._limits.handshakes:
             most_crowded = max(self._waiting.values(), key=len)
-            self._turn_away(next(iter(most_crowded)))
+            self._drop(next(iter(most_crowded)))
         return True
 
     def leave(self, transport: asyncio.BaseTransport | None) -> None:
         """Say that a caller's handshake is over."""
-        if transport is not None and (origin := self._origins.pop(transport, None)) is not None:
-            self._waiting[origin].pop(cast(asyncio.Transport, transport)).cancel()
-            if not self._waiting[origin]:
-                del self._waiting[origin]
+        if transport is None or transport not in self._origins:
+            return
+        origin = self._origins.pop(transport)
+        timer = self._waiting[origin].pop(cast(asyncio.Transport, transport))
+        timer.cancel()
+        if not self._waiting[origin]:
+            del self._waiting[origin]
 
-    def _turn_away(self, transport: asyncio.Transport) -> None:
+    def _drop(self, transport: asyncio.Transport) -> None:
         self.leave(transport)
         transport.abort()
 
 
 class _Caller(asyncio.Protocol):
     def __init__(self, gater: ConnectionGater, make_protocol: Callable[[], asyncio.Protocol]) -> None:
-        self._gater, self._make_protocol = gater, make_protocol
+        self._gater = gater
+        self._make_protocol = make_protocol
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         if self._gater.enter(cast(asyncio.Transport, transport)):
-            transport.set_protocol(protocol := self._make_protocol())
+            protocol = self._make_protocol()
+            transport.set_protocol(protocol)
             protocol.connection_made(transport)
         else:
             cast(asyncio.Transport, transport).abort()

@@ -17,7 +17,9 @@ _SHUTDOWN_S = 0.2
 
 
 def reason_for(error: OSError) -> str:
-    return os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or str(error)
+    if error.errno and error.errno > 0:
+        return os.strerror(error.errno)
+    return error.strerror or str(error)
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 from layerswarm.common.errors import PeerError, SecretError, printable
 from layerswarm.common.stopwatch import awake_timeout
@@ -16,14 +16,11 @@ from layerswarm.protocol.messages import DialledBack, KeepAlive, Message, Narrow
 from layerswarm.protocol.transport.address import Address
 from layerswarm.protocol.transport.network import Pipe
 
-if TYPE_CHECKING:
-    from layerswarm.protocol.transport.circuit import Circuit
-
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=Message)
 Reply = Message | asyncio.Task[Message] | None  # a task's result is sent when it is there
 
-# Given a message, whether it is a request, its size and its reply's: how long to wait before reading the next.
+# A rate limit. Given a message, whether it is a request, its size and its reply's: how long to pause reading.
 Toll = Callable[["Link", Message | None, bool, int, int], float]
 IDLE_TIMEOUT_S = 100.0
 REQUEST_TIMEOUT_S = 5.0
@@ -36,27 +33,49 @@ _BULK_BYTES = 16 << 10
 _BULK_LINGERS_S = 60.0  # in the buffers of a thin uplink or a capped relay
 
 
-class Link:
-    """`handle` gets each message that is not a reply. What it returns is sent back."""
+class RelayedPath(Protocol):
+    """What a link sees of the circuit that it runs through."""
 
-    def __init__(self, pipe: Pipe, handle: Callable[["Link", Message], Reply]) -> None:
-        self.peer_id, self.origin = pipe.peer_id, pipe.origin
+    link: "Link"  # to the relay
+    pieces_received: int
+    credits_received: int
+
+
+class Link:
+    """An open connection to one peer. `handle` gets each message that is not a reply, and its result is sent back."""
+
+    def __init__(
+        self,
+        pipe: Pipe,
+        handle: Callable[["Link", Message], Reply],
+        *,
+        dialled: Address | None = None,
+        circuit: RelayedPath | None = None,
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.peer_id = pipe.peer_id
+        # All who come through one relay count as one address, but not as the relay's own.
+        self.origin: str = pipe.origin if circuit is None else f"behind {circuit.link.origin}"
+        self.dialled = dialled  # if we made the link, and directly
+        self.circuit = circuit  # if it leads through a relay
         self.toll: Toll = lambda *_: 0.0
         self.failure: str | None = None  # why the link closed
         self.round_trip_s: float | None = None
         self.bytes_per_s = 0.0  # when it last had a long backlog
-        self.dialled: Address | None = None  # if we made the link, and directly
-        self.circuit: Circuit | None = None  # if it leads through a relay
-        self._pipe, self._handle = pipe, handle
+        self.opened_at = self._loop.time()
+        self.heard_at = self.opened_at
+        self.used_at = self.opened_at
+        self.closed_at = math.inf
+        self._pipe = pipe
+        self._handle = handle
         self._urgent: deque[bytes] = deque()
         self._steps: deque[bytes] = deque()  # everything else overtakes these
         self._queued_bytes = 0
-        self._has_queued, self._has_room, self._closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._has_queued = asyncio.Event()
+        self._has_room = asyncio.Event()
+        self._closed = asyncio.Event()
         self._request_numbers = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Message | None]] = {}
-        self._loop = asyncio.get_running_loop()
-        self.opened_at = self.heard_at = self.used_at = self._loop.time()
-        self.closed_at = math.inf
         self._bulk_at = -math.inf
         self._messages_received = 0
 
@@ -76,16 +95,17 @@ class Link:
     @property
     def signs_of_life(self) -> int:
         """A count that grows while anything moves, even if our messages wait in a long queue."""
-        return self._messages_received + (
-            self.circuit.pieces_received + self.circuit.credits_received if self.circuit else 0
-        )
+        if self.circuit is None:
+            return self._messages_received
+        return self._messages_received + self.circuit.pieces_received + self.circuit.credits_received
 
     def send(self, message: Message, *, request: int = 0, reply_to: int = 0) -> None:
         """Queue a message. On a closed link it is dropped: owners learn of the closing through `Peers`."""
         if self.failure is not None:
             return
         payload = codec.encode(message, request, reply_to)
-        (self._steps if isinstance(message, Step | NarrowStep | Piece) else self._urgent).append(payload)
+        queue = self._steps if isinstance(message, Step | NarrowStep | Piece) else self._urgent
+        queue.append(payload)
         self._queued_bytes += len(payload)
         if len(payload) > _BULK_BYTES:
             self._bulk_at = self._loop.time()
@@ -106,8 +126,10 @@ class Link:
 
     async def request(self, message: Message, expected: type[M], timeout_s: float = REQUEST_TIMEOUT_S) -> M:
         self._raise_if_closed()
-        number, asked_at = next(self._request_numbers), self._loop.time()
-        answer = self._replies[number] = self._loop.create_future()
+        number = next(self._request_numbers)
+        asked_at = self._loop.time()
+        answer: asyncio.Future[Message | None] = self._loop.create_future()
+        self._replies[number] = answer
         self.send(message, request=number)
         try:
             async with awake_timeout(timeout_s) as stopwatch:
@@ -126,7 +148,9 @@ class Link:
         if isinstance(reply, Refusal) and reply.wants_secret:
             raise SecretError("is in a private swarm, which needs --secret-file")
         self._raise_if_closed()
-        raise PeerError(f"refused: {printable(reply.reason)}" if isinstance(reply, Refusal) else "gave a wrong reply")
+        if isinstance(reply, Refusal):
+            raise PeerError(f"refused: {printable(reply.reason)}")
+        raise PeerError("gave a wrong reply")
 
     def _note_round_trip(self, seconds: float) -> None:
         # A busy moment only ever adds delay, so believe a faster sample at once and a slower one by degrees.
@@ -153,7 +177,7 @@ class Link:
 
     async def run(self, on_closed: Callable[["Link"], None]) -> None:
         """Move messages until the link closes."""
-        loops = [asyncio.create_task(self._guard(loop)) for loop in (self._read, self._write, self._watch_idleness)]
+        loops = [asyncio.create_task(self._guard(loop)) for loop in (self._read, self._write, self._close_when_idle)]
         try:
             await self._closed.wait()
         finally:
@@ -178,37 +202,49 @@ class Link:
 
     async def _read(self) -> None:
         while True:
-            message, request, reply_to = codec.decode(payload := await self._pipe.receive())
+            payload = await self._pipe.receive()
+            frame = codec.decode(payload)
             self._raise_if_closed()
-            self.heard_at = self.used_at = self._loop.time()
+            self.heard_at = self._loop.time()
+            self.used_at = self.heard_at
             self._messages_received += 1
             queued_before = self._queued_bytes
-            if reply_to:
-                if (answer := self._replies.get(reply_to)) is not None and not answer.done():
-                    answer.set_result(message)
-            elif message is not None and (reply := self._handle(self, message)) is not None:
-                self._reply(reply, request)
-            elif request:
-                self.send(Refusal("this peer does not serve that request"), reply_to=request)
-            wait_s = self.toll(self, message, bool(request), len(payload), self._queued_bytes - queued_before)
+            self._deliver(frame)
+            reply_bytes = self._queued_bytes - queued_before
+            wait_s = self.toll(self, frame.message, bool(frame.request), len(payload), reply_bytes)
             if wait_s or self._messages_received % _MESSAGES_PER_TURN == 0:
                 await asyncio.sleep(wait_s)
 
+    def _deliver(self, frame: codec.Frame) -> None:
+        """Give a reply to whoever waits for it, and any other message to the handler."""
+        if frame.reply_to:
+            answer = self._replies.get(frame.reply_to)
+            if answer is not None and not answer.done():
+                answer.set_result(frame.message)
+            return
+        reply = None if frame.message is None else self._handle(self, frame.message)
+        if reply is not None:
+            self._reply(reply, frame.request)
+        elif frame.request:
+            self.send(Refusal("this peer does not serve that request"), reply_to=frame.request)
+
     def _reply(self, reply: Message | asyncio.Task[Message], request: int) -> None:
+        def send_result(task: asyncio.Task[Message]) -> None:
+            if not task.cancelled():
+                self.send(task.result(), reply_to=request)
+
         if isinstance(reply, Message):
             self.send(reply, reply_to=request)
         else:
-            reply.add_done_callback(lambda task: None if task.cancelled() else self._reply(task.result(), request))
+            reply.add_done_callback(send_result)
 
     async def _write(self) -> None:
         while True:
             await self._has_queued.wait()
-            began, backlog_bytes = self._loop.time(), 0
+            began = self._loop.time()
+            backlog_bytes = 0
             while self._urgent or self._steps:
-                payloads, size_bytes = [], 0
-                while size_bytes < _BUNDLE_BYTES and (queue := self._urgent or self._steps):
-                    payloads.append(queue.popleft())
-                    size_bytes += len(payloads[-1])
+                payloads, size_bytes = self._take_bundle()
                 await self._pipe.send(*payloads)
                 self._queued_bytes -= size_bytes
                 self.used_at = self._loop.time()
@@ -218,7 +254,20 @@ class Link:
                     self.bytes_per_s = backlog_bytes / (self.used_at - began)
             self._has_queued.clear()
 
-    async def _watch_idleness(self) -> None:
-        while (left_s := self.used_at + IDLE_TIMEOUT_S - self._loop.time()) > 0:
+    def _take_bundle(self) -> tuple[list[bytes], int]:
+        """Return the payloads for one write, and their size."""
+        payloads = []
+        size_bytes = 0
+        while size_bytes < _BUNDLE_BYTES and (self._urgent or self._steps):
+            queue = self._urgent or self._steps
+            payload = queue.popleft()
+            payloads.append(payload)
+            size_bytes += len(payload)
+        return payloads, size_bytes
+
+    async def _close_when_idle(self) -> None:
+        while True:
+            left_s = self.used_at + IDLE_TIMEOUT_S - self._loop.time()
+            if left_s <= 0:
+                raise PeerError("left the link idle")
             await asyncio.sleep(left_s + 1)
-        raise PeerError("left the link idle")

@@ -40,6 +40,8 @@ Accept = Callable[[Pipe], Awaitable[None]]  # returns when the pipe is done with
 
 
 class Network(Protocol):
+    """A machine's sockets and name lookups. Transports dial through it, so they also run in the simulator."""
+
     limits: Limits  # on callers
 
     async def resolve(self, host: str) -> list[str]:
@@ -63,7 +65,8 @@ class Network(Protocol):
 class SelfPipe:
     """Leads a peer back to itself, for a node that is its own successor on a route."""
 
-    origin, buffered_bytes = "", 0
+    origin = ""
+    buffered_bytes = 0
 
     def __init__(self, peer_id: str) -> None:
         self.peer_id = peer_id

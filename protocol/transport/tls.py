@@ -27,10 +27,13 @@ class _Greeting(_Version):
 
 def greeting(identity: Identity) -> bytes:
     """Return what each side sends in the clear, since `ssl` can verify only a certificate that it already has."""
-    return msgspec.msgpack.encode(_Greeting(messages.PROTOCOL_VERSION, identity.certificate.public_bytes(Encoding.DER)))
+    certificate = identity.certificate.public_bytes(Encoding.DER)
+    return msgspec.msgpack.encode(_Greeting(messages.PROTOCOL_VERSION, certificate))
 
 
 class Tunnel:
+    """One side of a TLS session. Its owner moves the ciphertext, with `feed` and `take_ciphertext`."""
+
     def __init__(self, identity: Identity, peer_greeting: bytes, *, listening: bool) -> None:
         version = decode_as(_Version, peer_greeting).version
         if version != messages.PROTOCOL_VERSION:
@@ -51,7 +54,8 @@ class Tunnel:
             context.load_verify_locations(cadata=self._certificate)
         except ssl.SSLError:
             raise PeerError("sent a damaged certificate") from None
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=listening)
         self._plaintext = bytearray()
 
@@ -75,15 +79,19 @@ class Tunnel:
         return True
 
     def write(self, payloads: Iterable[bytes]) -> None:
+        frames = (len(payload).to_bytes(_PREFIX_BYTES, "big") + payload for payload in payloads)
         try:
-            self._tls.write(b"".join(len(each).to_bytes(_PREFIX_BYTES, "big") + each for each in payloads))
+            self._tls.write(b"".join(frames))
         except ssl.SSLError as error:
             raise PeerError(f"broke the encrypted link ({error.reason})") from None
 
     def read(self) -> bytes | None:
         """Return the next message, or None if more ciphertext is needed."""
         try:
-            while self._incoming.pending and (record := self._tls.read(1 << 16)):
+            while self._incoming.pending:
+                record = self._tls.read(1 << 16)
+                if not record:
+                    break
                 self._plaintext += record
         except ssl.SSLWantReadError:
             pass

@@ -9,9 +9,14 @@ from layerswarm.protocol.transport.tls import Tunnel, greeting
 
 
 class TlsPipe:
+    """A `Pipe` that moves a TLS session's ciphertext over a carrier. `secure` makes one."""
+
     def __init__(self, carrier: Carrier, tunnel: Tunnel, read_timeout_s: float) -> None:
-        self._carrier, self._tunnel, self._read_timeout_s = carrier, tunnel, read_timeout_s
-        self.peer_id, self.origin = tunnel.peer_id, ""
+        self.peer_id = tunnel.peer_id
+        self.origin = ""
+        self._carrier = carrier
+        self._tunnel = tunnel
+        self._read_timeout_s = read_timeout_s
 
     @property
     def buffered_bytes(self) -> int:
@@ -20,13 +25,18 @@ class TlsPipe:
     @classmethod
     async def secure(cls, carrier: Carrier, identity: Identity, read_timeout_s: float, *, listening: bool) -> "TlsPipe":
         await carrier.send(greeting(identity))
-        pipe = cls(carrier, Tunnel(identity, await carrier.receive(), listening=listening), read_timeout_s)
-        while not pipe._tunnel.shake_hands():
+        peer_greeting = await carrier.receive()
+        tunnel = Tunnel(identity, peer_greeting, listening=listening)
+        pipe = cls(carrier, tunnel, read_timeout_s)
+        while not tunnel.shake_hands():
             await pipe._flush()
-            pipe._tunnel.feed(await carrier.receive())
+            tunnel.feed(await carrier.receive())
         await pipe._flush()
         # A refused dialer finishes its handshake all the same, so the listener confirms with an empty message.
-        await (pipe.send(b"") if listening else pipe.receive())
+        if listening:
+            await pipe.send(b"")
+        else:
+            await pipe.receive()
         return pipe
 
     async def send(self, *payloads: bytes) -> None:
@@ -37,13 +47,16 @@ class TlsPipe:
         await self._carrier.send(self._tunnel.take_ciphertext())
 
     async def receive(self) -> bytes:
-        while (payload := self._tunnel.read()) is None:
+        while True:
+            payload = self._tunnel.read()
+            if payload is not None:
+                return payload
+            timeout_s = self._read_timeout_s if self._tunnel.in_mid_message else None
             try:
-                async with asyncio.timeout(self._read_timeout_s if self._tunnel.in_mid_message else None):
+                async with asyncio.timeout(timeout_s):
                     self._tunnel.feed(await self._carrier.receive())
             except TimeoutError:
                 raise PeerError("stopped in the middle of a message") from None
-        return payload
 
     async def close(self) -> None:
         await self._carrier.close()

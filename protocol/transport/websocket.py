@@ -74,7 +74,9 @@ def _dial_error(error: OSError) -> PeerError:
     message = f"cannot be reached ({reason_for(error)})"
     if isinstance(error, ConnectionRefusedError):
         return RefusedError(message)
-    return OfflineError(message) if error.errno in (errno.ENETDOWN, errno.ENETUNREACH) else PeerError(message)
+    if error.errno in (errno.ENETDOWN, errno.ENETUNREACH):
+        return OfflineError(message)
+    return PeerError(message)
 
 
 async def _refuse_redirects(
@@ -88,8 +90,11 @@ async def _refuse_redirects(
 
 
 class WebSocketNetwork:
+    """The `Network` of a real machine, on aiohttp."""
+
     def __init__(self, identity: Identity) -> None:
-        self.limits, self._identity = Limits(), identity
+        self.limits = Limits()
+        self._identity = identity
         self._http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),  # each open WebSocket holds a connection
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -104,16 +109,20 @@ class WebSocketNetwork:
             found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError):
             raise PeerError("has a host name that does not resolve") from None
-        return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+        ips = [str(socket_address[0]) for *_, socket_address in found]
+        return list(dict.fromkeys(ips))
 
     async def dial(self, ip: str, port: int) -> Pipe:
         return await self._open(ip, f"ws://{Address(ip, port).endpoint}{PATH}")
 
     async def dial_proxy(self, ip: str, address: Address) -> Pipe:
         url = f"{address.scheme}://{Address(ip, address.port).endpoint}{address.path}{PATH}"
-        # A known id authenticates the node itself, which the proxy's certificate adds nothing to.
-        outer = {"server_hostname": address.host, "ssl": address.peer_id is None} if address.scheme == "wss" else {}
-        return await self._open(ip, url, headers={"Host": address.authority}, **outer)
+        options: dict[str, Any] = {"headers": {"Host": address.authority}}
+        if address.scheme == "wss":
+            options["server_hostname"] = address.host
+            # A known id authenticates the node itself, which the proxy's certificate adds nothing to.
+            options["ssl"] = address.peer_id is None
+        return await self._open(ip, url, **options)
 
     async def secure(self, carrier: Carrier, *, listening: bool) -> Pipe:
         return await TlsPipe.secure(carrier, self._identity, READ_TIMEOUT_S, listening=listening)
