@@ -14,7 +14,8 @@ from layerswarm.common.errors import LocalError, explain_os_error, printable
 
 def resolve_home(home: str | os.PathLike[str] | None) -> Path:
     """Return the state folder, created if need be."""
-    if chosen := home or os.environ.get("LAYERSWARM_HOME"):
+    chosen = home or os.environ.get("LAYERSWARM_HOME")
+    if chosen:
         return make_folder(chosen, "state", "Choose another with --home or LAYERSWARM_HOME.")
     origin = "XDG_DATA_HOME" if os.environ.get("XDG_DATA_HOME") else "HOME"
     try:

@@ -9,17 +9,17 @@ Key = TypeVar("Key")
 Answer = TypeVar("Answer")
 
 MIN_PATIENCE_S = 0.5
-_SLOWER = 3  # a peer dawdles when it takes this many times as long as the slowest that has answered
+_SLOWER = 3  # a peer straggles when it takes this many times as long as the slowest that has answered
 
 
 class Patience(Generic[Key, Answer]):
     """Watches tasks that give a false value on failure. Until one succeeds, it waits for as long as they take."""
 
     def __init__(self) -> None:
-        self._stopwatch = Stopwatch()  # our own pause makes nobody a dawdler
+        self._stopwatch = Stopwatch()  # our own pause makes nobody a straggler
         self._now = self._stopwatch.elapsed_s
         self._running: dict[asyncio.Task[Answer], tuple[Key, float]] = {}
-        self._grace_s: dict[asyncio.Task[Answer], float] = {}  # of those not yet reported as dawdlers
+        self._grace_s: dict[asyncio.Task[Answer], float] = {}  # of those not yet reported as stragglers
         self._ended_at: dict[asyncio.Task[Answer], float] = {}
         self._slowest_s: float | None = None
 
@@ -40,7 +40,7 @@ class Patience(Generic[Key, Answer]):
         return {task: self._running[task][1] + max(grace_s, fair_s) for task, grace_s in self._grace_s.items()}
 
     async def wait(self) -> tuple[list[tuple[Key, Answer]], list[Key]]:
-        """Wait for news, and return the new answers and the new dawdlers."""
+        """Wait for news, and return the new answers and the new stragglers."""
         deadline = min(self._deadlines().values(), default=None)
         timeout_s = None if deadline is None else max(deadline - self._now(), 0.001)
         with self._stopwatch:
@@ -51,9 +51,11 @@ class Patience(Generic[Key, Answer]):
             self._grace_s.pop(task, None)
             if task.cancelled():
                 continue
-            answers.append((key, task.result()))
-            if task.result():
-                self._slowest_s = max(self._slowest_s or 0.0, self._ended_at.get(task, self._now()) - started_at)
+            answer = task.result()
+            answers.append((key, answer))
+            if answer:
+                took_s = self._ended_at.get(task, self._now()) - started_at
+                self._slowest_s = max(self._slowest_s or 0.0, took_s)
         overdue = [task for task, due in self._deadlines().items() if due <= self._now()]
         for task in overdue:
             del self._grace_s[task]

@@ -16,9 +16,12 @@ import proclimits
 import psutil
 
 _MEMORY_FILES = (
-    *("memory.max", "memory.high", "memory.current"),  # cgroup v2
-    *("memory.limit_in_bytes", "memory.usage_in_bytes"),  # cgroup v1
-    "memory.stat",
+    "memory.max",  # cgroup v2
+    "memory.high",
+    "memory.current",
+    "memory.limit_in_bytes",  # cgroup v1
+    "memory.usage_in_bytes",
+    "memory.stat",  # both
 )
 
 
@@ -47,8 +50,10 @@ def cgroup_memory(files: Mapping[str, str]) -> Memory | None:
         charged = numbers.get("memory.current", 0)
         cache = stat.get("active_file", 0) + stat.get("inactive_file", 0)
         unwritten = stat.get("file_dirty", 0) + stat.get("file_writeback", 0)
-    used = max(0, charged - max(0, cache - unwritten))
-    return Memory(max(0, min(limits) - used), min(limits))
+    reclaimable = max(0, cache - unwritten)
+    used = max(0, charged - reclaimable)
+    limit = min(limits)
+    return Memory(max(0, limit - used), limit)
 
 
 def _read_memory_files(folder: Path) -> dict[str, str]:
@@ -71,7 +76,8 @@ def usable_memory() -> Memory:
     machine = psutil.virtual_memory()
     groups = [each for each in _confined_memory() if each is not None]
     limits = [each.limit_bytes for each in groups if each.limit_bytes is not None and each.limit_bytes < machine.total]
-    return Memory(min([machine.available, *(each.free_bytes for each in groups)]), min(limits, default=None))
+    free_bytes = min([machine.available, *(each.free_bytes for each in groups)])
+    return Memory(free_bytes, min(limits, default=None))
 
 
 def usable_cores(*, logical: bool = False) -> int:
@@ -79,9 +85,12 @@ def usable_cores(*, logical: bool = False) -> int:
 
     A quota is rounded down: threads wait for each other, so all of them would stand still once it is spent.
     """
-    counts = [(os.cpu_count() if logical else psutil.cpu_count(logical=False)) or 1]
-    if hasattr(psutil.Process, "cpu_affinity") and (allowed := psutil.Process().cpu_affinity()):
+    installed = os.cpu_count() if logical else psutil.cpu_count(logical=False)
+    counts = [installed or 1]
+    allowed = psutil.Process().cpu_affinity() if hasattr(psutil.Process, "cpu_affinity") else None
+    if allowed:
         counts.append(len(allowed))
-    if (limit := proclimits.get_cpu_limit()) is not None:
+    limit = proclimits.get_cpu_limit()
+    if limit is not None:
         counts.append(math.floor(limit))
     return max(1, min(counts))

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 
 def agreement(one: Sequence[object], other: Sequence[object]) -> int:
-    first, second = tuple(one), tuple(other)
+    """Return the length of the longest common prefix."""
+    first = tuple(one)
+    second = tuple(other)
     # Comparing slices is many times faster than a loop over items, even when it is done several times.
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])

@@ -32,7 +32,10 @@ async def gather_or_cancel(works: Iterable[Awaitable[T]]) -> list[T]:
 
 
 class Tasks:
-    """Unlike in a TaskGroup, a bug in one task is logged and spares the others, which serve other peers."""
+    """Owns background tasks until `close`.
+
+    Unlike in a TaskGroup, a bug in one task is logged and spares the others, which serve other peers.
+    """
 
     def __init__(self) -> None:
         self._running: dict[asyncio.Task[Any], None] = {}  # a dict keeps the order of cancellation repeatable
@@ -45,7 +48,8 @@ class Tasks:
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         del self._running[task]
-        if not task.cancelled() and (error := task.exception()) is not None:
+        error = None if task.cancelled() else task.exception()
+        if error is not None:
             log.error("A background task failed.", exc_info=error)
 
     async def close(self) -> None:

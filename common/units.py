@@ -16,7 +16,13 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)\s*([kmgt])(i?)b?", text.strip().lower())
     if match is None:
         raise LocalError(f"'{printable(text)}' is not a size. Write a number with a unit, such as 8GB or 1.5GiB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** _POWERS[match[2]])
+    number, prefix, binary_mark = match.groups()
+    return int(_scale(number, prefix, binary_mark))
+
+
+def _scale(number: str, prefix: str, binary_mark: str) -> float:
+    base = 1024 if binary_mark else 1000
+    return float(number) * int(base ** _POWERS[prefix.lower()])
 
 
 def parse_rate(text: str) -> float:
@@ -28,15 +34,20 @@ def parse_rate(text: str) -> float:
         raise LocalError(
             f"'{printable(text)}' is not a rate. Write bits or bytes per second, such as 20Mbit or 2.5MB/s."
         )
-    size = float(match[1]) * (1024 if match[3] else 1000) ** _POWERS[match[2].lower()]
-    return float(size if match[4] in ("B", "B/s", "Bps") else size / 8)
+    number, prefix, binary_mark, unit = match.groups()
+    rate = _scale(number, prefix, binary_mark)
+    return rate if unit in ("B", "B/s", "Bps") else rate / 8
 
 
 def parse_duration(text: str) -> float:
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)\s*([a-zµμ]*)", text.strip().lower())
-    if match is None or (match[2] not in _SECONDS and (match[2] or float(match[1]))):
-        raise LocalError(f"'{printable(text)}' is not a time. Write a number with a unit, such as 20ms, 30s or 5min.")
-    return float(match[1]) * _SECONDS.get(match[2], 0)
+    if match is not None:
+        number, unit = match.groups()
+        if unit in _SECONDS:
+            return float(number) * _SECONDS[unit]
+        if not unit and float(number) == 0:  # only zero needs no unit
+            return 0.0
+    raise LocalError(f"'{printable(text)}' is not a time. Write a number with a unit, such as 20ms, 30s or 5min.")
 
 
 def suggest(typed: str, known: Sequence[str]) -> str:
@@ -47,7 +58,8 @@ def suggest(typed: str, known: Sequence[str]) -> str:
 def format_size(size_bytes: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size_bytes >= scale:
-            return f"{size_bytes / scale:.{2 if size_bytes < 10 * scale else 0}f} {unit}"
+            decimals = 2 if size_bytes < 10 * scale else 0
+            return f"{size_bytes / scale:.{decimals}f} {unit}"
     return f"{size_bytes:.0f} B"
 
 

@@ -11,13 +11,16 @@ from layerswarm.protocol.transport.peers import Peers
 
 
 class Answer(NamedTuple):
+    """What a node says of itself, and how far away it is."""
+
     description: Description
     round_trip_s: float
 
 
 async def describe(peers: Peers, contact: Contact) -> Answer:
     link = await peers.connect(contact)
-    return Answer(await link.request(Describe(), Description), link.round_trip_s or 0.0)
+    description = await link.request(Describe(), Description)
+    return Answer(description, link.round_trip_s or 0.0)
 
 
 async def take_census(peers: Peers, offers: Mapping[str, Offer], timeout_s: float) -> dict[str, Answer | PeerError]:
@@ -30,4 +33,5 @@ async def take_census(peers: Peers, offers: Mapping[str, Offer], timeout_s: floa
         except TimeoutError:
             return PeerError(f"did not answer within {timeout_s:g} s")
 
-    return dict(zip(offers, await asyncio.gather(*map(ask, offers)), strict=True))
+    answers = await asyncio.gather(*map(ask, offers))
+    return dict(zip(offers, answers, strict=True))

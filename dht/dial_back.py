@@ -1,4 +1,4 @@
-"""Finding out whether others can dial us, by asking them to."""
+"""Finding out whether others can dial us, by asking them to, as libp2p's AutoNAT does."""
 
 import asyncio
 import random
@@ -15,18 +15,22 @@ from layerswarm.protocol.transport.link import Link
 from layerswarm.protocol.transport.peers import Peers
 
 DIAL_BACK_S = 3.0
-WITNESSES = 3
+WITNESSES = 3  # how many peers are asked to dial us
 _MAX_AT_ONCE = 32
 _CANDIDATES = 32
 
 
 class Neighbour(NamedTuple):
+    """A peer from the routing table that could dial us back, or relay for us."""
+
     locality: Locality  # of its most public address
     contact: Contact  # with its direct addresses, that one first
 
 
 class Verdict(NamedTuple):
-    witness: Neighbour
+    """What one peer found when it dialled us."""
+
+    dialer: Neighbour
     reached: str  # our address that worked, or nothing
     problem: str
 
@@ -40,7 +44,8 @@ def answer_dial_backs(peers: Peers, tasks: Tasks) -> None:
             async with asyncio.timeout(DIAL_BACK_S):
                 link = await peers.dial_afresh(Contact(peer_id, addresses))
         except (PeerError, TimeoutError) as error:
-            return DialledBack(problem=(str(error) or f"did not answer within {DIAL_BACK_S:g} s")[:512])
+            problem = str(error) or f"did not answer within {DIAL_BACK_S:g} s"
+            return DialledBack(problem=problem[:512])
         finally:
             busy.remove(peer_id)
         return DialledBack(reached=link.dialled.endpoint if link.dialled else "")
@@ -56,36 +61,44 @@ def answer_dial_backs(peers: Peers, tasks: Tasks) -> None:
 
 async def list_neighbours(peers: Peers, table: Table, rng: random.Random) -> list[Neighbour]:
     """Return some known nodes, the most public first, and otherwise in random order."""
-    contacts, neighbours = table.closest(f"{rng.getrandbits(256):064x}", _CANDIDATES), []
-    for contact in contacts:
-        ranked = [(await peers.locality(text), text) for text in direct_only(contact.addresses)]
-        if ranked := sorted(ranked, key=lambda pair: pair[0]):
-            neighbours.append(Neighbour(ranked[0][0], Contact(contact.peer_id, tuple(text for _, text in ranked))))
+    random_key = f"{rng.getrandbits(256):064x}"
+    neighbours = []
+    for contact in table.closest(random_key, _CANDIDATES):
+        direct = direct_only(contact.addresses)
+        localities = {text: await peers.locality(text) for text in direct}
+        ranked = tuple(sorted(direct, key=localities.__getitem__))
+        if ranked:
+            neighbours.append(Neighbour(localities[ranked[0]], Contact(contact.peer_id, ranked)))
     return sorted(neighbours, key=lambda neighbour: neighbour.locality)
 
 
-async def ask_to_dial_back(peers: Peers, addresses: Sequence[str], witnesses: Sequence[Neighbour]) -> list[Verdict]:
-    """Return the verdicts of those witnesses that gave one."""
+async def ask_to_dial_back(peers: Peers, addresses: Sequence[str], dialeres: Sequence[Neighbour]) -> list[Verdict]:
+    """Return the verdicts of those neighbours that gave one."""
 
-    async def reach(witness: Neighbour) -> Link | None:
+    async def connect(dialer: Neighbour) -> Link | None:
         try:
-            return await peers.connect(witness.contact)
+            return await peers.connect(dialer.contact)
         except PeerError:
             return None
 
-    async def ask(witness: Neighbour, link: Link) -> Verdict | None:
+    async def ask(dialer: Neighbour, link: Link) -> Verdict | None:
         try:
             reply = await link.request(DialBack(tuple(addresses)), DialledBack)
         except PeerError:
             return None
-        return Verdict(witness, reply.reached if reply.reached in addresses else "", printable(reply.problem))
+        reached = reply.reached if reply.reached in addresses else ""
+        return Verdict(dialer, reached, printable(reply.problem))
 
-    tasks, patience, asked = Tasks(), Patience[Neighbour, Link | None](), []
+    tasks = Tasks()
+    patience = Patience[Neighbour, Link | None]()
+    asked = []
     try:
-        for witness in witnesses:
-            patience.add(witness, tasks.spawn(reach(witness)))
+        for dialer in dialeres:
+            patience.add(dialer, tasks.spawn(connect(dialer)))
         while patience.is_waiting:
-            asked += [tasks.spawn(ask(witness, link)) for witness, link in (await patience.wait())[0] if link]
-        return [verdict for verdict in await asyncio.gather(*asked) if verdict]
+            connected, _ = await patience.wait()
+            asked += [tasks.spawn(ask(dialer, link)) for dialer, link in connected if link]
+        verdicts = await asyncio.gather(*asked)
+        return [verdict for verdict in verdicts if verdict]
     finally:
         await tasks.close()

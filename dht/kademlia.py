@@ -25,13 +25,14 @@ from layerswarm.protocol.transport.peers import Peers
 log = logging.getLogger(__name__)
 
 MAX_PAGES = 32
-SUSPECT_S = 30.0  # for this long, lookups do not wait for a peer that failed or dawdled
+SUSPECT_S = 30.0  # for this long, lookups do not wait for a peer that failed or straggled
+_MAX_ADDRESSES = 8  # of one contact on the wire
 
 _Collect = Callable[[Contact, Sequence[Record]], None]
 
 
 class JoinError(SwarmError):
-    """None of the first addresses led to a swarm. `problems` says why, for each that was given."""
+    """No bootstrap peer led to a swarm. `problems` says why, for each that was given."""
 
     def __init__(self, *args: object, problems: Mapping[Address, PeerError] | None = None) -> None:
         super().__init__(*args)
@@ -39,16 +40,19 @@ class JoinError(SwarmError):
 
 
 class OwnAddressError(PeerError):
-    """A first address leads to this very node."""
+    """A bootstrap address leads to this very node."""
 
 
 class Dht:
+    """Answers `Find` and `Store` from its routing table and its records, and runs lookups for `get` and `put`."""
+
     def __init__(self, peers: Peers, rng: random.Random, limits: Limits = Limits()) -> None:
         self.table = Table(peers.peer_id)
         self.is_unannounced = False  # only ask, like a client, and leave what peers know of our id as it is
         self.has_left = False  # only ask, and have peers forget us: they cannot dial us
         self.own_id_seen_at: dict[str, None] = {}  # addresses at which our id has been met or named
-        self._peers, self._rng = peers, rng
+        self._peers = peers
+        self._rng = rng
         self._store = RecordStore(limits.records_per_address)
         self._sequences = itertools.count(peers.identity.starts << 32)
         self._suspects: dict[str, float] = {}
@@ -66,7 +70,14 @@ class Dht:
         return Find(target, self._addresses, with_records, after, self.has_left)
 
     def note_own_id(self, addresses: Sequence[str]) -> None:
-        self.own_id_seen_at = dict.fromkeys([*addresses, *self.own_id_seen_at][:8])
+        newest_first = [*addresses, *self.own_id_seen_at]
+        self.own_id_seen_at = dict.fromkeys(newest_first[:_MAX_ADDRESSES])
+
+    def take_own_id_sightings(self) -> list[str]:
+        """Return the addresses at which our id has been seen since the last call."""
+        addresses = list(self.own_id_seen_at)
+        self.own_id_seen_at = {}
+        return addresses
 
     def _answer_find(self, link: Link, find: Find) -> Found:
         records = self._store.page(find.target, find.after, self._now()) if find.with_records else ()
@@ -77,7 +88,8 @@ class Dht:
         return found
 
     def _answer_store(self, link: Link, store: Store) -> Stored | Refusal:
-        if (entry := verify(store.record)).signer != link.peer_id:
+        entry = verify(store.record)
+        if entry.signer != link.peer_id:
             return Refusal("only its signer may store a record")
         is_kept = self._store.put(entry, self._now(), link.origin)
         return Stored() if is_kept else Refusal("the record is stale, or there is no room")
@@ -85,7 +97,9 @@ class Dht:
     def _see(self, link: Link, addresses: Iterable[str]) -> None:
         self._suspects.pop(link.peer_id, None)
         self._lost.discard(link.peer_id)
-        self.table.see(Contact(link.peer_id, tuple(dict.fromkeys(addresses))[:8]), subnet_of(link.origin))
+        distinct = tuple(dict.fromkeys(addresses))
+        contact = Contact(link.peer_id, distinct[:_MAX_ADDRESSES])
+        self.table.see(contact, subnet_of(link.origin))
 
     def suspect(self, peer_id: str) -> None:
         now = self._now()
@@ -107,8 +121,9 @@ class Dht:
                 return address, error
             return address, None
 
+        attempts = [self._tasks.spawn(attempt(address)) for address in addresses]
         problems = {}
-        for outcome in asyncio.as_completed([self._tasks.spawn(attempt(address)) for address in addresses]):
+        for outcome in asyncio.as_completed(attempts):
             address, problem = await outcome
             if problem is None:
                 return
@@ -118,24 +133,28 @@ class Dht:
             raise JoinError(f"Cannot join the swarm: {list_problems(problems)}. {advice}", problems=problems)
 
     async def greet(self, address: Address) -> Link:
-        """Become known to the peer at an address that our user gave."""
+        """Become known to a bootstrap peer."""
         link = await self._peers.dial(address)
         if link.peer_id == self._peers.peer_id:
             link.close("is this node")
             self.note_own_id([address.endpoint])
             raise OwnAddressError
         found = await link.request(self._find(self._peers.peer_id), Found)
-        self._see(link, (*found.addresses[:7], address.endpoint))
+        self._see(link, (*found.addresses[: _MAX_ADDRESSES - 1], address.endpoint))
         return link
 
     async def meet(self, contact: Contact) -> bool:
         """Become known to a peer that we remember, and say whether it answered."""
-        return contact.peer_id != self._peers.peer_id and await self._query(contact, contact.peer_id, None) is not None
+        if contact.peer_id == self._peers.peer_id:
+            return False
+        found = await self._query(contact, contact.peer_id, None)
+        return found is not None
 
     async def refresh(self) -> None:
         """Fill the buckets, and make us known to the peers in them."""
         await self._look_up(self._peers.peer_id)
-        await asyncio.gather(*map(self._look_up, self.table.refresh_targets(self._rng)[1:]))
+        _, *far_targets = self.table.refresh_targets(self._rng)
+        await asyncio.gather(*map(self._look_up, far_targets))
 
     async def put(self, key: str, value: bytes) -> int:
         """Store our value under a key, for `TTL_S`, and return how many other peers took it."""
@@ -144,16 +163,18 @@ class Dht:
 
         async def store_at(contact: Contact) -> bool:
             with suppress(PeerError):
-                await (await self._peers.connect(contact)).request(Store(entry.record), Stored)
+                link = await self._peers.connect(contact)
+                await link.request(Store(entry.record), Stored)
                 return True
             return False
 
-        return sum(await asyncio.gather(*map(store_at, await self._look_up(key))))
+        holders = await self._look_up(key)
+        are_stored = await asyncio.gather(*map(store_at, holders))
+        return sum(are_stored)
 
     async def get(self, key: str) -> dict[str, bytes]:
         """Return each signer's newest value under a key."""
         entries = {entry.record: entry for entry in self._store.get(key, self._now())}
-
         last_signers: dict[Contact, str] = {}  # of the holders that have further pages
 
         def collect(holder: Contact, records: Sequence[Record]) -> None:
@@ -164,7 +185,10 @@ class Dht:
 
         async def read_on(holder: Contact) -> bool:
             for _ in range(MAX_PAGES - 1):
-                if holder in last_signers and await self._query(holder, key, collect, last_signers[holder]) is None:
+                if holder not in last_signers:
+                    break
+                found = await self._query(holder, key, collect, after=last_signers[holder])
+                if found is None:
                     return False
             return True
 
@@ -175,7 +199,8 @@ class Dht:
             patience.add(holder, self._tasks.spawn(read_on(holder)))
         while patience.is_waiting:
             await patience.wait()
-        oldest_first = sorted((e for e in entries.values() if e.key == key), key=lambda entry: entry.sequence)
+        under_key = (entry for entry in entries.values() if entry.key == key)
+        oldest_first = sorted(under_key, key=lambda entry: entry.sequence)
         newest = {entry.signer: entry.value for entry in oldest_first}
         return {signer: value for signer, value in sorted(newest.items()) if value}
 
@@ -184,17 +209,19 @@ class Dht:
         patience: Patience[Contact, Found | None] = Patience()
         if len(self.table) < K:
             for contact in self._lost.take_due(self._now(), is_alone=not len(self.table)):
-                patience.add(contact, self._tasks.spawn(self._query(contact, target, collect)), suspect=True)
+                query = self._tasks.spawn(self._query(contact, target, collect))
+                patience.add(contact, query, suspect=True)
         while True:
             for contact in lookup.next_queries():
                 query = self._tasks.spawn(self._query(contact, target, collect))
-                patience.add(contact, query, suspect=self._suspects.get(contact.peer_id, 0) > self._now())
+                is_suspect = self._suspects.get(contact.peer_id, 0) > self._now()
+                patience.add(contact, query, suspect=is_suspect)
             # A client has nothing to do without the swarm, so it waits for lost peers. A node goes on alone.
             is_stranded = not self._peers.addresses and patience.is_waiting and not lookup.closest()
             if not lookup.is_waiting and not is_stranded:
                 return lookup.closest()
-            answers, dawdlers = await patience.wait()
-            for contact in dawdlers:
+            answers, stragglers = await patience.wait()
+            for contact in stragglers:
                 self.suspect(contact.peer_id)
                 lookup.give_up_on(contact)
             for contact, found in answers:
@@ -220,7 +247,8 @@ class Dht:
             self.table.drop(contact)
             self.suspect(contact.peer_id)
             return None
-        self.note_own_id([a for each in found.contacts if each.peer_id == self._peers.peer_id for a in each.addresses])
+        with_our_id = [each for each in found.contacts if each.peer_id == self._peers.peer_id]
+        self.note_own_id([address for each in with_our_id for address in each.addresses])
         self._see(link, (*found.addresses, *contact.addresses))
         return found
 

@@ -1,4 +1,4 @@
-"""The peers that a node or client knew when it last ran, so that a restart needs no first address."""
+"""The peers that a node or client knew when it last ran, so that a restart needs no bootstrap peer."""
 
 import asyncio
 import hmac
@@ -27,21 +27,22 @@ MAX_LANDMARKS = 256
 
 class _Stored(msgspec.Struct, omit_defaults=True):
     format: Literal[1]
-    join: list[str]  # the first addresses through which they were met
+    join: list[str]  # the bootstrap addresses through which they were met
     reach: Literal[0, 1, 2]  # how local those let peers' addresses be
     contacts: list[Contact]
-    landmarks: list[str] = []  # the swarm's first addresses and peers in earlier runs; a file may lack the field
+    landmarks: list[str] = []  # the swarm's bootstrap addresses and peers in earlier runs; a file may lack it
 
 
 class KnownPeers:
-    """Each identity has one list for open swarms and one for each secret.
+    """A peer store on disk. Each identity has one list for open swarms and one for each secret.
 
-    A list is used only if no first address is given, or one that belongs to the list's swarm. Any other may mean
-    another swarm, which old acquaintances would stand in for, or merge with theirs.
+    A list is used only if no bootstrap peer is given, or one that belongs to the list's swarm. Any other may mean
+    another swarm, which the remembered peers would stand in for, or merge with theirs.
     """
 
     def __init__(self, dht: Dht, peers: Peers, secret: bytes | None, join: Sequence[Address]) -> None:
-        self._dht, self._peers = dht, peers
+        self._dht = dht
+        self._peers = peers
         self._path = _path_beside(peers.identity.path, secret)
         self._join = list(join)
         self._join_texts = sorted(map(str, join))
@@ -67,9 +68,8 @@ class KnownPeers:
 
     async def _is_meant_by_another_name(self) -> bool:
         """Compare IP addresses, for the names that our own user has given."""
-        given, earlier = await asyncio.gather(
-            self._resolve(self._join), self._resolve(parse_landmarks(self._stored.join))
-        )
+        earlier_join = parse_landmarks(self._stored.join)
+        given, earlier = await asyncio.gather(self._resolve(self._join), self._resolve(earlier_join))
         return self._is_meant(given, [*self._landmarks(), *earlier])
 
     async def _resolve(self, addresses: Sequence[Address]) -> list[Address]:
@@ -79,7 +79,9 @@ class KnownPeers:
 
     async def recall(self) -> bool:
         """Greet the remembered peers, if they are of the swarm that is meant. Return as soon as one has answered."""
-        if not self._stored.contacts or not (len(self) or await self._is_meant_by_another_name()):
+        if not self._stored.contacts:
+            return False
+        if not len(self) and not await self._is_meant_by_another_name():
             return False
         self._peers.reach = max(self._peers.reach, Locality(self._stored.reach))
         meetings = [asyncio.create_task(self._dht.meet(contact)) for contact in self._stored.contacts[:MAX_KNOWN]]
@@ -102,14 +104,16 @@ class KnownPeers:
         met = {each.peer_id for each in contacts}
         is_same_swarm = self._is_current or any(each.peer_id in met for each in stored.contacts)
         if is_same_swarm and not has_looked:
-            contacts = [*contacts, *(each for each in stored.contacts if each.peer_id not in met)][:MAX_KNOWN]
+            unmet = [each for each in stored.contacts if each.peer_id not in met]
+            contacts = [*contacts, *unmet][:MAX_KNOWN]
         if self._is_current and contacts == stored.contacts and self._join_texts in ([], stored.join):
             return
         join = self._join_texts
         landmarks = []
         if is_same_swarm:
             join = join or stored.join
-            landmarks = list(dict.fromkeys(map(str, self._landmarks())))[:MAX_LANDMARKS]
+            distinct = dict.fromkeys(str(each) for each in self._landmarks())
+            landmarks = list(distinct)[:MAX_LANDMARKS]
         reach = int(self._peers.reach)
         self._stored = msgspec.structs.replace(stored, join=join, reach=reach, contacts=contacts, landmarks=landmarks)
         self._is_current = True
@@ -121,5 +125,7 @@ class KnownPeers:
 
 
 def _path_beside(identity_file: Path | None, secret: bytes | None) -> Path | None:
+    if identity_file is None:
+        return None
     swarm = hmac.digest(secret, b"layerswarm known peers", "sha256").hex()[:12] if secret else "open"
-    return identity_file and identity_file.with_suffix(f".peers-{swarm}.json")
+    return identity_file.with_suffix(f".peers-{swarm}.json")

@@ -1,6 +1,6 @@
-"""Whether a first address belongs to a swarm that we remember. It does no I/O.
+"""Whether a bootstrap address belongs to a swarm that we remember. It does no I/O.
 
-A swarm has no name, so it is known by its landmarks: the first addresses that led into it, and its peers' own.
+A swarm has no name, so it is known by its landmarks: the bootstrap addresses that led into it, and its peers' own.
 """
 
 from collections.abc import Iterable, Sequence

@@ -9,7 +9,8 @@ from layerswarm.dht.table import K, distance
 from layerswarm.protocol.messages import Contact
 
 ALPHA = 4
-PATHS, PATH_WIDTH = 3, 2
+PATHS = 3  # disjoint ones, as in S/Kademlia
+PATH_WIDTH = 2
 MAX_QUERIES = 20 * K  # a liar can name new peers for ever
 MAX_PATH_QUERIES = 2 * K
 _DISCREDITING = 4  # so many of the contacts that a peer named must fail before the rest are asked last
@@ -31,7 +32,7 @@ class _Candidates:
 
 
 class Lookup:
-    """Done when the K closest peers known, leaving out those that failed or dawdle, have all answered.
+    """Done when the K closest peers known, leaving out those that failed or straggle, have all answered.
 
     Beside that, a few paths close in on the target. Each learns only from its own peers and shares none with another,
     so a liar misleads at most one.
@@ -39,7 +40,8 @@ class Lookup:
 
     def __init__(self, target: str, own_id: str, contacts: Iterable[Contact]) -> None:
         self._own_id = own_id
-        self._all, self._paths = _Candidates(target), [_Candidates(target) for _ in range(PATHS)]
+        self._all = _Candidates(target)
+        self._paths = [_Candidates(target) for _ in range(PATHS)]
         self._path_of: dict[str, _Candidates] = {}  # by peer id
         self._asked: set[Contact] = set()
         self._waiting: set[Contact] = set()
@@ -67,9 +69,13 @@ class Lookup:
         return contact.peer_id in self._answered or any(credit > -_DISCREDITING for credit in credits)
 
     def _first(self, contacts: Iterable[Contact], count: int) -> list[Contact]:
-        credible, others = list[Contact](), list[Contact]()
+        credible = []
+        others = []
         for contact in filter(self._counts, contacts):
-            (credible if self._is_credible(contact) else others).append(contact)
+            if self._is_credible(contact):
+                credible.append(contact)
+            else:
+                others.append(contact)
             if len(credible) == count:
                 break
         return (credible + others)[:count]
@@ -86,18 +92,21 @@ class Lookup:
         chosen = [contact for path in self._paths for contact in self._advance(path)]
         front = self._front()
         arrived = bool(front) and front[0].peer_id in self._answered
-        room = (K if arrived else ALPHA) - len(self._waiting)
+        concurrency = K if arrived else ALPHA
+        count = concurrency - len(self._waiting)
         if self._waiting.isdisjoint(front):  # an answer has outdone all that are under way, and they hold up nothing
-            room = max(room, 1)
-        room = max(0, min(room, MAX_QUERIES - self._all.queries))
-        return chosen + self._ask([contact for contact in front if contact not in self._asked][:room], self._all)
+            count = max(count, 1)
+        count = max(0, min(count, MAX_QUERIES - self._all.queries))
+        unasked = [contact for contact in front if contact not in self._asked]
+        return chosen + self._ask(unasked[:count], self._all)
 
     def _advance(self, path: _Candidates) -> list[Contact]:
         """Take the nearest peers that no other path has. One that has answered already costs no further query."""
         while path.queries < MAX_PATH_QUERIES:
             front = self._path_front(path)
             fresh = next((each for each in front if each.peer_id not in self._path_of or each not in self._asked), None)
-            if fresh is None or any(each in self._waiting and each.peer_id in self._path_of for each in front):
+            is_path_waiting = any(each in self._waiting and each.peer_id in self._path_of for each in front)
+            if fresh is None or is_path_waiting:
                 break
             self._path_of[fresh.peer_id] = path
             if fresh not in self._asked:
@@ -120,10 +129,12 @@ class Lookup:
         self._answered.setdefault(contact.peer_id, contact)
         for namer in self._namers[contact]:
             self._credit[namer] += 2
-        named = self._named[contact.peer_id] = [each for each in contacts if each.peer_id != self._own_id][:K]
+        named = [each for each in contacts if each.peer_id != self._own_id][:K]
+        self._named[contact.peer_id] = named
+        path = self._path_of.get(contact.peer_id)
         for each in named:
             self._learn(each, contact.peer_id)
-            if (path := self._path_of.get(contact.peer_id)) is not None:
+            if path is not None:
                 path.add(each)
 
     def give_up_on(self, contact: Contact) -> None:

@@ -28,16 +28,20 @@ class LostPeers:
         self._absences: dict[Contact, _Absence] = {}
 
     def add(self, contact: Contact, now: float, *, has_answered: bool) -> None:
-        self._absences.setdefault(contact, _Absence(now, now, has_answered)).has_answered |= has_answered
+        absence = self._absences.setdefault(contact, _Absence(now, now, has_answered))
+        absence.has_answered |= has_answered
         if len(self._absences) > K:
-            del self._absences[min(self._absences, key=lambda each: self._absences[each].has_answered)]
+            evicted = min(self._absences, key=lambda each: self._absences[each].has_answered)
+            del self._absences[evicted]
 
     def discard(self, peer_id: str) -> None:
         self._absences = {each: absence for each, absence in self._absences.items() if each.peer_id != peer_id}
 
     def take_due(self, now: float, *, is_alone: bool) -> list[Contact]:
         """Return whom to try again now: each ever more rarely, but all that once answered if nobody else is known."""
-        due = [c for c, each in self._absences.items() if (is_alone and each.has_answered) or each.is_due(now)]
-        for contact in due:
-            self._absences[contact].tried_at = now
+        due = []
+        for contact, absence in self._absences.items():
+            if (is_alone and absence.has_answered) or absence.is_due(now):
+                absence.tried_at = now
+                due.append(contact)
         return due

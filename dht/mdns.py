@@ -1,4 +1,4 @@
-"""First addresses from the local network, by mDNS. Anybody can send them, so they are only addresses to try."""
+"""Bootstrap peers from the local network, by mDNS. Anybody can send them, so they are only addresses to try."""
 
 import asyncio
 import logging
@@ -32,9 +32,12 @@ def addresses_to_try(peer_id: str, ips: Sequence[str], port: int | None) -> list
 
 
 class Lan:
+    """Announces this node by mDNS, and queues the addresses of others in `found`. `open_lan` makes one."""
+
     def __init__(self, zeroconf: "AsyncZeroconf | None", tasks: Tasks) -> None:
         self.found: asyncio.Queue[Address] = asyncio.Queue(_MAX_WAITING)
-        self._zeroconf, self._tasks = zeroconf, tasks
+        self._zeroconf = zeroconf
+        self._tasks = tasks
         self._own_name = ""
 
     def announce(self, peer_id: str, ips: Sequence[str], port: int) -> None:
@@ -42,13 +45,15 @@ class Lan:
 
         label = f"{peer_id[:8]}-{os.urandom(4).hex()}"  # a crashed node's name lingers, so take a new one
         self._own_name = f"{label}.{SERVICE}"
-        properties, server = {"id": peer_id}, f"{label}.local."
+        properties = {"id": peer_id}
+        server = f"{label}.local."
         info = AsyncServiceInfo(
             SERVICE, self._own_name, port, properties=properties, server=server, parsed_addresses=list(ips)
         )
 
         async def register(zeroconf: "AsyncZeroconf") -> None:
-            await (await zeroconf.async_register_service(info, cooperating_responders=True))
+            broadcast = await zeroconf.async_register_service(info, cooperating_responders=True)
+            await broadcast
 
         if self._zeroconf is not None:
             self._tasks.spawn(register(self._zeroconf))
@@ -64,12 +69,12 @@ class Lan:
             info = await zeroconf.async_get_service_info(SERVICE, name)
         except BadTypeInNameException:
             return
-        if info is not None:
-            for address in addresses_to_try(
-                info.decoded_properties.get("id") or "", info.parsed_addresses(), info.port
-            ):
-                if not self.found.full():
-                    self.found.put_nowait(address)
+        if info is None:
+            return
+        peer_id = info.decoded_properties.get("id") or ""
+        for address in addresses_to_try(peer_id, info.parsed_addresses(), info.port):
+            if not self.found.full():
+                self.found.put_nowait(address)
 
 
 @asynccontextmanager

@@ -29,8 +29,9 @@ async def _put(dht: Dht, offer: Offer, value: bytes) -> None:
 
 async def find_offers(dht: Dht, key: str = ALL_MODELS) -> dict[str, Offer]:
     """Return offers by peer id. An offer is only a hint: its node may be gone."""
+    values = await dht.get(key)
     offers = {}
-    for signer, value in (await dht.get(key)).items():
+    for signer, value in values.items():
         with suppress(PeerError):
             offers[signer] = decode_as(Offer, value)
     return offers

@@ -1,5 +1,6 @@
 """Signed records, and the store in which a peer holds them for others."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
@@ -57,26 +58,26 @@ class _Held(NamedTuple):
 
 
 class RecordStore:
-    """A record takes one of `MAX_RECORDS` places for each `PLACE_BYTES` begun."""
+    """Holds records until they expire. Each takes one of `MAX_RECORDS` places for each `PLACE_BYTES` begun."""
 
     def __init__(self, places_per_origin: int = MAX_RECORDS) -> None:
         self._places_per_origin = places_per_origin
         self._entries: dict[str, dict[str, Entry]] = {}  # by key, then by signer
         self._held: dict[tuple[str, str], _Held] = {}  # by key and signer, the soonest to expire first
-        self._key_counts, self._places = Counter[str](), Counter[str]()  # by signer, and by origin
+        self._key_counts = Counter[str]()  # by signer
+        self._places = Counter[str]()  # by origin
         self._places_in_all = 0
 
     def put(self, entry: Entry, now: float, origin: str = "") -> bool:
         """Keep an entry unless it is no newer than the one held, or there is no room."""
         self._expire(now)
-        old, places = self._held.get((entry.key, entry.signer)), -(-len(entry.record.payload) // PLACE_BYTES)
+        old = self._held.get((entry.key, entry.signer))
+        places = math.ceil(len(entry.record.payload) / PLACE_BYTES)
         if old is None and self._key_counts[entry.signer] >= MAX_KEYS_PER_SIGNER:
             return False
         if old is not None and self._entries[entry.key][entry.signer].sequence >= entry.sequence:
             return False
-        in_all = self._places_in_all + places - (old.places if old else 0)
-        at_origin = self._places[origin] + places - (old.places if old and old.origin == origin else 0)
-        if in_all > MAX_RECORDS or at_origin > self._places_per_origin:
+        if not self._fits(places, origin, old):
             return False
         if old is not None:
             self._remove(entry.key, entry.signer)
@@ -87,17 +88,30 @@ class RecordStore:
         self._places_in_all += places
         return True
 
+    def _fits(self, places: int, origin: str, replaced: _Held | None) -> bool:
+        in_all = self._places_in_all + places
+        at_origin = self._places[origin] + places
+        if replaced is not None:
+            in_all -= replaced.places
+            if replaced.origin == origin:
+                at_origin -= replaced.places
+        return in_all <= MAX_RECORDS and at_origin <= self._places_per_origin
+
     def get(self, key: str, now: float) -> list[Entry]:
         self._expire(now)
         return list(self._entries.get(key, {}).values())
 
     def page(self, key: str, after: str | None, now: float) -> tuple[Record, ...]:
-        later = sorted((e for e in self.get(key, now) if e.signer > (after or "")), key=lambda entry: entry.signer)
+        later = [entry for entry in self.get(key, now) if entry.signer > (after or "")]
+        later.sort(key=lambda entry: entry.signer)
         return tuple(entry.record for entry in later[:RECORDS_PER_REPLY])
 
     def _expire(self, now: float) -> None:
-        while self._held and next(iter(self._held.values())).until <= now:
-            self._remove(*next(iter(self._held)))
+        while self._held:
+            key, signer = next(iter(self._held))
+            if self._held[key, signer].until > now:
+                return
+            self._remove(key, signer)
 
     def _remove(self, key: str, signer: str) -> None:
         held = self._held.pop((key, signer))
@@ -105,7 +119,11 @@ class RecordStore:
         if not self._entries[key]:
             del self._entries[key]
         self._places_in_all -= held.places
-        for counts, name, count in ((self._key_counts, signer, 1), (self._places, held.origin, held.places)):
-            counts[name] -= count
-            if not counts[name]:
-                del counts[name]
+        _count_down(self._key_counts, signer, 1)
+        _count_down(self._places, held.origin, held.places)
+
+
+def _count_down(counts: Counter[str], name: str, amount: int) -> None:
+    counts[name] -= amount
+    if not counts[name]:
+        del counts[name]

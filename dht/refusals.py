@@ -1,4 +1,4 @@
-"""Why first addresses did not lead into a swarm, and what to do about it."""
+"""Why bootstrap peers did not lead into a swarm, and what to do about it."""
 
 from collections.abc import Mapping
 
@@ -15,14 +15,19 @@ def list_problems(problems: Mapping[Address, PeerError]) -> str:
     places: dict[str, list[str]] = {}
     for address, problem in problems.items():
         places.setdefault(str(problem), []).append(address.endpoint)
-    return "; ".join(
-        f"{first} {problem}" + f" (and so for {len(others)} more)" * bool(others)
-        for problem, (first, *others) in list(places.items())[:5]
-    )
+    clauses = []
+    for text, (first, *others) in list(places.items())[:5]:
+        clause = f"{first} {text}"
+        if others:
+            clause += f" (and so for {len(others)} more)"
+        clauses.append(clause)
+    return "; ".join(clauses)
 
 
 def advise_on(problems: Mapping[Address, PeerError]) -> str:
     """Say what to do if a node was there, and would not have us."""
     if any(isinstance(problem, SecretError) for problem in problems.values()):
         return SECRET_ADVICE
-    return VERSION_ADVICE * any(isinstance(problem, VersionError) for problem in problems.values())
+    if any(isinstance(problem, VersionError) for problem in problems.values()):
+        return VERSION_ADVICE
+    return ""

@@ -16,9 +16,10 @@ def distance(one: str, other: str) -> int:
 
 
 class Table:
-    """A full bucket keeps its old contacts, which are the likeliest to stay, and holds newcomers in reserve.
+    """Kademlia's routing table, with a replacement cache (the reserve) for each bucket.
 
-    But a subnet has a right to only `PEERS_PER_SUBNET` places. It holds more only while no other wants them.
+    A full bucket keeps its old contacts, which are the likeliest to stay, and holds newcomers in reserve. But a subnet
+    has a right to only `PEERS_PER_SUBNET` places. It holds more only while no other wants them.
     """
 
     def __init__(self, own_id: str) -> None:
@@ -37,40 +38,49 @@ class Table:
         bucket = self._buckets.setdefault(index, {})
         self._subnets[contact.peer_id] = subnet
         if contact.peer_id not in bucket and len(bucket) >= K:
-            if (surplus := self._surplus(bucket, subnet)) is None:
+            surplus = self._surplus(bucket, subnet)
+            if surplus is None:
                 bucket = self._reserves.setdefault(index, {})
             else:
-                del bucket[surplus], self._subnets[surplus]
+                self._evict(bucket, surplus)
         self._reserves.get(index, {}).pop(contact.peer_id, None)
         bucket.pop(contact.peer_id, None)
         bucket[contact.peer_id] = contact
         if len(bucket) > K:
             stalest = self._surplus(bucket, None) or next(iter(bucket))
-            del bucket[stalest], self._subnets[stalest]
+            self._evict(bucket, stalest)
 
-    def _surplus(self, bucket: dict[str, Contact], newcomers: str | None) -> str | None:
+    def _evict(self, bucket: dict[str, Contact], peer_id: str) -> None:
+        del bucket[peer_id]
+        del self._subnets[peer_id]
+
+    def _surplus(self, bucket: dict[str, Contact], newcomer_subnet: str | None) -> str | None:
         """Return the stalest peer of the subnet with the most, if that is over its limit and well ahead."""
         counts = Counter(self._subnets[peer_id] for peer_id in bucket)
         subnet, most = counts.most_common(1)[0]
-        if most <= max(PEERS_PER_SUBNET, 0 if newcomers is None else counts[newcomers] + 1):
+        with_newcomer = 0 if newcomer_subnet is None else counts[newcomer_subnet] + 1
+        if most <= max(PEERS_PER_SUBNET, with_newcomer):
             return None
         return next(peer_id for peer_id in bucket if self._subnets[peer_id] == subnet)
 
     def drop(self, contact: Contact) -> None:
         """Forget a contact that failed, unless the peer has since been seen at other addresses."""
         index = self._index(contact.peer_id)
-        bucket, reserve = self._buckets.get(index, {}), self._reserves.get(index, {})
+        bucket = self._buckets.get(index, {})
+        reserve = self._reserves.get(index, {})
         if reserve.get(contact.peer_id) == contact:
-            del reserve[contact.peer_id], self._subnets[contact.peer_id]
+            self._evict(reserve, contact.peer_id)
         elif bucket.get(contact.peer_id) == contact:
-            del bucket[contact.peer_id], self._subnets[contact.peer_id]
+            self._evict(bucket, contact.peer_id)
             if reserve:
                 peer_id, newest = reserve.popitem()
                 bucket[peer_id] = newest
 
     def forget(self, peer_id: str) -> None:
-        for shelves in (self._reserves, self._buckets):
-            if contact := shelves.get(self._index(peer_id), {}).get(peer_id):
+        index = self._index(peer_id)
+        for buckets in (self._reserves, self._buckets):
+            contact = buckets.get(index, {}).get(peer_id)
+            if contact is not None:
                 self.drop(contact)
 
     def closest(self, target: str, count: int = K) -> list[Contact]:
@@ -85,7 +95,8 @@ class Table:
         return [f"{int(self._own_id, 16) ^ offset:064x}" for offset in [0, *offsets]]
 
     def __contains__(self, contact: Contact) -> bool:
-        return self._buckets.get(self._index(contact.peer_id), {}).get(contact.peer_id) == contact
+        bucket = self._buckets.get(self._index(contact.peer_id), {})
+        return bucket.get(contact.peer_id) == contact
 
     def __len__(self) -> int:
         return sum(map(len, self._buckets.values()))

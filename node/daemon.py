@@ -1,7 +1,6 @@
 """A node's life, from opening its port to withdrawing its offer."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
@@ -17,11 +16,11 @@ from layerswarm.common.units import Range
 from layerswarm.dht.dial_back import answer_dial_backs
 from layerswarm.dht.kademlia import Dht
 from layerswarm.dht.known import KnownPeers
-from layerswarm.node.p2p.addresses import OwnAddresses, is_wildcard
+from layerswarm.node.p2p.addresses import OwnAddresses
 from layerswarm.node.p2p.announcer import Announcer
 from layerswarm.node.p2p.discovery import Discovery
-from layerswarm.node.p2p.duplicate_identity import check_for_twin
-from layerswarm.node.p2p.invitation import describe_standing
+from layerswarm.node.p2p.duplicate_identity import check_for_duplicate_identity
+from layerswarm.node.p2p.invitation import Inviter
 from layerswarm.node.p2p.limiter import Limiter
 from layerswarm.node.p2p.reachability import Reachability, Standing
 from layerswarm.node.p2p.relay import Relay
@@ -30,60 +29,80 @@ from layerswarm.node.serving.preemption import Tenancy
 from layerswarm.node.settings import Settings
 from layerswarm.protocol.host import Host
 from layerswarm.protocol.messages import Describe, Description
-from layerswarm.protocol.transport.address import Address, Locality
+from layerswarm.protocol.transport.address import Address
 from layerswarm.protocol.transport.peers import Peers
 
 if TYPE_CHECKING:
     from layerswarm.engine.runner import Engine
     from layerswarm.node.service import Service
 
-log = logging.getLogger(__name__)
-
 STOP_DRAIN_S = 5.0
 
 
 @dataclass(frozen=True)
 class Ready:
+    """Where a node that has started can be dialled, and the layers that it serves, if any."""
+
     address: Address
     layers: Range | None
 
 
 class Node:
+    """Puts a node's parts together, and starts and stops them in order."""
+
     def __init__(self, settings: Settings, host: Host, track: Track = track_silently) -> None:
-        self._settings, self._rng = settings, host.rng
+        self._settings = settings
+        self._rng = host.rng
         self._now = asyncio.get_running_loop().time
-        self._instance, self._started_at = host.rng.randbytes(16), self._now()
-        self._peers = peers = Peers(host.identity, host.network, settings.secret)
-        limits = host.network.limits = settings.limits or settings.usual_limits
+        self._instance = host.rng.randbytes(16)
+        self._started_at = self._now()
+        self._tasks = Tasks()
+
+        limits = settings.limits or settings.usual_limits
+        host.network.limits = limits
+        peers = Peers(host.identity, host.network, settings.secret)
+        self._peers = peers
         self._limiter = Limiter(peers, limits)
-        self._dht = dht = Dht(peers, host.rng, limits)
+        dht = Dht(peers, host.rng, limits)
         dht.is_unannounced = host.identity.starts > 1  # a key that has been used may be in use elsewhere
+        self._dht = dht
+
         self._own = OwnAddresses(settings)
         known = KnownPeers(dht, peers, settings.secret, settings.join)
-        discovery = Discovery(dht, peers.peer_id, known, self._own.on_lan if self._own.uses_mdns else None)
-        vet = partial(check_for_twin, peers, dht, self.describe)
-        self._announcer = Announcer(dht, settings.join, lambda: self.describe().offer, discovery, vet)
-        self._reachability = Reachability(peers, dht, host.rng, self._own.endpoints, self._tell_standing)
+        on_lan = self._own.on_lan if self._own.uses_mdns else None
+        discovery = Discovery(dht, peers.peer_id, known, on_lan)
+        check_identity = partial(check_for_duplicate_identity, peers, dht, self.describe)
+        self._announcer = Announcer(dht, settings.join, lambda: self.describe().offer, discovery, check_identity)
+        self._inviter = Inviter(settings)
+        self._reachability = Reachability(peers, dht, host.rng, self._own.endpoints, self._on_new_standing)
         self.relay = Relay(peers, settings.relay_bytes_per_s, lambda: dht.has_left, limits)
-        self._tasks = Tasks()
-        self._invitation = ""  # as last printed
+
         self._service: Service | None = None
         if settings.serving is not None:
             from layerswarm.node import service  # a DHT peer runs without the engine installed
 
-            self._service = service.Service(settings.serving, peers, host.compute, track, host.background)
-            self._service.on_change = self._announcer.publish_soon
-            self._service.tenancy = Tenancy(limits.sessions, limits.sessions_per_client, settings.secret is None)
-            self._service.uses_lan = self._own.uses_lan
+            self._service = service.Service(
+                settings.serving,
+                peers,
+                host.compute,
+                track,
+                host.background,
+                on_change=self._announcer.publish_soon,
+                tenancy=Tenancy(limits.sessions, limits.sessions_per_client, settings.secret is None),
+                uses_lan=self._own.uses_lan,
+            )
         peers.handle(Describe, lambda _link, _message: self.describe())
         answer_dial_backs(peers, self._tasks)
 
     def describe(self) -> Description:
-        described, standing = self._service.describe() if self._service else Description(), self._reachability.standing
+        described = self._service.describe() if self._service else Description()
+        offer = described.offer
+        if offer is not None:
+            offer = replace(offer, relay_round_trip_s=self._reachability.relay_round_trip_s)
+        standing = self._reachability.standing
         return replace(
             described,
-            offer=described.offer
-            and replace(described.offer, relay_round_trip_s=self._reachability.relay_round_trip_s),
+            offer=offer,
             reachability=standing.state if standing else "",
             instance=self._instance,
             uptime_s=self._now() - self._started_at,
@@ -93,36 +112,25 @@ class Node:
     def engine(self) -> "Engine | None":
         return self._service.engine if self._service else None
 
-    def _tell_standing(self, standing: Standing) -> None:
-        model = self._settings.serving.model if self._settings.serving else None
-        level = logging.WARNING if standing.state == "unreachable" else logging.INFO
-        if (
-            standing.locality == Locality.LOOPBACK
-            and is_wildcard(self._settings.listen.host)
-            and not self._settings.announce
-        ):
-            log.warning("This machine is on no network, so only its own programs can join, at %s.", standing.address)
-        else:
-            news, _, invitation = describe_standing(standing, model, self._settings.secret is not None).partition("\n")
-            log.log(level, "%s", f"{news}\n{invitation}" if invitation not in ("", self._invitation) else news)
-            self._invitation = invitation or self._invitation
+    def _on_new_standing(self, standing: Standing) -> None:
+        self._inviter.report(standing)
         self._announcer.publish_soon()
 
     async def run(self, on_ready: Callable[[Ready], None]) -> None:
         """Serve until cancelled, and then hand the streams on. `on_ready` is called once the offer is stored."""
-        living = asyncio.create_task(self._live(on_ready))
+        serving = asyncio.create_task(self._serve(on_ready))
         try:
             try:
-                await asyncio.wait([living])
-                living.result()
+                await asyncio.wait([serving])
+                serving.result()
             except asyncio.CancelledError:
                 if self._service is not None:
                     await self._service.leave(STOP_DRAIN_S)
                 raise
         finally:
-            await self._close(living)
+            await self._close(serving)
 
-    async def _live(self, on_ready: Callable[[Ready], None]) -> None:
+    async def _serve(self, on_ready: Callable[[Ready], None]) -> None:
         async with self._serve_metrics(), task_group() as tasks:
             on_ready(await self._start(tasks))
             await asyncio.Event().wait()
@@ -134,35 +142,41 @@ class Node:
 
         return serve_metrics(self.describe, self.relay, self._settings.metrics)
 
-    async def _close(self, living: asyncio.Task[None]) -> None:
+    async def _close(self, serving: asyncio.Task[None]) -> None:
         if self._service is not None:
             self._service.close()
-        living.cancel()
+        serving.cancel()
         try:
-            await asyncio.gather(living, self._announcer.withdraw(), return_exceptions=True)
+            await asyncio.gather(serving, self._announcer.withdraw(), return_exceptions=True)
         finally:
             for part in (self._tasks, self.relay, self._dht, self._peers):
                 await part.close()
 
     async def _start(self, tasks: asyncio.TaskGroup) -> Ready:
-        settings, peers, service = self._settings, self._peers, self._service
-        self._own.port = await peers.listen(settings.listen)
-        peers.addresses = self._own.endpoints()
-        await peers.widen_reach(address.host for address in settings.join or self._own.offered())
-        tasks.create_task(self._limiter.watch_buffers_forever())
+        await self._listen()
+        service = self._service
+        tasks.create_task(self._limiter.limit_buffers_forever())
         offer = await service.plan() if service else None
         tasks.create_task(self._announcer.keep_forever())
         tasks.create_task(self._stay_reachable(tasks))
         if service is not None and offer is not None:
             if offer.placing is not None:
                 await self._become_known()
-                await (placer := Placer(peers, self._dht, self._rng, service)).choose_first()
+                placer = Placer(self._peers, self._dht, self._rng, service)
+                await placer.choose_first()
                 tasks.create_task(placer.watch_forever())
             await service.start(offer, tasks)
             offer = service.current_offer()
         await self._become_known()
-        address = replace_field(self._own.offered()[0], peer_id=peers.peer_id)
-        return Ready(address, (offer.start, offer.stop) if offer else None)
+        address = replace_field(self._own.offered()[0], peer_id=self._peers.peer_id)
+        layers = (offer.start, offer.stop) if offer else None
+        return Ready(address, layers)
+
+    async def _listen(self) -> None:
+        self._own.port = await self._peers.listen(self._settings.listen)
+        self._peers.addresses = self._own.endpoints()
+        trusted = self._settings.join or self._own.offered()
+        await self._peers.widen_reach(address.host for address in trusted)
 
     async def _become_known(self) -> None:
         await self._reachability.is_known.wait()

@@ -22,7 +22,8 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
 
 class _Figures(Collector):
     def __init__(self, describe: Callable[[], Description], relay: Relay) -> None:
-        self._describe, self._relay = describe, relay
+        self._describe = describe
+        self._relay = relay
 
     def collect(self) -> Iterator[Metric]:
         live = self._describe()
@@ -31,7 +32,8 @@ class _Figures(Collector):
         yield _gauge("sessions", "Streams that it holds.", live.sessions)
         yield _gauge("cache_bytes", "Cache held by live streams.", live.cache_bytes)
         yield _gauge("prefix_bytes", "Cache kept of finished streams.", live.prefix_bytes)
-        if (offer := live.offer) is not None:
+        offer = live.offer
+        if offer is not None:
             yield _gauge("free_cache_bytes", "Cache that new streams can take.", offer.free_cache_bytes)
             yield _gauge("first_layer", "The first layer that it holds.", offer.start)
             yield _gauge("layers", "How many layers it holds.", offer.stop - offer.start)
@@ -49,10 +51,10 @@ def serve_metrics(
         return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def show_health(_: web.Request) -> web.Response:
-        state = offer.state if (offer := describe().offer) else "serving"
-        return web.json_response(
-            {"status": "ok" if state == "serving" else state}, status=200 if state == "serving" else 503
-        )
+        offer = describe().offer
+        if offer is None or offer.state == "serving":
+            return web.json_response({"status": "ok"})
+        return web.json_response({"status": offer.state}, status=503)
 
     application = web.Application()
     application.add_routes([web.get("/metrics", show_metrics), web.get("/health", show_health)])

@@ -15,6 +15,8 @@ DEFAULT_RELAY_BYTES_PER_S = 2.5e6
 
 @dataclass(frozen=True)
 class Serving:
+    """The model that a node serves, and how much of the machine it may take for that."""
+
     model: str
     cache: Path
     layers: Range | None = None  # None lets the node choose, and move
@@ -31,10 +33,12 @@ class Serving:
 
 @dataclass(frozen=True)
 class Settings:
+    """All of a node's options, as `layerswarm node` reads them from its flags."""
+
     serving: Serving | None = None  # None makes the node a DHT peer only
     listen: Address = Address("0.0.0.0", DEFAULT_PORT)
     announce: Address | None = None
-    join: Sequence[Address] = ()
+    join: Sequence[Address] = ()  # the bootstrap peers
     secret: bytes | None = field(default=None, repr=False)
     mdns: bool = False  # neither this nor `port_map` applies to a node that listens on loopback
     port_map: bool = False

@@ -30,17 +30,27 @@ def offered_addresses(listen: Address, port: int, announce: Address | None) -> l
         return [replace(announce, port=announce.port or port, peer_id=None)]
     if not is_wildcard(listen.host):
         return [Address(listen.host, port)]
-    family, up = _WILDCARDS[listen.host], {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-    interfaces = psutil.net_if_addrs().items()
-    ips = [(name, each.address) for name, all_ in interfaces if name in up for each in all_ if each.family == family]
+    family = _WILDCARDS[listen.host]
     loopback = "127.0.0.1" if family == socket.AF_INET else "::1"
-    return [Address(ip, port) for ip in rank_ips(ips) or [loopback]]
+    ips = rank_ips(_interface_ips(family)) or [loopback]
+    return [Address(ip, port) for ip in ips]
+
+
+def _interface_ips(family: socket.AddressFamily) -> list[tuple[str, str]]:
+    """Return (interface, IP) pairs, of the interfaces that are up."""
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    pairs = []
+    for name, addresses in psutil.net_if_addrs().items():
+        if name in up:
+            pairs += [(name, each.address) for each in addresses if each.family == family]
+    return pairs
 
 
 def rank_ips(ips: Iterable[tuple[str, str]]) -> list[str]:
     """Choose, from (interface, IP) pairs, those that other machines are likeliest to reach."""
     ranked = sorted((name.startswith(_MACHINE_ONLY), locality_of(ip), ip) for name, ip in ips)
-    return [str(ipaddress.ip_address(ip)) for _, locality, ip in ranked if locality < Locality.LOOPBACK][:_MAX_OFFERED]
+    reachable = [str(ipaddress.ip_address(ip)) for _, locality, ip in ranked if locality < Locality.LOOPBACK]
+    return reachable[:_MAX_OFFERED]
 
 
 class OwnAddresses:

@@ -29,7 +29,10 @@ def _pauses_s() -> Iterator[float]:
 
 
 class Announcer:
-    """`vet` runs after joining and before each republishing, and may raise to end the node."""
+    """Bootstraps a node into the DHT, and republishes its offer there.
+
+    `check_identity` runs after joining and before each republishing, and may raise to end the node.
+    """
 
     def __init__(
         self,
@@ -37,11 +40,14 @@ class Announcer:
         join: Sequence[Address],
         current_offer: Callable[[], Offer | None],
         discovery: Discovery | None = None,
-        vet: Callable[[], Awaitable[None]] | None = None,
+        check_identity: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self.joined = asyncio.Event()
-        self._dht, self._join, self._current_offer = dht, join, current_offer
-        self._discovery, self._vet = discovery, vet
+        self._dht = dht
+        self._bootstrap_peers = join
+        self._current_offer = current_offer
+        self._discovery = discovery
+        self._identity_check = check_identity
         self._has_news = asyncio.Event()
         self._has_met = False  # a peer that may know another part of the swarm
         self._is_withdrawn = False
@@ -50,11 +56,11 @@ class Announcer:
         async with task_group() as tasks:
             if self._discovery is not None:
                 tasks.create_task(self._discovery.run_forever(self.joined, self._note_meeting))
-            await self._join_first()
+            await self._bootstrap()
             await self._check_identity()
             await self._dht.refresh()
             self.joined.set()
-            for address in self._join:
+            for address in self._bootstrap_peers:
                 tasks.create_task(self._stay_known(address))
             await self._republish_forever()
 
@@ -71,9 +77,9 @@ class Announcer:
             await self._check_identity()
 
     async def _check_identity(self) -> None:
-        if self._vet is not None:
+        if self._identity_check is not None:
             try:
-                await self._vet()
+                await self._identity_check()
             except LocalError:
                 self._is_withdrawn = True  # the offer under this id is the other node's
                 raise
@@ -85,12 +91,14 @@ class Announcer:
         self._has_met = True
         self._has_news.set()
 
-    async def _join_first(self) -> None:
-        if not self._join and self._discovery is not None:
-            await self._discovery.find_first()
-        for tries, pause_s in enumerate(_pauses_s() if self._join else ()):
+    async def _bootstrap(self) -> None:
+        if not self._bootstrap_peers:
+            if self._discovery is not None:
+                await self._discovery.find_first()
+            return
+        for tries, pause_s in enumerate(_pauses_s()):
             try:
-                await self._dht.join(self._join)
+                await self._dht.join(self._bootstrap_peers)
             except JoinError as error:
                 if await self._recall():
                     problems = list_problems(error.problems)
@@ -109,8 +117,9 @@ class Announcer:
         return self._discovery is not None and await self._discovery.known.recall()
 
     async def _stay_known(self, address: Address) -> None:
-        """A first peer that restarts knows nobody until somebody greets it."""
-        pauses_s, was_away = _pauses_s(), False
+        """A bootstrap peer that restarts knows nobody until somebody greets it."""
+        pauses_s = _pauses_s()
+        was_away = False
         while True:
             try:
                 link = await self._dht.greet(address)
@@ -128,12 +137,17 @@ class Announcer:
     async def publish(self) -> None:
         """Return once the node has joined and its present offer is stored."""
         await self.joined.wait()
-        if not self._is_withdrawn and (offer := self._current_offer()) is not None:
+        if self._is_withdrawn:
+            return
+        offer = self._current_offer()
+        if offer is not None:
             await publish_offer(self._dht, offer)
 
     async def withdraw(self) -> None:
-        was_withdrawn, self._is_withdrawn = self._is_withdrawn, True
-        if self.joined.is_set() and not was_withdrawn and (offer := self._current_offer()) is not None:
+        is_published = self.joined.is_set() and not self._is_withdrawn
+        self._is_withdrawn = True
+        offer = self._current_offer() if is_published else None
+        if offer is not None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(WITHDRAW_TIMEOUT_S):
                     await withdraw_offer(self._dht, offer)

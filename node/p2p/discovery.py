@@ -20,13 +20,18 @@ _MAX_NEIGHBOURS = 256
 
 
 class Discovery:
-    """`on_lan` gives the addresses to announce by mDNS; without it, there is no mDNS."""
+    """Greets remembered peers and those on the local network, at the start and whenever the routing table is empty.
+
+    `on_lan` gives the addresses to announce by mDNS; without it, there is no mDNS.
+    """
 
     def __init__(
         self, dht: Dht, own_id: str, known: KnownPeers, on_lan: Callable[[], Sequence[Address]] | None
     ) -> None:
         self.known = known
-        self._dht, self._own_id, self._on_lan = dht, own_id, on_lan
+        self._dht = dht
+        self._own_id = own_id
+        self._on_lan = on_lan
         self._neighbours: dict[Address, None] = {}
         self._met_neighbour = asyncio.Event()
         self._tasks = Tasks()
@@ -46,13 +51,16 @@ class Discovery:
             while True:
                 self.known.save()
                 await asyncio.sleep(ROUND_S)
-                if not len(self._dht.table) and any(
-                    await asyncio.gather(self.known.recall(), *map(self._greet, self._neighbours))
-                ):
+                if not len(self._dht.table) and await self._greet_everyone():
                     on_met()
         finally:
             self.known.save()
             await self._tasks.close()
+
+    async def _greet_everyone(self) -> bool:
+        """Say whether any remembered peer or neighbour has answered."""
+        answered = await asyncio.gather(self.known.recall(), *map(self._greet, self._neighbours))
+        return any(answered)
 
     async def _use_lan(
         self, on_lan: Callable[[], Sequence[Address]], joined: asyncio.Event, on_met: Callable[[], None]
@@ -71,8 +79,10 @@ class Discovery:
         async with open_lan() as lan:
             self._tasks.spawn(announce(lan))
             while True:
-                if (address := await lan.found.get()) not in self._neighbours:
-                    self._neighbours = dict.fromkeys([address, *self._neighbours][:_MAX_NEIGHBOURS])
+                address = await lan.found.get()
+                if address not in self._neighbours:
+                    newest_first = [address, *self._neighbours]
+                    self._neighbours = dict.fromkeys(newest_first[:_MAX_NEIGHBOURS])
                     self._tasks.spawn(meet(address))
 
     async def _greet(self, address: Address) -> bool:

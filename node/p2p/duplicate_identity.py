@@ -18,12 +18,12 @@ class DuplicateIdentityError(LocalError):
     """A node that started earlier runs with the same key."""
 
 
-async def check_for_twin(peers: Peers, dht: Dht, describe: Callable[[], Description]) -> None:
+async def check_for_duplicate_identity(peers: Peers, dht: Dht, describe: Callable[[], Description]) -> None:
     """Look for a duplicate before a node that has run earlier announces itself, and later follow up chance signs."""
     if dht.is_unannounced:
         offers, _ = await asyncio.gather(find_offers(dht), dht.get(peers.peer_id))
         dht.note_own_id(offers[peers.peer_id].addresses if peers.peer_id in offers else ())
-    suspects, dht.own_id_seen_at = [each for each in dht.own_id_seen_at if each not in peers.addresses], {}
+    suspects = [address for address in dht.take_own_id_sightings() if address not in peers.addresses]
 
     async def ask(address: str) -> Description | None:
         with suppress(PeerError, TimeoutError):
@@ -36,10 +36,13 @@ async def check_for_twin(peers: Peers, dht: Dht, describe: Callable[[], Descript
         return None
 
     ours = describe()
-    for address, theirs in zip(suspects, await asyncio.gather(*map(ask, suspects)), strict=True):
+    answers = await asyncio.gather(*map(ask, suspects))
+    for address, theirs in zip(suspects, answers, strict=True):
         if theirs is None or theirs.instance == ours.instance:
             continue
-        if theirs.uptime_s > describe().uptime_s or (dht.is_unannounced and theirs.reachability) or not theirs.instance:
+        started_first = theirs.uptime_s > describe().uptime_s
+        announced_first = dht.is_unannounced and theirs.reachability
+        if started_first or announced_first or not theirs.instance:
             raise DuplicateIdentityError(
                 f"Duplicate identity: the node at {address} also runs as {short(peers.peer_id)}, "
                 "so one state folder is a copy of the other."

@@ -31,52 +31,72 @@ def choose_link_to_close(links: Sequence[Link], new: Link, limits: Limits, now: 
     def stalest(some: Sequence[Link]) -> Link:
         return min(some, key=lambda link: (link is new, link.used_at))
 
-    if len(same_peer := [link for link in links if link.peer_id == new.peer_id]) > limits.links_per_peer:
+    def idle_or_new(some: Sequence[Link]) -> Link:
+        candidate = stalest(some)
+        return candidate if candidate.used_at + IDLE_S < now else new
+
+    same_peer = [link for link in links if link.peer_id == new.peer_id]
+    if len(same_peer) > limits.links_per_peer:
         return stalest(same_peer)
-    crowd = [link for link in links if link.origin == new.origin]
-    if len(crowd) <= limits.links_per_address:
-        if len(links) <= limits.links:
-            return None
-        origin, count = Counter(link.origin for link in links).most_common(1)[0]
-        if count > len(crowd) + 1:
-            return stalest([link for link in links if link.origin == origin])
-        crowd = list(links)
-    return idle if (idle := stalest(crowd)).used_at + IDLE_S < now else new
+    same_origin = [link for link in links if link.origin == new.origin]
+    if len(same_origin) > limits.links_per_address:
+        return idle_or_new(same_origin)
+    if len(links) <= limits.links:
+        return None
+    busiest_origin, count = Counter(link.origin for link in links).most_common(1)[0]
+    if count > len(same_origin) + 1:
+        return stalest([link for link in links if link.origin == busiest_origin])
+    return idle_or_new(links)
 
 
 class Limiter:
+    """Closes the links over a node's limits and slows peers over their rates, like libp2p's resource manager."""
+
     def __init__(self, peers: Peers, limits: Limits) -> None:
-        self._peers, self._limits = peers, limits
-        self._by_peer, self._by_address = Rates(limits.requests_per_second), Rates(limits.address_requests_per_second)
+        self._peers = peers
+        self._limits = limits
+        self._by_peer = Rates(limits.requests_per_second)
+        self._by_address = Rates(limits.address_requests_per_second)
         self._now = asyncio.get_running_loop().time
         peers.on_link_opened(self._link_opened)
 
     def _link_opened(self, link: Link) -> None:
         if link.peer_id == self._peers.peer_id:
             return
-        link.toll = self._toll
-        if surplus := choose_link_to_close(self._peers.all_links(), link, self._limits, self._now()):
+        link.toll = self._charge
+        surplus = choose_link_to_close(self._peers.all_links(), link, self._limits, self._now())
+        if surplus is not None:
             surplus.close("is over this node's limit on links")
 
-    def _toll(self, link: Link, message: m.Message | None, is_request: bool, size: int, reply_size: int) -> float:
-        requests, now = requests_in(message, is_request, size, reply_size, self._dials_for(message)), self._now()
+    def _charge(self, link: Link, message: m.Message | None, is_request: bool, size: int, reply_size: int) -> float:
+        requests = requests_in(message, is_request, size, reply_size, self._dials_for(message))
+        now = self._now()
         wait_s = self._by_peer.charge(link.peer_id, requests, now)
-        # A stream that is under way does not wait for what others at its address ask.
-        return max(wait_s, self._by_address.charge(link.origin, requests, now)) if requests >= 1 else wait_s
+        if requests < 1:  # a stream that is under way does not wait for what others at its address ask
+            return wait_s
+        return max(wait_s, self._by_address.charge(link.origin, requests, now))
 
     def _dials_for(self, message: m.Message | None) -> int:
         if isinstance(message, m.DialBack):
             return len(message.addresses)
-        onward = (message.successor, message.ring) if isinstance(message, m.Open) else ()
-        contacts = [each.contact for each in onward if each and each.contact.peer_id != self._peers.peer_id]
-        return sum(len(each.addresses) for each in contacts if self._peers.open_link(each.peer_id) is None)
+        if not isinstance(message, m.Open):
+            return 0
+        onward = [each.contact for each in (message.successor, message.ring) if each is not None]
+        others = [contact for contact in onward if contact.peer_id != self._peers.peer_id]
+        return sum(len(contact.addresses) for contact in others if self._peers.open_link(contact.peer_id) is None)
 
-    async def watch_buffers_forever(self) -> None:
+    async def limit_buffers_forever(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_S)
-            links = self._peers.all_links()
-            excess = sum(link.buffered_bytes for link in links) - self._limits.buffer_megabytes * 10**6
-            for link in sorted(links, key=lambda each: -each.buffered_bytes) if excess > 0 else ():
-                if excess > 0:
-                    excess -= link.buffered_bytes
-                    link.close("fills this node's buffers")
+            self._close_fullest_links()
+
+    def _close_fullest_links(self) -> None:
+        links = self._peers.all_links()
+        excess_bytes = sum(link.buffered_bytes for link in links) - self._limits.buffer_megabytes * 10**6
+        if excess_bytes <= 0:
+            return
+        for link in sorted(links, key=lambda each: -each.buffered_bytes):
+            excess_bytes -= link.buffered_bytes
+            link.close("fills this node's buffers")
+            if excess_bytes <= 0:
+                return

@@ -25,7 +25,8 @@ SEARCH_S = 1.5
 RENEW_S = 1200.0
 RETRY_S = 300.0
 LEASE = timedelta(hours=1)  # so a node that is killed leaves no lasting hole
-_ONLY_PERMANENT_LEASES, _PORT_TAKEN = 725, 718
+_ONLY_PERMANENT_LEASES = 725  # UPnP's error codes
+_PORT_TAKEN = 718
 _PORTS_TRIED = 4
 _ANYONE = IPv4Address("0.0.0.0")
 
@@ -39,16 +40,20 @@ class _AnyHost(IPv4Address):
 
 
 class RouterError(Exception):
-    pass
+    """The home router is not there, or will not forward a port."""
 
 
 class PortMap:
-    """`address` is where the router forwards from, for as long as it does. `search_at` replaces multicast."""
+    """Leases a port of the home router, and renews the lease.
+
+    `address` is where the router forwards from, for as long as it does. `search_at` replaces multicast.
+    """
 
     def __init__(self, listen: Address, search_at: tuple[str, int] | None = None) -> None:
         self.address: Address | None = None
         self.is_known = asyncio.Event()
-        self._listen, self._search_at = listen, search_at
+        self._listen = listen
+        self._search_at = search_at
 
     async def keep_forever(self) -> None:
         while True:
@@ -56,9 +61,8 @@ class PortMap:
                 await self._hold()
             except (RouterError, UpnpError, OSError, ValueError, aiohttp.ClientError) as error:
                 level = logging.INFO if self.address or not self.is_known.is_set() else logging.DEBUG
-                log.log(
-                    level, "No port is forwarded by UPnP: %s.", printable(str(error)) or "the router did not answer"
-                )
+                reason = printable(str(error)) or "the router did not answer"
+                log.log(level, "No port is forwarded by UPnP: %s.", reason)
             self.address = None
             self.is_known.set()
             await asyncio.sleep(RETRY_S)
@@ -114,14 +118,16 @@ class PortMap:
                     await router.async_delete_port_mapping(_AnyHost(_ANYONE), port, "TCP")
 
     async def _outside_ip(self, router: IgdDevice) -> str:
-        if not (ip := await router.async_get_external_ip_address()):
+        ip = await router.async_get_external_ip_address()
+        if not ip:
             raise RouterError("the router has no outside address")
         if locality_of(ip) != Locality.PUBLIC:
             raise RouterError(f"the router's outside address, {ip}, is itself behind another router")
         return ip
 
     async def _claim(self, router: IgdDevice, inside: IPv4Address) -> int:
-        others = random.Random(f"{inside}:{self._listen.port}").sample(range(20_000, 60_000), _PORTS_TRIED - 1)
+        rng = random.Random(f"{inside}:{self._listen.port}")  # the same ports after a restart
+        others = rng.sample(range(20_000, 60_000), _PORTS_TRIED - 1)
         for port in (self._listen.port, *others):
             try:
                 await self._map(router, inside, port)

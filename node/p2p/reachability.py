@@ -26,6 +26,8 @@ State = Literal["untested", "direct", "relayed", "unreachable"]
 
 
 class Standing(NamedTuple):
+    """Whether peers can reach a node and by which way, as its last check found."""
+
     state: State
     address: str  # our best one
     locality: Locality  # of that address
@@ -34,21 +36,34 @@ class Standing(NamedTuple):
     relay_locality: Locality = Locality.FORBIDDEN  # of the first
 
 
+class _Check(NamedTuple):
+    """The last round of dial-backs."""
+
+    addresses: tuple[str, ...]  # ours at the time
+    locality: Locality  # of the most public peer that was asked
+    valid_until: float
+
+
 def choose_relays(ours: Locality, neighbours: Sequence[Neighbour], verdicts: Sequence[Verdict]) -> list[Neighbour]:
     """Return the nodes that would let more peers reach us, the most public first; none if we need no relay."""
-    reached = {verdict.witness.contact.peer_id for verdict in verdicts if verdict.reached}
+    reached = {verdict.dialer.contact.peer_id for verdict in verdicts if verdict.reached}
     failed = len(reached) < len(verdicts)
     if not verdicts or (ours == Locality.PUBLIC and reached):
         return []
-    return [
-        each
-        for each in neighbours
-        if each.locality < ours or (failed and each.locality == ours and each.contact.peer_id not in reached)
-    ]
+
+    def helps(neighbour: Neighbour) -> bool:
+        if neighbour.locality == ours:
+            return failed and neighbour.contact.peer_id not in reached
+        return neighbour.locality < ours
+
+    return [each for each in neighbours if helps(each)]
 
 
 class Reachability:
-    """`own_addresses` gives the direct ones, best first. `on_change` is told of each new standing."""
+    """Tests whether a node can be dialled and reserves relays if not, like libp2p's AutoNAT and AutoRelay.
+
+    `own_addresses` gives the direct ones, best first. `on_change` is told of each new standing.
+    """
 
     def __init__(
         self,
@@ -60,21 +75,28 @@ class Reachability:
     ) -> None:
         self.standing: Standing | None = None
         self.is_known = asyncio.Event()
-        self._peers, self._dht, self._rng = peers, dht, rng
-        self._own_addresses, self._on_change = own_addresses, on_change
+        self._peers = peers
+        self._dht = dht
+        self._rng = rng
+        self._own_addresses = own_addresses
+        self._on_change = on_change
         self._verdicts: list[Verdict] = []
-        self._checked: tuple[Sequence[str], Locality, float] = (), Locality.FORBIDDEN, 0.0  # what, by whom, until when
+        self._last_check = _Check((), Locality.FORBIDDEN, 0.0)
         self._relays: dict[Link, Address] = {}
         self._tried_until: dict[str, float] = {}
         self._relay_lost = asyncio.Event()
         self._now = asyncio.get_running_loop().time
         self._tasks = Tasks()
         peers.handle(Bridged, self._answer_call)
-        peers.on_link_closed(lambda link: self._relay_lost.set() if link in self._relays else None)
+        peers.on_link_closed(self._link_closed)
 
     @property
     def relay_round_trip_s(self) -> float:
         return min((link.round_trip_s or 1e-6 for link in self._relays), default=0.0)
+
+    def _link_closed(self, link: Link) -> None:
+        if link in self._relays:
+            self._relay_lost.set()
 
     def _answer_call(self, link: Link, bridged: Bridged) -> None:
         circuit = self._peers.circuits.accept(link, bridged.circuit)
@@ -97,14 +119,22 @@ class Reachability:
         own = tuple(self._own_addresses())
         ours = await self._peers.locality(own[0])
         neighbours = await list_neighbours(self._peers, self._dht.table, self._rng)
-        checked, by, until = self._checked
-        if neighbours and (own != checked or neighbours[0].locality < by or self._now() > until):
-            verdicts = await ask_to_dial_back(self._peers, own, neighbours[:WITNESSES])
-            self._verdicts = verdicts or (self._verdicts if own == checked else [])
-            is_clear = any(verdict.reached for verdict in verdicts) or self._relays
-            self._checked = own, neighbours[0].locality, self._now() + (RECHECK_S if is_clear else 3 * LOOK_S)
+        if neighbours and self._is_check_due(own, neighbours[0].locality):
+            await self._check(own, neighbours)
         await self._hold_relays(choose_relays(ours, neighbours, self._verdicts))
         await self._publish(own, ours)
+
+    def _is_check_due(self, own: tuple[str, ...], most_public: Locality) -> bool:
+        last = self._last_check
+        return own != last.addresses or most_public < last.locality or self._now() > last.valid_until
+
+    async def _check(self, own: tuple[str, ...], neighbours: Sequence[Neighbour]) -> None:
+        verdicts = await ask_to_dial_back(self._peers, own, neighbours[:WITNESSES])
+        if verdicts or own != self._last_check.addresses:
+            self._verdicts = verdicts
+        is_clear = any(verdict.reached for verdict in verdicts) or self._relays
+        valid_s = RECHECK_S if is_clear else 3 * LOOK_S
+        self._last_check = _Check(own, neighbours[0].locality, self._now() + valid_s)
 
     async def _hold_relays(self, candidates: Sequence[Neighbour]) -> None:
         await asyncio.gather(*(self._reserve(link, address) for link, address in self._relays.items()))
@@ -112,14 +142,16 @@ class Reachability:
             self._relays.clear()  # the links stay, with the streams on them, until they fall idle
         self._tried_until = {peer: until for peer, until in self._tried_until.items() if until > self._now()}
         used = {link.peer_id for link in self._relays} | set(self._tried_until)
-        fresh = [each for each in candidates if each.contact.peer_id not in used][: RELAYS - len(self._relays)]
-        await asyncio.gather(*map(self._enlist, fresh))
+        fresh = [each for each in candidates if each.contact.peer_id not in used]
+        wanted = RELAYS - len(self._relays)
+        await asyncio.gather(*map(self._add_relay, fresh[:wanted]))
 
-    async def _enlist(self, relay: Neighbour) -> None:
+    async def _add_relay(self, relay: Neighbour) -> None:
         contact = relay.contact
         self._tried_until[contact.peer_id] = self._now() + (RETRY_RELAY_S if self._relays else LOOK_S)
         with suppress(PeerError):
-            if (link := self._peers.open_link(contact.peer_id)) is None or link.dialled is None:
+            link = self._peers.open_link(contact.peer_id)
+            if link is None or link.dialled is None:
                 link = await self._peers.dial_afresh(contact)
             # From inside the relay's own home, we may have dialled an address that is of no use to others.
             assert link.dialled is not None
@@ -135,13 +167,22 @@ class Reachability:
         else:
             self._relays[link] = address
 
+    def _state(self, is_reached: bool) -> State:
+        if self._relays:
+            return "relayed"
+        if is_reached:
+            return "direct"
+        return "unreachable" if self._verdicts else "untested"
+
     async def _publish(self, own: Sequence[str], locality: Locality) -> None:
-        relays, reached = tuple(self._relays.values()), any(verdict.reached for verdict in self._verdicts)
-        problem = next((verdict.problem for verdict in self._verdicts if not verdict.reached), "")
-        state: State = "relayed" if relays else "direct" if reached else "unreachable" if self._verdicts else "untested"
-        self._dht.has_left = bool(relays) and not reached
+        relays = tuple(self._relays.values())
+        is_reached = any(verdict.reached for verdict in self._verdicts)
+        state = self._state(is_reached)
+        problems = (verdict.problem for verdict in self._verdicts if not verdict.reached)
+        problem = "" if state == "direct" else next(problems, "")
+        self._dht.has_left = bool(relays) and not is_reached
         self._peers.addresses = (own[0], *map(through, relays), *own[1:])
-        standing = Standing(state, own[0], locality, "" if state == "direct" else problem, relays)
+        standing = Standing(state, own[0], locality, problem, relays)
         if relays:
             standing = standing._replace(relay_locality=await self._peers.locality(relays[0].endpoint))
         if standing != self.standing:

@@ -20,12 +20,17 @@ _BURST_S = 0.25
 
 
 class Relay:
+    """Takes reservations from guests, and joins each caller's circuit to one to its guest, at a capped rate."""
+
     def __init__(
         self, peers: Peers, bytes_per_s: float, is_hidden: Callable[[], bool], limits: Limits = Limits()
     ) -> None:
-        self.relayed_bytes, self._limits = 0, limits
-        self._peers, self._bytes_per_s, self._is_hidden = peers, bytes_per_s, is_hidden
-        self._guests: dict[str, Link] = {}
+        self.relayed_bytes = 0
+        self._peers = peers
+        self._bytes_per_s = bytes_per_s
+        self._is_hidden = is_hidden
+        self._limits = limits
+        self._guests: dict[str, Link] = {}  # the peers that hold a reservation
         self._bridges = Counter[str]()  # by the caller's address
         self._turns = WeakValueDictionary[str, asyncio.Lock]()  # by caller
         self._now = asyncio.get_running_loop().time
@@ -52,7 +57,8 @@ class Relay:
 
     def _bridge(self, link: Link, bridge: Bridge) -> None:
         caller = self._peers.circuits.accept(link, bridge.circuit)
-        if (guest := self._guests.get(bridge.target)) is None:
+        guest = self._guests.get(bridge.target)
+        if guest is None:
             caller.hang_up("is no longer behind its relay")
         elif self._is_full_for(link.origin) or caller.failure is not None:
             caller.hang_up("is behind a relay that is full")
@@ -77,15 +83,17 @@ class Relay:
             while True:
                 piece = await source.receive()
                 async with turn:
-                    await self._pay(len(piece))
+                    await self._throttle(len(piece))
                 await sink.send(piece)
         sink.hang_up()
 
-    async def _pay(self, size_bytes: int) -> None:
+    async def _throttle(self, size_bytes: int) -> None:
         """Circuits take turns piece by piece, so a heartbeat never waits for another circuit's whole step."""
         self.relayed_bytes += size_bytes
-        self._paid_until = max(self._paid_until, self._now() - _BURST_S) + size_bytes / self._bytes_per_s
-        if (wait_s := self._paid_until - self._now()) > 0:
+        starts_at = max(self._paid_until, self._now() - _BURST_S)
+        self._paid_until = starts_at + size_bytes / self._bytes_per_s
+        wait_s = self._paid_until - self._now()
+        if wait_s > 0:
             await asyncio.sleep(wait_s)
 
     async def close(self) -> None:

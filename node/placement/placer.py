@@ -19,17 +19,21 @@ from layerswarm.routing.placement import decide, find_gain
 
 log = logging.getLogger(__name__)
 
-ROUND_S, LONGEST_ROUND_S = 5.0, 300.0
+ROUND_S = 5.0
+LONGEST_ROUND_S = 300.0
 SETTLE_S = 1.0
 CONFIRM_GAP_S = 3.0  # a node that is merely slow to answer should move nobody
 # A node steps up only at its next start, so it first lets a short outage pass, above all one of its own network.
-STEP_DOWN_S, STEP_DOWN_ALONE_S = 30.0, 180.0
+STEP_DOWN_S = 30.0
+STEP_DOWN_ALONE_S = 180.0
 REST_S = 300.0  # between two moves for speed
 ANSWER_TIMEOUT_S = 4.0
 _FIRST_LOOKS = 5
 
 
 class Mover(Protocol):
+    """What a placer steers: a node's `Service`, or a stand-in in the simulator."""
+
     fetch_layer_s: float  # how long one more layer takes to download and pack
 
     def current_offer(self) -> Offer: ...
@@ -44,19 +48,26 @@ def round_s(holders: Sequence[Holder]) -> float:
     """Every node asks every other, so look less often the more there are, and the more copies of each layer."""
     layers = range(holders[0].layer_count)
     copies = min(sum(holder.layers[0] <= layer < holder.layers[1] for holder in holders) for layer in layers)
-    return min(max(ROUND_S, 0.25 * len(holders) * max(1, copies - 1)), LONGEST_ROUND_S)
+    scaled_s = 0.25 * len(holders) * max(1, copies - 1)
+    return min(max(ROUND_S, scaled_s), LONGEST_ROUND_S)
 
 
 class Placer:
+    """Surveys the nodes of one model, and moves this one to close a gap or to speed up the slowest layers."""
+
     def __init__(self, peers: Peers, dht: Dht, rng: random.Random, mover: Mover) -> None:
-        self._peers, self._dht, self._rng, self._mover = peers, dht, rng, mover
+        self._peers = peers
+        self._dht = dht
+        self._rng = rng
+        self._mover = mover
         self._others: dict[str, Offer] = {}
         self._round_s = ROUND_S
         self._now = asyncio.get_running_loop().time
 
     async def _look(self) -> list[Holder]:
         """Return this node, and then every other of its model that answers."""
-        own_id, ours = self._peers.peer_id, self._mover.current_offer()
+        own_id = self._peers.peer_id
+        ours = self._mover.current_offer()
         stored = self._others | await find_offers(self._dht, ours.fingerprint.config)
         stored.pop(own_id, None)
         answers = await take_census(self._peers, stored, ANSWER_TIMEOUT_S)
@@ -69,7 +80,8 @@ class Placer:
             if offer and (offer.fingerprint, offer.layer_count) == (ours.fingerprint, ours.layer_count)
         }
         offers = {own_id: self._mover.current_offer()} | self._others
-        holders = [holder for peer, offer in offers.items() if (holder := Holder.of(peer, offer))]
+        candidates = (Holder.of(peer, offer) for peer, offer in offers.items())
+        holders = [holder for holder in candidates if holder is not None]
         self._round_s = round_s(holders) if holders else ROUND_S
         return holders
 
@@ -91,7 +103,8 @@ class Placer:
         self._mover.go(decision.share)
 
     async def watch_forever(self) -> None:
-        rested_at = whole_at = self._now()
+        whole_at = self._now()  # when the model was last seen without a gap
+        rested_at = whole_at
         while True:
             await asyncio.sleep(self._round_s * self._rng.uniform(0.7, 1.0))
             holders = await self._look()
@@ -99,12 +112,15 @@ class Placer:
                 continue  # this node is stopping
             if not gaps(holders):
                 whole_at = self._now()
-            if (decision := decide(self._peers.peer_id, holders, self._mover.fetch_layer_s)) is None:
+            decision = decide(self._peers.peer_id, holders, self._mover.fetch_layer_s)
+            if decision is None:
                 continue
             if decision.reason == "gap":
                 await self._move_for_gap(whole_at)
             elif holders[0].is_settled and self._now() >= rested_at:
-                rested_at = self._now() + REST_S * await self._move_for_gain(holders[0], decision.share)
+                proposed_at = self._now()
+                if await self._move_for_gain(holders[0], decision.share):
+                    rested_at = proposed_at + REST_S
 
     async def _move_for_gap(self, whole_at: float) -> None:
         await asyncio.sleep(CONFIRM_GAP_S)
@@ -112,22 +128,29 @@ class Placer:
         decision = decide(self._peers.peer_id, holders) if self._is_among(holders) else None
         if decision is None or decision.reason != "gap":
             return
-        steps_down = decision.share.precision != self._mover.current_offer().precision
-        patience_s = (STEP_DOWN_S if len(self._dht.table) or self._others else STEP_DOWN_ALONE_S) * steps_down
-        if self._now() >= whole_at + patience_s:
+        if self._now() >= whole_at + self._patience_s(decision.share):
             self._go(decision.share, "to close a gap")
+
+    def _patience_s(self, share: Share) -> float:
+        """Return how long a gap must last before this share is taken to close it."""
+        if share.precision == self._mover.current_offer().precision:
+            return 0.0
+        is_alone = not len(self._dht.table) and not self._others
+        return STEP_DOWN_ALONE_S if is_alone else STEP_DOWN_S
 
     async def _move_for_gain(self, own: Holder, share: Share) -> bool:
         """Of two nodes that propose at once, at least one sees the other's proposal when it looks again."""
         assert own.share is not None
         self._mover.propose(share)
         await asyncio.sleep(SETTLE_S)
-        others = [replace(holder, is_new=False) for holder in await self._look() if holder.peer_id != own.peer_id]
-        if holds := find_gain(own, others, self._mover.fetch_layer_s) == share:
+        holders = await self._look()
+        others = [replace(holder, is_new=False) for holder in holders if holder.peer_id != own.peer_id]
+        still_gains = find_gain(own, others, self._mover.fetch_layer_s) == share
+        if still_gains:
             self._go(share, "to speed up the slowest stretch")
         else:
             self._mover.propose(own.share)
-        return holds
+        return still_gains
 
     def _go(self, share: Share, why: str) -> None:
         log.info("Moving to layers %s at %s, %s.", format_ranges((share.start, share.stop)), share.precision, why)

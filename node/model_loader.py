@@ -1,0 +1,120 @@
+"""From a checkpoint to an engine for one share of its layers, within the memory of the node's device."""
+
+import logging
+import threading
+
+from layerswarm.common.errors import LocalError
+from layerswarm.common.progress import Track
+from layerswarm.common.resources import usable_memory
+from layerswarm.common.units import format_ranges, format_size
+from layerswarm.engine.cpu.precompile import call_every_kernel
+from layerswarm.engine.devices.selection import Device
+from layerswarm.engine.devices.selfcheck import start_checked
+from layerswarm.engine.runner import Engine
+from layerswarm.engine.weights.loader import Loader
+from layerswarm.model.checkpoint import Checkpoint
+from layerswarm.node.placement.budget import Budget
+from layerswarm.node.placement.sizing import Sizing
+from layerswarm.node.settings import Serving
+from layerswarm.protocol.features import OFFERED
+from layerswarm.protocol.messages import REVISION, Offer, Share
+
+log = logging.getLogger(__name__)
+
+_MAX_NAME_CHARACTERS = 512
+_SLOW_DOWNLOAD_BYTES_PER_S = 5e6  # assumed, since a start from the cache measures nothing
+
+
+class ModelLoader:
+    """Owns a node's device and what fits on it. Making one refuses what cannot work, before any weights are read.
+
+    That, `first_offer`, `prepare` and `load` block. Setting their `stop` calls a download off with `StoppedError`.
+    """
+
+    def __init__(
+        self,
+        serving: Serving,
+        checkpoint: Checkpoint,
+        device: Device,
+        uses_lan: bool,
+        track: Track,
+        stop: threading.Event,
+    ) -> None:
+        self._serving = serving
+        self._spec = checkpoint.spec
+        self._uses_lan = uses_lan
+        self.device = device
+        self.sizing = self._size_for(device)
+        name = serving.name or checkpoint.source.name
+        self._name = name.encode(errors="replace").decode()
+        self.first_share, self._placing = self.sizing.first_share()
+        self._first_budget = self.sizing.budget(self.first_share)
+        self.fetch_layer_s = self.sizing.footprints["bf16"].layer_bytes / _SLOW_DOWNLOAD_BYTES_PER_S
+        self._weights = Loader(checkpoint, self.first_share.precision, serving.cache, track, stop)
+
+    def _size_for(self, device: Device) -> Sizing:
+        memory = usable_memory()
+        sizing = Sizing(self._spec, self._serving, memory.free_bytes, self._uses_lan, device, memory.limit_bytes)
+        if sizing.warning:
+            log.warning("%s", sizing.warning)
+        return sizing
+
+    def first_offer(self, public_key: bytes) -> Offer:
+        return Offer(
+            name=self._name[:_MAX_NAME_CHARACTERS],
+            fingerprint=self._weights.fingerprint,
+            layer_count=self._spec.layer_count,
+            start=self.first_share.start,
+            stop=self.first_share.stop,
+            precision=self.first_share.precision,
+            backend="",
+            state="loading",
+            addresses=(),
+            context=self._first_budget.context,
+            footprints=self.sizing.footprints,
+            placing=self._placing,
+            revision=REVISION,
+            features=OFFERED,
+            public_key=public_key,
+        )
+
+    def plan_memory(self, share: Share) -> Budget:
+        """Return how the memory is divided for a share, and tell the volunteer."""
+        budget = self.sizing.budget(share)
+        log.info(
+            "Layers %s of %s at %s: up to %s of memory, with %s of weights and %s of cache, for streams of %d tokens.",
+            format_ranges((share.start, share.stop)),
+            self._name,
+            share.precision,
+            format_size(budget.total_bytes),
+            format_size(budget.weight_bytes),
+            format_size(budget.cache_bytes),
+            budget.context,
+        )
+        return budget
+
+    def prepare(self, share: Share, stop: threading.Event) -> None:
+        """Download and pack a share's layers, without loading them."""
+        self._weights.at(share.precision, stop).prepare((share.start, share.stop))
+
+    def load(self, share: Share, stop: threading.Event) -> tuple[Engine, Device]:
+        """Return the engine and its device, which is another than ours if ours has failed its self-check."""
+        loader = self._weights.at(share.precision, stop)
+        weights = loader.load((share.start, share.stop), for_gpu=not self.device.is_cpu)
+        call_every_kernel()
+        if self.device.is_cpu:
+            return Engine(weights, self._serving.threads, self.device.backend), self.device
+        return start_checked(weights, self._serving.threads, self.device)
+
+    def fall_back_to(self, device: Device, share: Share) -> Budget:
+        """Take another device, and plan anew: another backend needs other memory, and the CPU has other memory."""
+        self.device = device
+        self.sizing = self._size_for(device)
+        try:
+            return self.sizing.budget(share)
+        except LocalError:
+            flag = "--device cpu" if device.is_cpu else "--backend torch"
+            raise LocalError(
+                f"Layers {format_ranges((share.start, share.stop))} fitted the way that failed, and do not "
+                f"fit {device}. Start again with {flag}."
+            ) from None
