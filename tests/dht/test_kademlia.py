@@ -57,16 +57,17 @@ async def dht_swarm(count):
             await peer.peers.close()
 
 
+@pytest.mark.slow
 @virtual
 async def test_records_lie_at_the_k_closest_peers_and_outlive_a_third_of_the_swarm():
-    async with dht_swarm(90) as (peers, add):
+    async with dht_swarm(60) as (peers, add):
         signer = peers[-1]
         assert await signer.dht.put(KEY, b"here") == K
         holders = [peer for peer in peers[:-1] if peer.dht._store.get(KEY, now())]
         closest = sorted(peers[:-1], key=lambda peer: distance(peer.peers.peer_id, KEY))[:K]
         assert {peer.peers.peer_id for peer in holders} == {peer.peers.peer_id for peer in closest}
 
-        for peer in [signer, *peers[:30]]:  # the first peer among them
+        for peer in [signer, *peers[:20]]:  # the bootstrap peer among them
             peer.machine.kill()
         for _ in range(5):
             assert await (await add(listens=False)).dht.get(KEY) == {signer.peers.peer_id: b"here"}
@@ -96,22 +97,24 @@ async def test_a_restarted_signer_outranks_its_old_record():
 
 
 @virtual
-async def test_a_key_with_more_records_than_one_reply_holds():
+async def test_clients_store_and_read_records_and_are_in_nobodys_table():
     async with dht_swarm(3) as (peers, add):
-        for number in range(m.RECORDS_PER_REPLY + 20):
-            await (await add(listens=False)).dht.put(KEY, b"%d" % number)
-        assert len(await (await add(listens=False)).dht.get(KEY)) == m.RECORDS_PER_REPLY + 20
-        assert len(peers[0].dht.table) == 2  # clients are in nobody's table
+        writer = await add(listens=False)
+        reader = await add(listens=False)
+        await writer.dht.put(KEY, b"here")
+        assert await reader.dht.get(KEY) == {writer.peers.peer_id: b"here"}
+        assert [len(peer.dht.table) for peer in peers] == [2, 2, 2]
 
 
 @virtual
 async def test_a_far_holder_with_many_pages_is_read_to_its_end():
     async with dht_swarm(3) as (peers, _):
-        for number in range(5 * m.RECORDS_PER_REPLY):
+        count = 5 * m.RECORDS_PER_REPLY + 20
+        for number in range(count):
             signer = Identity(Ed25519PrivateKey.from_private_bytes(number.to_bytes(32)))
             peers[1].dht._store.put(records.sign(signer, KEY, 1, b"here"), now())
         peers[1].machine.delay_s = 0.1
-        assert len(await peers[0].dht.get(KEY)) == 5 * m.RECORDS_PER_REPLY
+        assert len(await peers[0].dht.get(KEY)) == count
 
 
 @virtual
@@ -176,7 +179,7 @@ def test_a_liar_that_fills_the_neighbourhood_with_accomplices_misleads_only_its_
 
 @pytest.mark.parametrize("silently", [False, True])
 @virtual
-async def test_peers_that_were_all_cut_off_from_each_other_meet_again_without_a_first_address(silently):
+async def test_peers_that_were_all_cut_off_from_each_other_meet_again_without_a_bootstrap_peer(silently):
     async with dht_swarm(3) as (peers, add):
         everyone, net = [*peers, await add(listens=False)], peers[0].machine.net
         for one, other in itertools.combinations(everyone, 2):

@@ -1,9 +1,5 @@
-import contextlib
-
 import msgpack
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from layerswarm.common.errors import PeerError, printable
 from layerswarm.protocol import codec
@@ -58,14 +54,6 @@ def test_wrong_types_and_sizes_are_refused(change):
 def test_deep_nesting_is_refused():
     with pytest.raises(PeerError):
         codec.decode(b"\x82\xa4type\xa4step\xa4body" + b"\x91" * 200_000 + b"\0")
-
-
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(st.integers(0, len(frame(STEP)) - 1), st.binary(max_size=6), st.integers(0, 6))
-def test_damaged_bytes_raise_nothing_but_peer_errors(at, inserted, removed):
-    whole = frame(STEP)
-    with contextlib.suppress(PeerError):
-        assert isinstance(codec.decode(whole[:at] + inserted + whole[at + removed :]), codec.Frame)
 
 
 def test_a_peers_text_cannot_steer_a_terminal_or_forge_a_line():

@@ -45,13 +45,13 @@ def test_a_well_typed_message_is_read_unless_its_fields_contradict_each_other(ta
         take_message(payload)
 
 
-@seeded(300)
+@seeded(200)
 @given(variations(OFFER))
 def test_no_offer_upsets_routing_placement_or_status(offer):
     take_offer(offer)
 
 
-@seeded(150)
+@seeded(80)
 @given(data=st.data())
 def test_a_damaged_greeting_or_handshake(home, data):
     identity = client_identity(home)

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+from unittest import mock
 
 import aiohttp
 import msgpack
@@ -53,6 +54,17 @@ async def test_both_ends_learn_who_the_other_is(pair):
     assert (await link.request(m.Describe(), m.Description)).sessions == 1
     with pytest.raises(PeerError, match="does not serve"):
         await link.request(m.Find("0" * 64), m.Found)
+
+
+@pytest.mark.parametrize(("form", "is_proxied"), [("{}", False), ("ws://{}/a", True), ("wss://{}", True)])
+@virtual
+async def test_the_form_of_an_address_picks_its_transport(form, is_proxied):
+    _, (there, here), listener, dialer = await memory_pair()
+    address = Address.parse(form.format(f"{there.ip}:1"))
+    with mock.patch.object(here, "dial_proxy", wraps=here.dial_proxy) as dial_proxy:
+        link = await dialer.dial(address)
+    assert (link.peer_id, link.dialled) == (listener.peer_id, address)
+    assert dial_proxy.called == is_proxied
 
 
 async def test_another_peer_than_the_one_named_is_refused(pair):
