@@ -1,50 +1,96 @@
-"""A stream's keys and values, in pages of `PAGE_TOKENS` tokens. Nothing outside the engine looks inside."""
+"""What a range of layers remembers of a stream. Nothing outside the engine looks at its states."""
 
-from typing import Any, NamedTuple
-
-import numpy as np
+import threading
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from layerswarm.common.units import Range
-from layerswarm.engine.buffers import address_of, allocate
-from layerswarm.model.formats import PAGE_TOKENS
+from layerswarm.engine.layer_state import PagedState, PageMemory, SlidingWindowState
+from layerswarm.model.formats import kv_token_bytes
+from layerswarm.model.spec import ModelSpec, StateKind
+from layerswarm.protocol.messages import Precision
 
 
 class KvCache:
-    """It does not know its own length: whoever writes at a position drops all from there on."""
+    """A stream's cache: one state for each kind of layer in its range. A write drops all from its position on.
 
-    def __init__(self, layers: Range, layer_token_bytes: int) -> None:
+    Any thread may call it while a batch runs. Its lock is held to change page lists, and never while computing.
+    """
+
+    def __init__(self, layers: Range, states: Mapping[StateKind, PagedState]) -> None:
         self.layers = layers
-        self.token_bytes = (layers[1] - layers[0]) * layer_token_bytes
-        self.pages: list[Any] = []  # of bytes, in the memory and the order that the backend wants
-        self.page_addresses = np.zeros(0, np.int64)
-        self._borrowed = 0  # this many leading pages belong to another cache too
+        self.states = states
+        self._lock = threading.Lock()
+
+    @property
+    def size_bytes(self) -> int:
+        """What its pages take, shared ones included."""
+        with self._lock:
+            return sum(state.size_bytes for state in self.states.values())
+
+    def resume_point(self, position: int) -> int:
+        """Return the last position up to this one at which writing can go on with the same bits.
+
+        The answer still holds after one more batch, if that begins at or after it.
+        """
+        with self._lock:
+            while True:
+                earliest = min((state.resume_point(position) for state in self.states.values()), default=position)
+                if earliest == position:
+                    return position
+                position = earliest
+
+    def checkpoint(self, position: int) -> None:
+        """Stay able to resume at this position and the `CHECKPOINT_TOKENS` before it. Call it before they are written.
+
+        It replaces the last checkpoint.
+        """
+        with self._lock:
+            for state in self.states.values():
+                state.checkpoint(position)
 
     def borrow(self, lender: "KvCache", tokens: int) -> None:
-        """Begin with the first tokens of a cache that is no longer written."""
-        self.pages = lender.pages[: -(-tokens // PAGE_TOKENS)]
-        self._borrowed = len(self.pages)
+        """Make this new cache begin with another's first tokens and its checkpoint. Shared pages are copied on write.
+
+        `tokens` must be a resume point of the lender.
+        """
+        with lender._lock:
+            lender._require_resumable(tokens)
+            for kind, state in self.states.items():
+                state.borrow(lender.states[kind], tokens)
 
     def open_for_writing(self, position: int, count: int) -> None:
-        first, needed = position // PAGE_TOKENS, -(-(position + count) // PAGE_TOKENS)
-        if needed == len(self.pages) and first >= self._borrowed:
-            return
-        pages = self.pages[: first + 1 if position % PAGE_TOKENS else first]
-        if first < min(len(pages), self._borrowed):
-            pages[first] = self._allocate(PAGE_TOKENS * self.token_bytes)
-            pages[first][:] = self.pages[first]
-        pages += [self._allocate(PAGE_TOKENS * self.token_bytes) for _ in range(needed - len(pages))]
-        self._note_pages(pages)
-        self.pages, self._borrowed = pages, min(self._borrowed, first)
+        with self._lock:
+            self._require_resumable(position)
+            for state in self.states.values():
+                state.open_for_writing(position, count)
 
-    def _allocate(self, size_bytes: int) -> Any:
-        return allocate(size_bytes)
+    def page_table(self, kind: StateKind) -> tuple[int, int]:
+        """Return how kernels find one kind's keys: the address of its page table, and the rank of its first layer."""
+        state = self.states.get(kind)
+        if state is None:  # its range has no such layer, so no kernel will look
+            return 0, 0
+        return state.table_address, state.ranks.start
 
-    def _note_pages(self, pages: list[Any]) -> None:
-        self.page_addresses = np.array([address_of(page) for page in pages], np.int64)
+    def _require_resumable(self, position: int) -> None:
+        for state in self.states.values():
+            if not state.can_write(position):
+                raise ValueError(f"The cache does not hold the tokens before position {position}. Ask `resume_point`.")
+
+
+def new_states(spec: ModelSpec, layers: Range, precision: Precision, memory: PageMemory) -> dict[StateKind, PagedState]:
+    token_bytes = kv_token_bytes(spec, precision)
+    states: dict[StateKind, PagedState] = {}
+    for kind, ranks in spec.state_ranks(layers).items():
+        if kind.window:
+            states[kind] = SlidingWindowState(ranks, token_bytes, memory, kind.window)
+        else:
+            states[kind] = PagedState(ranks, token_bytes, memory)
+    return states
 
 
 class Extension(NamedTuple):
-    """Consecutive tokens that a pass adds to one stream."""
+    """Consecutive tokens that a batch adds to one stream."""
 
     cache: KvCache
     position: int

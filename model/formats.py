@@ -1,10 +1,11 @@
 """How many bytes weights and cache take at each precision. docs/engine.md describes the formats."""
 
+from collections import Counter
 from typing import Literal
 
 from layerswarm.common.units import Range
 from layerswarm.model.layout import Part, parts_of, units_for
-from layerswarm.model.spec import ModelSpec
+from layerswarm.model.spec import ModelSpec, StateKind
 from layerswarm.protocol.messages import Dtype, Precision
 from layerswarm.protocol.tensors import VALUE_BYTES
 
@@ -13,6 +14,9 @@ Format = Literal["float32", "bf16", "int8", "int4", "mxfp4"]
 LANES = 16  # a panel holds this many rows of a matrix side by side
 BLOCK = 64  # both sides of a matrix are padded to a multiple of this
 PAGE_TOKENS = 64
+MAX_BATCH_TOKENS = 96
+REWIND_TOKENS = 640  # a cache can always go back this far: the ring's lead, draft tokens and a batch
+CHECKPOINT_TOKENS = 64  # a checkpoint serves its position and so many before it
 TORCH_QUERY_TOKENS = 16  # the torch backend holds attention scores for so many tokens at a time
 SLICE_BYTES: dict[Format, int] = {"float32": 4096, "bf16": 2048, "int8": 1056, "int4": 576, "mxfp4": 576}  # 16 by 64
 
@@ -56,3 +60,28 @@ def weight_bytes(spec: ModelSpec, layers: Range, precision: Precision) -> int:
 def kv_token_bytes(spec: ModelSpec, precision: Precision) -> int:
     """Return what one layer's keys and values take for one token."""
     return 2 * spec.kv_heads * round_up(spec.head_dim, LANES) * VALUE_BYTES[dtype_for(precision)]
+
+
+def page_count(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def state_bytes(spec: ModelSpec, layers: Range, precision: Precision, tokens: int) -> int:
+    """Return the most that a stream of this length holds in the cache of these layers, with a checkpoint."""
+    start, stop = layers
+    layer_counts = Counter(layer.state_kind for layer in spec.layers[start:stop])
+    pages = sum(count * _most_pages(kind, tokens) for kind, count in layer_counts.items())
+    return pages * PAGE_TOKENS * kv_token_bytes(spec, precision)
+
+
+def _most_pages(kind: StateKind, tokens: int) -> int:
+    if not kind.window:
+        return page_count(tokens)
+    recent = _pages_touched(kind.window - 1 + REWIND_TOKENS + MAX_BATCH_TOKENS)
+    checkpoint = _pages_touched(kind.window - 1 + CHECKPOINT_TOKENS)
+    return min(page_count(tokens), recent + checkpoint)
+
+
+def _pages_touched(tokens: int) -> int:
+    """Return how many pages consecutive tokens lie in, if the first is the last of its page."""
+    return 1 + page_count(tokens - 1)

@@ -4,9 +4,12 @@
 never changes, whatever the attribute is called, and a new field needs a default that means what earlier releases did.
 """
 
+from collections import Counter
 from typing import Literal
 
 from msgspec import Struct, field
+
+from layerswarm.common.units import Range
 
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 
@@ -40,12 +43,22 @@ class Experts(Struct, frozen=True, omit_defaults=True):
     mxfp4: bool = field(name="mxfp4", default=False)
 
 
+class StateKind(Struct, frozen=True):
+    """What a layer remembers of a stream. It follows from the spec, so it is no part of a fingerprint."""
+
+    window: int  # the keys and values of so many tokens; 0 is all
+
+
 class LayerSpec(Struct, frozen=True, omit_defaults=True):
     """What can differ from one layer to the next."""
 
     rope: Rope | None = field(name="rope")
     window: int = field(name="window", default=0)  # a token sees itself and the `window - 1` before it; 0 is no limit
     experts: Experts | None = field(name="experts", default=None)
+
+    @property
+    def state_kind(self) -> StateKind:
+        return StateKind(self.window)
 
 
 class ModelSpec(Struct, frozen=True, omit_defaults=True):
@@ -81,3 +94,15 @@ class ModelSpec(Struct, frozen=True, omit_defaults=True):
     @property
     def layer_count(self) -> int:
         return len(self.layers)
+
+    def state_rank(self, layer: int) -> int:
+        """Return how many layers before this one have its kind of state."""
+        kind = self.layers[layer].state_kind
+        return sum(earlier.state_kind == kind for earlier in self.layers[:layer])
+
+    def state_ranks(self, layers: Range) -> dict[StateKind, range]:
+        """Return the kinds of state in a range of layers, each with the `state_rank`s of its layers there."""
+        start, stop = layers
+        before = Counter(layer.state_kind for layer in self.layers[:start])
+        within = Counter(layer.state_kind for layer in self.layers[start:stop])
+        return {kind: range(before[kind], before[kind] + count) for kind, count in within.items()}

@@ -31,7 +31,8 @@ def _column_shares(step: Any, threads: int) -> int:
 @routine
 def _task_count(step: Any, tokens: int, spans: int, threads: int) -> int:
     if step.op == Op.MULTIPLY:
-        return _column_shares(step, threads) * (min(step.experts, tokens * step.fanout) if step.choices else 1)
+        matrices = min(step.experts, tokens * step.fanout) if step.choices else 1
+        return _column_shares(step, threads) * matrices
     if step.op == Op.ATTEND:
         return int(spans * step.kv_heads)
     if step.op == Op.REMEMBER:
@@ -43,7 +44,8 @@ def _task_count(step: Any, tokens: int, spans: int, threads: int) -> int:
 
 @routine
 def _multiply(step: Any, task: int, tokens: int, threads: int, scratch: int) -> None:
-    shares, blocks = _column_shares(step, threads), (step.width + 63) // 64
+    shares = _column_shares(step, threads)
+    blocks = (step.width + 63) // 64
     copy, first_row, rows = experts.expert_in_use(step, task // shares) if step.choices else (0, 0, tokens)
     share = task % shares
     if rows:
@@ -77,14 +79,17 @@ def run_program(
     """`spans` are (first row, rows) of tokens that attend together. `give_way` is the address of `sched_yield`."""
     count = len(tokens)
     for index in range(len(program)):
-        step, claimed = program[index], np.int64(counters.ctypes.data) + index * COUNTER_BYTES
-        done, tasks = claimed + 64, _task_count(step, count, len(spans), threads)
+        step = program[index]
+        claimed = np.int64(counters.ctypes.data) + index * COUNTER_BYTES
+        done = claimed + 64
+        tasks = _task_count(step, count, len(spans), threads)
         task = count_up(claimed)
         while task < tasks:
             if step.op == Op.MULTIPLY:
                 _multiply(step, task, count, threads, scratch)
             elif step.op == Op.ATTEND:
-                first, rows = spans[task % len(spans), 0], spans[task % len(spans), 1]
+                first = spans[task % len(spans), 0]
+                rows = spans[task % len(spans), 1]
                 attention.attend(step, tokens[first], first, rows, task // len(spans), scratch)
             elif step.op == Op.REMEMBER:
                 for kv_head in range(task, step.kv_heads, tasks):

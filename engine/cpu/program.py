@@ -4,10 +4,14 @@ import enum
 
 import numpy as np
 
-MAX_ROWS = 96  # tokens in one run of a program
+from layerswarm.model.formats import MAX_BATCH_TOKENS
+
+MAX_ROWS = MAX_BATCH_TOKENS  # tokens in one run of a program
 
 
 class Op(enum.IntEnum):
+    """Which kernel an instruction runs."""
+
     NORM = enum.auto()
     ADD = enum.auto()
     SETTLE = enum.auto()
@@ -23,6 +27,8 @@ class Op(enum.IntEnum):
 
 
 class Curve(enum.IntEnum):
+    """The function that `Op.ACTIVATE` applies."""
+
     SILU = 0
     GELU_TANH = 1
     CLAMPED_SWIGLU = 2
@@ -36,10 +42,11 @@ _INSTRUCTION_FIELDS = (
     "depth",  # values in a row of the input, or rotated values in a head
     "fanout",  # rows for each token: 1, or the number of chosen experts
     *("weight", "bias"),  # 0 where there is none
-    *("heads", "kv_heads", "head_dim", "layer", "window"),
+    *("heads", "kv_heads", "head_dim", "window"),
+    *("state", "layer"),  # which of the node's kinds of state the layer has, and its rank among the layers of that kind
     *("experts", "choices"),  # the number of experts, and the address of a `CHOOSE` result
 )
 INSTRUCTION = np.dtype([*((name, np.int64) for name in _INSTRUCTION_FIELDS), ("scalar", np.float32)], align=True)
 
-# One token of a run: its position, its stream's table of page addresses, and the first layer in those pages.
-TOKEN = np.dtype([("position", np.int64), ("pages", np.int64), ("first_layer", np.int64)])
+# One token of a run: its position, and the address of its stream's `KvCache.page_table` for each kind of state.
+TOKEN = np.dtype([("position", np.int64), ("states", np.int64)])

@@ -15,7 +15,7 @@ from layerswarm.engine.rope import frequencies, magnitude
 from layerswarm.engine.transformer import score_scale
 from layerswarm.engine.weights.packing import Matrix
 from layerswarm.model.formats import BLOCK, round_up
-from layerswarm.model.spec import Activation, Experts, ModelSpec, Rope
+from layerswarm.model.spec import Activation, Experts, ModelSpec, Rope, StateKind
 from layerswarm.protocol.tensors import Floats
 
 
@@ -34,6 +34,8 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Choices:
+    """The table in scratch memory that says which experts each token chose."""
+
     address: int
     experts: Experts
 
@@ -47,8 +49,12 @@ def row_stride(width: int) -> int:
 
 
 class Recorder:
-    def __init__(self, spec: ModelSpec, residual: Buffer) -> None:
-        self._spec, self._residual = spec, residual
+    """The transformer's `Operations`, as instructions for the CPU kernels."""
+
+    def __init__(self, spec: ModelSpec, residual: Buffer, state_kinds: Sequence[StateKind]) -> None:
+        self._spec = spec
+        self._residual = residual
+        self._state_kinds = state_kinds
         self._steps: list[dict[str, Any]] = []
         self._scratch: dict[tuple[int, int], NDArray[np.uint8]] = {}  # by size and ordinal; every program reuses it
         self._taken: list[int] = []
@@ -57,7 +63,8 @@ class Recorder:
         """Return what was recorded since the last call. It is valid while the recorder lives."""
         names = INSTRUCTION.names or ()
         program = np.array([tuple(step.get(name, 0) for name in names) for step in self._steps], INSTRUCTION)
-        self._steps, self._taken = [], []
+        self._steps = []
+        self._taken = []
         return program
 
     def view(self, buffer: Buffer) -> Floats:
@@ -101,10 +108,16 @@ class Recorder:
 
     def attend(self, q: Buffer, k: Buffer, v: Buffer, layer: int, sinks: Floats | None) -> Buffer:
         spec = self._spec
-        shape = {"heads": spec.heads, "kv_heads": spec.kv_heads, "head_dim": spec.head_dim, "layer": layer}
+        shape = {
+            "heads": spec.heads,
+            "kv_heads": spec.kv_heads,
+            "head_dim": spec.head_dim,
+            "state": self._state_kinds.index(spec.layers[layer].state_kind),
+            "layer": spec.state_rank(layer),
+        }
         self._emit(Op.REMEMBER, k, k, v, **shape)
-        window, scale = spec.layers[layer].window, score_scale(spec)
-        return self._emit(Op.ATTEND, q, None, None, window=window, scalar=scale, bias=address_of(sinks), **shape)
+        scoring = {"window": spec.layers[layer].window, "scalar": score_scale(spec), "bias": address_of(sinks)}
+        return self._emit(Op.ATTEND, q, None, None, **scoring, **shape)
 
     def activate(self, x: Buffer, up: Buffer | None, activation: Activation) -> Buffer:
         return self._emit(Op.ACTIVATE, x, y=up, variant=Curve[activation.upper()])

@@ -1,7 +1,8 @@
 """Attention over the paged cache, row by row.
 
-`table` has three int64s for each row: its position, or -1 for padding; the address of its stream's list of page
-addresses; and the first layer in those pages. Page p always goes to program p % SPLITS, whatever the batch.
+Each kind of state has a `table` with three int64s for each row: its position, or -1 for padding; the address of its
+stream's page table; and the first layer in those pages. A layer is given by its rank among the layers of its kind.
+Page p always goes to program p % SPLITS, whatever the batch.
 """
 
 import triton

@@ -16,7 +16,6 @@ from layerswarm.engine.cuda.sampling import draw
 from layerswarm.engine.kv_cache import Extension, KvCache
 from layerswarm.engine.pytorch.device import DeviceCache, Resident, computing_on, give_back_memory
 from layerswarm.engine.weights.units import Weights
-from layerswarm.model.formats import kv_token_bytes
 from layerswarm.protocol.tensors import Floats
 
 BATCH_SIZES = (1, 4, 16, 32, 64, MAX_ROWS)
@@ -51,9 +50,11 @@ class CudaBackend:
         with computing_on(self._device):
             resident = Resident(weights, self._device, partial(Tiles.of, device=self._device))
             self._hidden = _Staged(self._device, torch.float32, MAX_ROWS, spec.hidden_size)
-            self._table = _Staged(self._device, torch.int64, MAX_ROWS, 3)
+            kinds = spec.state_ranks(weights.layers)
+            self._tables = {kind: _Staged(self._device, torch.int64, MAX_ROWS, 3) for kind in kinds}
             self._draws, self._drawn = (_Staged(self._device, torch.float64, MAX_ROWS, n) for n in (3, 2))
-            self._operations = CudaOperations(spec, resident, self._table.there, self._hidden.there)
+            tables = {kind: table.there for kind, table in self._tables.items()}
+            self._operations = CudaOperations(spec, resident, tables, self._hidden.there)
             if self._device.type == "cuda":
                 self._capture()
 
@@ -62,8 +63,7 @@ class CudaBackend:
 
     def _capture(self) -> None:
         """All graphs share one pool, which is safe since each leaves its result outside it."""
-        self._table.here[:] = _PADDING
-        self._table.send(MAX_ROWS)
+        self._send_tables((), MAX_ROWS)
         stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
         give_back_memory(str(self._device))
@@ -83,20 +83,25 @@ class CudaBackend:
         give_back_memory(str(self._device))
 
     def new_cache(self, layers: Range) -> KvCache:
-        return DeviceCache(layers, kv_token_bytes(self._weights.spec, self._weights.precision), self._device)
+        return DeviceCache(self._weights, layers, self._device)
+
+    def _send_tables(self, extensions: Sequence[Extension], rows: int) -> None:
+        for kind, table in self._tables.items():
+            tokens = []
+            for cache, position, count in extensions:
+                address, first_rank = cache.page_table(kind)
+                tokens += [(position + offset, address, first_rank) for offset in range(count)]
+            table.here[:rows] = tokens + [_PADDING] * (rows - len(tokens))
+            table.send(rows)
 
     def _send_hidden(self, hidden: Floats, rows: int) -> None:
         self._hidden.here[: len(hidden)], self._hidden.here[len(hidden) : rows] = hidden, 0
         self._hidden.send(rows)
 
     def run_layers(self, layers: Range, extensions: Sequence[Extension], hidden: Floats) -> Floats:
-        rows, table = next(size for size in BATCH_SIZES if size >= len(hidden)), []
-        for cache, position, count in extensions:
-            assert isinstance(cache, DeviceCache) and cache.table is not None
-            table += [(position + offset, cache.table.data_ptr(), cache.layers[0]) for offset in range(count)]
+        rows = next(size for size in BATCH_SIZES if size >= len(hidden))
         with computing_on(self._device):
-            self._table.here[:rows] = table + [_PADDING] * (rows - len(table))
-            self._table.send(rows)
+            self._send_tables(extensions, rows)
             self._send_hidden(hidden, rows)
             for index in range(*layers):
                 (self._graphs.get((index, rows)) or partial(self._run_layer, index, rows))()

@@ -1,6 +1,6 @@
 """The transformer's operations as kernel launches. Sums and rotations wait for the next kernel, which does them too."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +15,7 @@ from layerswarm.engine.pytorch.device import Resident
 from layerswarm.engine.rope import frequencies, magnitude
 from layerswarm.engine.weights.packing import Matrix
 from layerswarm.model.formats import LANES, round_up
-from layerswarm.model.spec import Activation, Experts, ModelSpec, Rope
+from layerswarm.model.spec import Activation, Experts, ModelSpec, Rope, StateKind
 from layerswarm.protocol.messages import MAX_CONTEXT
 from layerswarm.protocol.tensors import Floats
 
@@ -49,8 +49,13 @@ class Rows:
 class CudaOperations:
     """No launch depends on a value, so a layer can be captured as a graph. `settle` writes to `residual`."""
 
-    def __init__(self, spec: ModelSpec, resident: Resident[Tiles], table: Tensor, residual: Tensor) -> None:
-        self._spec, self._resident, self._table, self._residual = spec, resident, table, residual
+    def __init__(
+        self, spec: ModelSpec, resident: Resident[Tiles], tables: Mapping[StateKind, Tensor], residual: Tensor
+    ) -> None:
+        self._spec = spec
+        self._resident = resident
+        self._tables = tables
+        self._residual = residual
 
     def _vector(self, values: Floats | None) -> Tensor | None:
         return None if values is None else self._resident.vector(values)
@@ -86,7 +91,9 @@ class CudaOperations:
     def attend(self, q: Rows, k: Rows, v: Rows, layer: int, sinks: Floats | None) -> Rows:
         spec, rows, rope, splits = self._spec, q.shape[0], q.rope, attention.SPLITS.value
         block, group = max(16, triton.next_power_of_2(spec.head_dim)), spec.heads // spec.kv_heads
-        place = self._table, layer, spec.heads, spec.kv_heads, spec.head_dim, round_up(spec.head_dim, LANES), block
+        table = self._tables[spec.layers[layer].state_kind]
+        padded = round_up(spec.head_dim, LANES)
+        place = (table, spec.state_rank(layer), spec.heads, spec.kv_heads, spec.head_dim, padded, block)
         turn = (self._vector(frequencies(rope)), magnitude(rope), rope.dims // 2) if rope else (None, 1.0, 0)
         queries, out = q.like(torch.bfloat16), q.like(torch.bfloat16)
         sums, states = (out.new_empty(rows * spec.heads * splits, n, dtype=torch.float32) for n in (block, 2))

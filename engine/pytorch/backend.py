@@ -10,13 +10,14 @@ from torch.nn import functional
 
 from layerswarm.common.units import Range
 from layerswarm.engine import transformer
-from layerswarm.engine.kv_cache import Extension, KvCache
+from layerswarm.engine.kv_cache import Extension, KvCache, new_states
+from layerswarm.engine.layer_state import HostMemory
 from layerswarm.engine.pytorch.device import DeviceCache, Resident, computing_on
 from layerswarm.engine.pytorch.matrices import Product, in_place, on_device
 from layerswarm.engine.rope import frequencies, magnitude
 from layerswarm.engine.weights.packing import Matrix
 from layerswarm.engine.weights.units import Weights
-from layerswarm.model.formats import LANES, PAGE_TOKENS, TORCH_QUERY_TOKENS, kv_token_bytes, round_up
+from layerswarm.model.formats import LANES, PAGE_TOKENS, TORCH_QUERY_TOKENS, round_up
 from layerswarm.model.spec import Activation, Experts, Rope
 from layerswarm.protocol.tensors import Floats
 
@@ -89,13 +90,16 @@ class TorchOperations:
     def _attend_one(
         self, extension: Extension, q: Tensor, k: Tensor, v: Tensor, layer: int, sinks: Floats | None
     ) -> Tensor:
-        spec, (cache, position, count) = self._spec, extension
+        spec = self._spec
+        cache, position, count = extension
+        state = cache.states[spec.layers[layer].state_kind]
+        place = state.ranks.index(spec.state_rank(layer))
         window = spec.layers[layer].window or position + count
         first_page = max(0, position - window + 1) // PAGE_TOKENS
         shape = (-1, 2, PAGE_TOKENS, spec.kv_heads, round_up(spec.head_dim, LANES))
         pages = [
-            torch.as_tensor(page).view(self._dtype).view(shape)[layer - cache.layers[0], ..., : spec.head_dim]
-            for page in cache.pages[first_page:]
+            torch.as_tensor(page).view(self._dtype).view(shape)[place, ..., : spec.head_dim]
+            for page in state.pages[first_page:]
         ]
         new = torch.stack([k, v]).reshape(2, count, spec.kv_heads, spec.head_dim)
         for row in range(count):
@@ -153,12 +157,9 @@ class TorchBackend:
             self._resident = Resident(weights, self._device, in_place if (device, low_bits) == ("cpu", None) else bring)
 
     def new_cache(self, layers: Range) -> KvCache:
-        token_bytes = kv_token_bytes(self._weights.spec, self._weights.precision)
-        return (
-            KvCache(layers, token_bytes)
-            if self._device.type == "cpu"
-            else DeviceCache(layers, token_bytes, self._device)
-        )
+        if self._device.type != "cpu":
+            return DeviceCache(self._weights, layers, self._device)
+        return KvCache(layers, new_states(self._weights.spec, layers, self._weights.precision, HostMemory()))
 
     def run_layers(self, layers: Range, extensions: Sequence[Extension], hidden: Floats) -> Floats:
         with computing_on(self._device):

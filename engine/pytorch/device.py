@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from layerswarm.common.units import Range
 from layerswarm.engine.buffers import release
-from layerswarm.engine.kv_cache import KvCache
+from layerswarm.engine.kv_cache import KvCache, new_states
+from layerswarm.engine.layer_state import Page
 from layerswarm.engine.weights.packing import GROUPS, Matrix
 from layerswarm.engine.weights.units import Weights
 from layerswarm.model.formats import BLOCK, LANES, round_up
@@ -56,21 +57,28 @@ def give_back_memory(device: str) -> None:
             getattr(torch, kind).empty_cache()
 
 
-class DeviceCache(KvCache):
-    """A page is [layers, keys and values, tokens, KV heads, padded head size]."""
+class DeviceMemory:
+    """Pages and page tables on a device. A page is [layers, keys and values, tokens, KV heads, padded head size]."""
 
-    def __init__(self, layers: Range, layer_token_bytes: int, device: torch.device) -> None:
-        super().__init__(layers, layer_token_bytes)
-        self.table: Tensor | None = None  # the pages' addresses, on the device
+    def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def _allocate(self, size_bytes: int) -> Any:
+    def allocate(self, size_bytes: int) -> Page:
         with computing_on(self._device):
             return torch.zeros(size_bytes, dtype=torch.uint8, device=self._device)
 
-    def _note_pages(self, pages: list[Any]) -> None:
+    def page_table(self, pages: Sequence[Page | None]) -> tuple[object, int]:
+        addresses = [0 if page is None else page.data_ptr() for page in pages]
         with computing_on(self._device):
-            self.table = torch.tensor([page.data_ptr() for page in pages], dtype=torch.int64, device=self._device)
+            table = torch.tensor(addresses, dtype=torch.int64, device=self._device)
+        return table, table.data_ptr()
+
+
+class DeviceCache(KvCache):
+    """A stream's cache in `DeviceMemory`."""
+
+    def __init__(self, weights: Weights, layers: Range, device: torch.device) -> None:
+        super().__init__(layers, new_states(weights.spec, layers, weights.precision, DeviceMemory(device)))
 
 
 def slabs(matrix: Matrix, device: torch.device) -> Iterator[tuple[int, slice, Tensor, Tensor]]:

@@ -24,7 +24,8 @@ ON_X86 = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"
 
 
 def run_script(code, **environment):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | environment
+    folders = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))} | environment
     result = subprocess.run([sys.executable, "-P", "-c", code], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
@@ -112,7 +113,8 @@ def test_a_windowed_layer_reads_only_its_window(tmp_path):
     cache, ids = engine.new_cache(engine.layers), some_ids(PAGE_TOKENS + 30)
     engine.run([Job(cache, 0, ids)])
     expected = engine.run([Job(cache, len(ids), [9])])[0].hidden
-    cache.pages[0][:] = 0xFF  # NaN
+    (state,) = cache.states.values()
+    state.pages[0][:] = 0xFF  # NaN
     assert np.array_equal(engine.run([Job(cache, len(ids), [9])])[0].hidden, expected)
 
 

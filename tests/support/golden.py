@@ -42,15 +42,22 @@ class _MadeUpReader:
             yield (self._bytes(piece.rows, piece.shape[0 if piece.transposed else 1]).astype(np.float32) - 128) / 900
 
 
+def made_up_weights(spec, precision):
+    layers = (0, spec.layer_count)
+    reader = _MadeUpReader()
+    units = {}
+    for name in units_for(spec, layers):
+        packed = np.frombuffer(b"".join(pack_unit(parts_of(spec, name), reader, precision)), np.uint8)
+        units[name] = Unit.over(packed, spec, name, precision)
+    return Weights(spec, layers, precision, units)
+
+
 def _hash(precision):
     digest = hashlib.sha256()
     for spec in SPECS:
-        layers, units, reader = (0, spec.layer_count), {}, _MadeUpReader()
-        for name in units_for(spec, layers):
-            packed = np.frombuffer(b"".join(pack_unit(parts_of(spec, name), reader, precision)), np.uint8)
-            units[name] = Unit.over(packed, spec, name, precision)
-        engine = Engine(Weights(spec, layers, precision, units), 2)
-        cache, position = engine.new_cache(layers), 0
+        engine = Engine(made_up_weights(spec, precision), 2)
+        cache = engine.new_cache(engine.layers)
+        position = 0
         for count in (70, 1, 2, 3, 4, 5, 7):
             ids = [(position + n) * 37 % 300 for n in range(count)]
             (outcome,) = engine.run([Job(cache, position, ids, None, count, Sampling(3.0, 200, 0.9, 5))])

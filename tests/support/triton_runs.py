@@ -30,7 +30,9 @@ def _pass_beside_others(engine, filled, held, inputs):
     """Three tokens of a long stream whose pages are borrowed, between two new streams on other ranges."""
     long = engine.new_cache((4, 6))
     long.borrow(filled, held)
-    long.pages = [torch.as_tensor(page) for page in long.pages] if engine.backend_name != "torch-cpu" else long.pages
+    if engine.backend_name != "torch-cpu":
+        for state in long.states.values():
+            state.pages = [torch.as_tensor(page) for page in state.pages]
     asks = [Sampling(), Sampling(1.0, seed=3), Sampling(1.0, top_k=5)]
     jobs = [
         Job(engine.new_cache((5, 6)), 0, [0], inputs[:1], 1, asks[0]),

@@ -28,29 +28,31 @@ _STATE_BYTES = 128  # of one query: 16 lanes of the softmax's denominator, then 
 
 
 def scratch_bytes(queries: int, head_dim: int) -> int:
-    return queries * (8 * (head_dim + 16) + _STATE_BYTES + 4 * PAGE_TOKENS) + max(
-        WIDENED_BYTES, 4 * PAGE_TOKENS * (head_dim + 16)
-    )
+    query_bytes = 8 * (head_dim + 16) + _STATE_BYTES + 4 * PAGE_TOKENS
+    widened_bytes = max(WIDENED_BYTES, 4 * PAGE_TOKENS * (head_dim + 16))
+    return queries * query_bytes + widened_bytes
 
 
 @routine
 def _keys(step: Any, token: Any, page: int, kv_head: int) -> int:
     head_bytes = 4 * PAGE_TOKENS * ((step.head_dim + 15) // 16 * 16)
-    offset = ((step.layer - token.first_layer) * step.kv_heads + kv_head) * head_bytes
-    return int(int64s(token.pages)[page] + offset)
+    page_table = int64s(token.states)[2 * step.state]
+    first_layer = int64s(token.states)[2 * step.state + 1]
+    offset = ((step.layer - first_layer) * step.kv_heads + kv_head) * head_bytes
+    return int(int64s(page_table)[page] + offset)
 
 
 @routine
 def remember(step: Any, token: Any, row: int, kv_head: int) -> None:
     """Write a token's key (`x`) and value (`y`) to its page."""
-    size, slot = step.head_dim, token.position % PAGE_TOKENS
+    size = step.head_dim
+    slot = token.position % PAGE_TOKENS
     padded = (size + 15) // 16 * 16
     block = _keys(step, token, token.position // PAGE_TOKENS, kv_head)
-    key, value = (
-        floats(step.x + row * step.x_stride + 4 * kv_head * size),
-        floats(step.y + row * step.y_stride + 4 * kv_head * size),
-    )
-    keys, values = int16s(block + 2 * slot), int16s(block + 2 * padded * (PAGE_TOKENS + slot))
+    key = floats(step.x + row * step.x_stride + 4 * kv_head * size)
+    value = floats(step.y + row * step.y_stride + 4 * kv_head * size)
+    keys = int16s(block + 2 * slot)
+    values = int16s(block + 2 * padded * (PAGE_TOKENS + slot))
     for i in range(size):
         keys[i * PAGE_TOKENS] = to_bf16(key[i])
     for i in range(size):
@@ -61,7 +63,8 @@ def remember(step: Any, token: Any, row: int, kv_head: int) -> None:
 def _weigh(scores: Value, first: Value, last: Value, state: Value, sums: Value, width: Value) -> None:
     """Turn one page's scores into weights, zero outside `first` to `last`, and rescale what came before."""
     lanes = range(0, PAGE_TOKENS, 16)
-    before, after = ((edge.convert("trunc", I32)).splat() for edge in (first - 1, last + 1))
+    before = (first - 1).convert("trunc", I32).splat()
+    after = (last + 1).convert("trunc", I32).splat()
     slots = [Value(scores.builder, vector(I32)(list(range(lane, lane + 16)))) for lane in lanes]
     seen = [(slot > before) & (slot < after) for slot in slots]
     values = [
@@ -103,7 +106,9 @@ def _times_page(
         widen_values(matrix, widened, depth * width)
     share_bytes = 12 * depth * width // rows
     for first in range(0, rows, 6):
-        tile, tile_x, tile_out = min(6, rows - first), x + first * x_stride, out + first * out_stride
+        tile = min(6, rows - first)
+        tile_x = x + first * x_stride
+        tile_out = out + first * out_stride
         if rows >= WIDENING_ROWS:
             prefetch(ahead + first // 6 * share_bytes, share_bytes)
             accumulate_widened(tile, tile_x, x_stride, widened, depth, width, tile_out, out_stride, int(is_first))
@@ -116,16 +121,22 @@ def _times_page(
 @routine
 def attend(step: Any, token: Any, first_row: int, rows: int, kv_head: int, scratch: int) -> None:
     """Attend for consecutive tokens of one stream, from `token` on, with all query heads of one KV head."""
-    size, group = step.head_dim, step.heads // step.kv_heads
-    padded, count = (size + 15) // 16 * 16, rows * group
-    stride, score_stride = 4 * padded, 4 * PAGE_TOKENS
-    queries, sums, states = scratch, scratch + count * stride, scratch + 2 * count * stride
+    size = step.head_dim
+    group = step.heads // step.kv_heads
+    padded = (size + 15) // 16 * 16
+    count = rows * group
+    stride = 4 * padded
+    score_stride = 4 * PAGE_TOKENS
+    queries = scratch
+    sums = scratch + count * stride
+    states = scratch + 2 * count * stride
     scores = states + count * _STATE_BYTES
     widened = scores + count * score_stride
     for query in range(count):
         head = kv_head * group + query % group
         x = floats(step.x + (first_row + query // group) * step.x_stride + 4 * head * size)
-        scaled, total = floats(queries + query * stride), floats(sums + query * stride)
+        scaled = floats(queries + query * stride)
+        total = floats(sums + query * stride)
         for i in range(size):
             scaled[i] = x[i] * step.scalar
         for i in range(padded):
@@ -135,24 +146,29 @@ def attend(step: Any, token: Any, first_row: int, rows: int, kv_head: int, scrat
             state[i] = ZERO
         state[16] = LOWEST
         if step.bias:  # a sink is a score with no value
-            state[0], state[16] = ONE, floats(step.bias)[head]
+            state[0] = ONE
+            state[16] = floats(step.bias)[head]
 
     end = token.position + rows
     window = step.window if step.window else end
     last_page = (end - 1) // PAGE_TOKENS
     for page in range(max(0, token.position - window + 1) // PAGE_TOKENS, last_page + 1):
-        keys, next_keys = _keys(step, token, page, kv_head), _keys(step, token, min(page + 1, last_page), kv_head)
-        values, filled = keys + 2 * padded * PAGE_TOKENS, min(PAGE_TOKENS, end - page * PAGE_TOKENS)
+        keys = _keys(step, token, page, kv_head)
+        next_keys = _keys(step, token, min(page + 1, last_page), kv_head)
+        values = keys + 2 * padded * PAGE_TOKENS
+        filled = min(PAGE_TOKENS, end - page * PAGE_TOKENS)
         _times_page(count, queries, stride, keys, size, PAGE_TOKENS, scores, score_stride, values, widened, True)
         for query in range(count):
             own = token.position + query // group - page * PAGE_TOKENS
-            state_at, sum_at = states + query * _STATE_BYTES, sums + query * stride
+            state_at = states + query * _STATE_BYTES
+            sum_at = sums + query * stride
             _weigh(scores + query * score_stride, own - window + 1, own, state_at, sum_at, padded)
         _times_page(count, scores, score_stride, values, filled, padded, sums, stride, next_keys, widened, False)
 
     for query in range(count):
         head = kv_head * group + query % group
         out = floats(step.out + (first_row + query // group) * step.out_stride + 4 * head * size)
-        total, denominator = floats(sums + query * stride), sum_of(states + query * _STATE_BYTES, 16)
+        total = floats(sums + query * stride)
+        denominator = sum_of(states + query * _STATE_BYTES, 16)
         for i in range(size):
             out[i] = total[i] / denominator
