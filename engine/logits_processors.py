@@ -30,5 +30,7 @@ def steer(logits: Floats, sampling: Sampling, answer: Sequence[int], mask: bytes
 def likeliest(logits: Floats, count: int) -> list[int]:
     """Return the likeliest tokens in order. Ties go to the lowest id."""
     count = min(count, len(logits))
-    candidates = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
-    return [int(token) for token in candidates[np.argsort(-logits[candidates], kind="stable")[:count]]]
+    threshold = np.partition(logits, -count)[-count]
+    candidates = np.flatnonzero(logits >= threshold)
+    order = np.argsort(-logits[candidates], kind="stable")
+    return [int(token) for token in candidates[order[:count]]]

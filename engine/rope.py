@@ -23,7 +23,8 @@ def frequencies(rope: Rope) -> Floats:
 
 
 def _stretch(rope: Rope, pair: int, frequency: Decimal) -> Decimal:
-    slow, fast = Decimal(rope.slow_turns), Decimal(rope.fast_turns)
+    slow = Decimal(rope.slow_turns)
+    fast = Decimal(rope.fast_turns)
     if rope.kind == "longrope":
         return 1 / Decimal(rope.divisors[pair])
     if rope.kind == "llama3":
@@ -34,8 +35,10 @@ def _stretch(rope: Rope, pair: int, frequency: Decimal) -> Decimal:
             for turns in (fast, slow)
         )
         if rope.truncate:
-            low, high = Decimal(math.floor(low)), Decimal(math.ceil(high))
-        low, high = max(low, Decimal(0)), min(high, Decimal(rope.dims - 1))
+            low = Decimal(math.floor(low))
+            high = Decimal(math.ceil(high))
+        low = max(low, Decimal(0))
+        high = min(high, Decimal(rope.dims - 1))
         kept = 1 - (pair - low) / (high - low or Decimal("0.001"))
     else:
         kept = Decimal(0)

@@ -1,9 +1,9 @@
-"""One pass over the weights, for any mix of streams, positions and sub-ranges."""
+"""Runs a batch through the weights, for any mix of streams, positions and sub-ranges."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,21 +11,22 @@ from layerswarm.common.units import Range
 from layerswarm.engine import transformer
 from layerswarm.engine.cpu.backend import CpuBackend
 from layerswarm.engine.cpu.kernels.sampling import Draw, Sampler
-from layerswarm.engine.cpu.program import MAX_ROWS
 from layerswarm.engine.devices.selection import BackendKind
 from layerswarm.engine.kv_cache import Extension, KvCache
 from layerswarm.engine.logits_processors import likeliest, steer
 from layerswarm.engine.weights.units import Weights
+from layerswarm.model.formats import MAX_BATCH_TOKENS
 from layerswarm.protocol.messages import Sampling, Top
 from layerswarm.protocol.tensors import Floats
 
-MAX_BATCH_TOKENS = MAX_ROWS
 HEAD_TOKENS = 24  # logits are large, so the head takes only so many tokens at a time
 
 __all__ = ["HEAD_TOKENS", "MAX_BATCH_TOKENS", "Backend", "BackendKind", "Engine", "Job", "Outcome"]
 
 
 class Backend(Protocol):
+    """Computes layers and the head on one kind of device, and keeps caches in its memory."""
+
     name: str
 
     def new_cache(self, layers: Range) -> KvCache: ...
@@ -62,14 +63,33 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a job gave: its last layer's rows, and the tokens that it was asked to predict."""
+
     hidden: Floats
     ids: list[int]
     logprobs: list[float]
     tops: list[Top] = field(default_factory=list)
 
 
+class _Prediction(NamedTuple):
+    """A row of a job whose following token is wanted."""
+
+    job: Job
+    outcome: Outcome
+    row: int
+
+    @property
+    def position(self) -> int:
+        """That of the following token."""
+        return self.job.position + self.row + 1
+
+
+def _hidden_of(predictions: Sequence[_Prediction]) -> Floats:
+    return np.stack([each.outcome.hidden[each.row] for each in predictions])
+
+
 class Engine:
-    """Not thread-safe, but for `new_cache`."""
+    """Runs batches of jobs on a range of layers. Not thread-safe, but for `new_cache`."""
 
     def __init__(
         self,
@@ -80,7 +100,9 @@ class Engine:
         low_bits: bool | None = None,
     ) -> None:
         """`low_bits` says whether the torch backend uses torch's own narrow products, as on a GPU by default."""
-        self.spec, self.layers, self.precision = weights.spec, weights.layers, weights.precision
+        self.spec = weights.spec
+        self.layers = weights.layers
+        self.precision = weights.precision
         self._weights = weights
         self.backend = _make_backend(weights, threads, backend, device, low_bits)
         self._sampler = Sampler(self.spec.vocab_size)
@@ -94,13 +116,17 @@ class Engine:
         hidden = self._inputs(jobs)
         for job in jobs:
             job.cache.open_for_writing(job.position, len(job.ids))
-        for start, stop in itertools.pairwise(sorted({cut for job in jobs for cut in job.cache.layers})):
+        cuts = sorted({cut for job in jobs for cut in job.cache.layers})
+        for start, stop in itertools.pairwise(cuts):
             active = [n for n, job in enumerate(jobs) if job.cache.layers[0] <= start < job.cache.layers[1]]
-            if active:
-                extensions = [Extension(jobs[n].cache, jobs[n].position, len(jobs[n].ids)) for n in active]
-                rows = self.backend.run_layers((start, stop), extensions, np.concatenate([hidden[n] for n in active]))
-                for n, extension in zip(active, extensions, strict=True):
-                    hidden[n], rows = rows[: extension.tokens], rows[extension.tokens :]
+            if not active:
+                continue
+            extensions = [Extension(jobs[n].cache, jobs[n].position, len(jobs[n].ids)) for n in active]
+            inputs = np.concatenate([hidden[n] for n in active])
+            rows = self.backend.run_layers((start, stop), extensions, inputs)
+            for n, extension in zip(active, extensions, strict=True):
+                hidden[n] = rows[: extension.tokens]
+                rows = rows[extension.tokens :]
         outcomes = [Outcome(rows, [], []) for rows in hidden]
         self._predict(jobs, outcomes)
         return outcomes
@@ -111,40 +137,64 @@ class Engine:
 
     def _inputs(self, jobs: Sequence[Job]) -> list[Floats]:
         """Embed all streams' tokens in one call, which takes little longer than for one."""
-        firsts = [job for job in jobs if job.hidden is None]
-        places = [(token, job.position + offset) for job in firsts for offset, token in enumerate(job.ids)]
-        rows = transformer.embed(self._weights, *np.array(places, np.intp).T) if places else np.zeros(0, np.float32)
-        ends = itertools.accumulate(len(job.ids) for job in firsts)
-        embedded = (rows[end - len(job.ids) : end] for job, end in zip(firsts, ends, strict=True))
-        return [next(embedded) if job.hidden is None else job.hidden for job in jobs]
+        ids: list[int] = []
+        positions: list[int] = []
+        for job in jobs:
+            if job.hidden is None:
+                ids += job.ids
+                positions += range(job.position, job.position + len(job.ids))
+        embedded = np.zeros(0, np.float32)
+        if ids:
+            embedded = transformer.embed(self._weights, np.array(ids, np.intp), np.array(positions, np.intp))
+        inputs = []
+        for job in jobs:
+            if job.hidden is None:
+                inputs.append(embedded[: len(job.ids)])
+                embedded = embedded[len(job.ids) :]
+            else:
+                inputs.append(job.hidden)
+        return inputs
 
     def _predict(self, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> None:
         wanted = [
-            (job, outcome, row)
+            _Prediction(job, outcome, row)
             for job, outcome in zip(jobs, outcomes, strict=True)
             for row in range(len(job.ids) - job.predict, len(job.ids))
         ]
-        if (draw := getattr(self.backend, "draw", None)) and (plain := [each for each in wanted if each[0].is_plain]):
-            hidden = np.stack([outcome.hidden[row] for _, outcome, row in plain])
-            draws = [Draw.of(job.sampling, job.position + row + 1) for job, _, row in plain]
-            for (_, outcome, _), (token, logprob) in zip(plain, draw(hidden, draws), strict=True):
-                outcome.ids.append(token)
-                outcome.logprobs.append(logprob)
-            wanted = [each for each in wanted if not each[0].is_plain]
+        wanted = self._sample_on_device(wanted)
         for first in range(0, len(wanted), HEAD_TOKENS):
             some = wanted[first : first + HEAD_TOKENS]
-            all_logits = self.backend.run_head(np.stack([outcome.hidden[row] for _, outcome, row in some]))
-            for (job, outcome, row), logits in zip(some, all_logits, strict=True):
-                if job.targets is None:
-                    answer = [*job.earlier, *job.ids[max(0, job.sampling.prompt_tokens - job.position) : row + 1]]
-                    steered = steer(logits, job.sampling, answer, job.mask)
-                    token = self._sampler.sample(steered, job.sampling, job.position + row + 1)
-                else:
-                    token = job.targets[len(outcome.ids)]
-                outcome.ids.append(token)
-                outcome.logprobs.append(self._sampler.logprob(logits, token))
-                if count := job.sampling.top_logprobs:
-                    outcome.tops.append(tuple((t, self._sampler.logprob(logits, t)) for t in likeliest(logits, count)))
+            all_logits = self.backend.run_head(_hidden_of(some))
+            for prediction, logits in zip(some, all_logits, strict=True):
+                self._predict_from(logits, prediction)
+
+    def _sample_on_device(self, wanted: list[_Prediction]) -> list[_Prediction]:
+        """Let the backend sample what it can, and return the rest."""
+        draw = getattr(self.backend, "draw", None)
+        if draw is None:
+            return wanted
+        plain = [each for each in wanted if each.job.is_plain]
+        if plain:
+            draws = [Draw.of(each.job.sampling, each.position) for each in plain]
+            for each, (token, logprob) in zip(plain, draw(_hidden_of(plain), draws), strict=True):
+                each.outcome.ids.append(token)
+                each.outcome.logprobs.append(logprob)
+        return [each for each in wanted if not each.job.is_plain]
+
+    def _predict_from(self, logits: Floats, prediction: _Prediction) -> None:
+        job, outcome, row = prediction
+        if job.targets is None:
+            first_answer_row = max(0, job.sampling.prompt_tokens - job.position)
+            answer = [*job.earlier, *job.ids[first_answer_row : row + 1]]
+            steered = steer(logits, job.sampling, answer, job.mask)
+            token = self._sampler.sample(steered, job.sampling, prediction.position)
+        else:
+            token = job.targets[len(outcome.ids)]
+        outcome.ids.append(token)
+        outcome.logprobs.append(self._sampler.logprob(logits, token))
+        if job.sampling.top_logprobs:
+            alternatives = likeliest(logits, job.sampling.top_logprobs)
+            outcome.tops.append(tuple((each, self._sampler.logprob(logits, each)) for each in alternatives))
 
     def close(self) -> None:
         self.backend.close()

@@ -18,6 +18,8 @@ C = TypeVar("C")  # the experts that each token chose
 
 
 class Operations(Protocol[X, C]):
+    """The steps of a layer, as a backend computes or records them."""
+
     def norm(self, x: X, weight: Floats, bias: Floats | None) -> X:
         """Norm each run of values as long as `weight`: an RMSNorm, or with a bias a LayerNorm."""
 
@@ -57,24 +59,32 @@ def embed(weights: Weights, ids: NDArray[np.intp], positions: NDArray[np.intp]) 
     hidden = weights.units["embedding"].matrices["embedding"].unpack(ids)
     if spec.scaled_embedding:
         scale = np.array([math.sqrt(spec.hidden_size)], np.float32)
-        hidden = hidden * (scale if weights.precision == "float32" else from_bf16(to_bf16(scale)))
+        if weights.precision != "float32":
+            scale = from_bf16(to_bf16(scale))
+        hidden = hidden * scale
     if spec.learned_positions:
         hidden = hidden + weights.units["positions"].matrices["positions"].unpack(positions)
     return hidden
 
 
 def run_layer(ops: Operations[X, C], weights: Weights, index: int, x: X) -> X:
-    spec, unit = weights.spec, weights.units[layer_unit(index)]
+    spec = weights.spec
+    unit = weights.units[layer_unit(index)]
     attended = _attention(ops, spec, unit, index, _norm(ops, unit, "attention_norm", x))
-    x = ops.add(x, _norm(ops, unit, "attention_output_norm", attended) if spec.output_norms else attended)
+    if spec.output_norms:
+        attended = _norm(ops, unit, "attention_output_norm", attended)
+    x = ops.add(x, attended)
     mixed = _mlp(ops, spec, unit, spec.layers[index].experts, _norm(ops, unit, "mlp_norm", x))
-    return ops.settle(ops.add(x, _norm(ops, unit, "mlp_output_norm", mixed) if spec.output_norms else mixed))
+    if spec.output_norms:
+        mixed = _norm(ops, unit, "mlp_output_norm", mixed)
+    return ops.settle(ops.add(x, mixed))
 
 
 def run_head(ops: Operations[X, C], weights: Weights, x: X) -> X:
     spec = weights.spec
     role = "embedding" if spec.tied_head else "head"
-    logits = _linear(ops, weights.units[role], role, _norm(ops, weights.units["head"], "final_norm", x))
+    normed = _norm(ops, weights.units["head"], "final_norm", x)
+    logits = _linear(ops, weights.units[role], role, normed)
     return ops.soft_cap(logits, spec.logit_cap) if spec.logit_cap else logits
 
 
@@ -82,21 +92,29 @@ def _attention(ops: Operations[X, C], spec: ModelSpec, unit: Unit, index: int, x
     widths = [heads * spec.head_dim for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
     q, k, v = ops.split(_linear(ops, unit, "qkv", x), widths)
     if spec.qk_norm:
-        q, k = _norm(ops, unit, "q_norm", q), _norm(ops, unit, "k_norm", k)
-    if (rope := spec.layers[index].rope) is not None:
-        q, k = ops.rotate(q, rope), ops.rotate(k, rope)
-    return _linear(ops, unit, "out", ops.attend(q, k, v, index, unit.vectors.get("sinks")))
+        q = _norm(ops, unit, "q_norm", q)
+        k = _norm(ops, unit, "k_norm", k)
+    rope = spec.layers[index].rope
+    if rope is not None:
+        q = ops.rotate(q, rope)
+        k = ops.rotate(k, rope)
+    attended = ops.attend(q, k, v, index, unit.vectors.get("sinks"))
+    return _linear(ops, unit, "out", attended)
 
 
 def _mlp(ops: Operations[X, C], spec: ModelSpec, unit: Unit, experts: Experts | None, x: X) -> X:
     def feed_forward(x: X, prefix: str, width: int, choices: C | None) -> X:
-        gate, *up = ops.split(_linear(ops, unit, f"{prefix}up", x, choices), [width] * (1 + spec.gated))
-        return _linear(ops, unit, f"{prefix}down", ops.activate(gate, up[0] if up else None, spec.activation), choices)
+        widths = [width, width] if spec.gated else [width]
+        halves = ops.split(_linear(ops, unit, f"{prefix}up", x, choices), widths)
+        up = halves[1] if spec.gated else None
+        activated = ops.activate(halves[0], up, spec.activation)
+        return _linear(ops, unit, f"{prefix}down", activated, choices)
 
     if experts is None:
         return feed_forward(x, "", spec.mlp_width, None)
     choices = ops.choose(_linear(ops, unit, "router", x), experts)
-    return ops.mix(feed_forward(ops.spread(x, choices), "experts_", experts.width, choices), choices)
+    outputs = feed_forward(ops.spread(x, choices), "experts_", experts.width, choices)
+    return ops.mix(outputs, choices)
 
 
 def _norm(ops: Operations[X, C], unit: Unit, role: str, x: X) -> X:

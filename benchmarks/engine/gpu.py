@@ -27,7 +27,8 @@ from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.formats import unit_bytes, weight_bytes
 from layerswarm.sim_net.processes import LocalSwarm, even_ranges
 
-TOKENS, PROMPT_TOKENS = 128, 2048
+TOKENS = 128
+PROMPT_TOKENS = 2048
 SHARES = {"bf16": 70, "int4": 50}  # of the card's bandwidth
 
 
@@ -94,18 +95,17 @@ def _nodes(folder: Path, ranges, device: Device, precision: str) -> Iterator[tup
             node.wait_until_ready()
         with Swarm(folder, local.addresses, home=local.folder, cache=folder / "cache", audit=0, draft=None) as client:
             stream = client.generate([1], max_tokens=2, **GREEDY)
-            if (
-                list(stream)
-                and device.backend == "triton"
-                and {h.server.offer.backend for h in stream.route} != {"cuda-triton/1"}
-            ):
+            list(stream)
+            backends = {hop.server.offer.backend for hop in stream.route}
+            if device.backend == "triton" and backends != {"cuda-triton/1"}:
                 raise RuntimeError(f"A node has fallen back:\n{''.join(node.log for node in local.nodes)}")
             yield local, client
 
 
 def _options(folder: Path, layers: tuple[int, int], device: Device, precision: str) -> dict:
     """Nodes that share a card must each be told their part of it."""
-    spec, held = open_checkpoint(folder, folder / "cache").spec, layers[1] - layers[0]
+    spec = open_checkpoint(folder, folder / "cache").spec
+    held = layers[1] - layers[0]
     memory = f"{(weight_bytes(spec, layers, precision) + 40_000_000 * held) // 10**6 + 1300}MB"
     return {
         "device": device.name.replace("cpu:0", "cpu"),
@@ -129,14 +129,14 @@ def _failovers(local: LocalSwarm, client: Swarm, folder: Path, device: Device) -
     expected = list(client.generate([7] * 8, max_tokens=24, **GREEDY))
     for name, spare in (("another process on the card", device), ("a CPU node", Device())):
         stream = client.generate([7] * 8, max_tokens=24, **GREEDY)
-        tokens, hop = [next(stream) for _ in range(8)], stream.route[1]
+        tokens = [next(stream) for _ in range(8)]
+        hop = stream.route[1]
         local.start(hop.layers, **_options(folder, hop.layers, spare, "int4"))
         local.by_id(hop.peer_id).kill()
         tokens += stream
         detail = f"{sum(a == b for a, b in zip(tokens, expected, strict=False))} with the same bits as without it"
-        yield Row(
-            f"tokens of 24 through a failover to {name}", len(tokens) * bool(stream.failovers), "", 24, detail=detail
-        )
+        survived = len(tokens) if stream.failovers else 0
+        yield Row(f"tokens of 24 through a failover to {name}", survived, "", 24, detail=detail)
 
 
 def run(rehearsal: str = "") -> Iterator[Row]:
@@ -147,8 +147,10 @@ def run(rehearsal: str = "") -> Iterator[Row]:
     WORK.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=WORK) as temporary:
         folder = generate(Path(temporary), config)
-        (checkpoint := open_checkpoint(folder, folder / "cache")).weights()
-        spec, count = checkpoint.spec, checkpoint.spec.layer_count
+        checkpoint = open_checkpoint(folder, folder / "cache")
+        checkpoint.weights()
+        spec = checkpoint.spec
+        count = spec.layer_count
         _apart(_pack, [(folder, p, (layer, layer + 1)) for layer in (0, *range(count - 1, 0, -1)) for p in SHARES])
         passed = _apart(_passes_self_check, [(folder, precision, device) for precision in ("bf16", "int8", "int4")])
         yield Row("precisions that pass the self-check", sum(passed), "", at_least=3)
@@ -157,7 +159,8 @@ def run(rehearsal: str = "") -> Iterator[Row]:
         for precision, share in SHARES.items():
             read_bytes = weight_bytes(spec, (0, count), precision) - unit_bytes(spec, "embedding", precision)
             with _nodes(folder, [(0, count)], device, precision) as (local, client):
-                one, prefill = _rate(client), _prefill_rate(client)
+                one = _rate(client)
+                prefill = _prefill_rate(client)
                 many = statistics.median(joint_rate(local, 32, TOKENS, folder) for _ in range(PAIRS))
             yield Row(
                 f"{precision}: decoding, of the bandwidth",

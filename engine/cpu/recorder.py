@@ -93,9 +93,12 @@ class Recorder:
 
     def linear(self, x: Buffer, matrix: Matrix, bias: Floats | None, choices: Choices | None = None) -> Buffer:
         kind = FORMATS.index(matrix.format)
-        prepared = self._buffer(round_up(x.width, BLOCK) // BLOCK * INPUT_BYTES[kind] // 4, x.fanout)
+        blocks = round_up(x.width, BLOCK) // BLOCK
+        prepared = self._buffer(blocks * INPUT_BYTES[kind] // 4, x.fanout)
         self._emit(Op.PREPARE, x, prepared, variant=kind, depth=x.width)
-        fields = {"weight": address_of(matrix.packed), "bias": address_of(bias)} | (choices.fields() if choices else {})
+        fields = {"weight": address_of(matrix.packed), "bias": address_of(bias)}
+        if choices:
+            fields |= choices.fields()
         out = self._buffer(matrix.rows, x.fanout)
         return self._emit(Op.MULTIPLY, prepared, out, None, variant=kind, depth=x.width, **fields)
 

@@ -71,12 +71,17 @@ def remember(
     BLOCK: tl.constexpr,
 ) -> None:
     """Rotate one head's query and, for the first heads, also put a key and a value into their page."""
-    row, head, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    position, mask = tl.load(table + 3 * row), lane < SIZE
-    cos, sin = 1.0, 0.0
+    row = tl.program_id(0)
+    head = tl.program_id(1)
+    lane = tl.arange(0, BLOCK)
+    position = tl.load(table + 3 * row)
+    mask = lane < SIZE
+    cos = 1.0
+    sin = 0.0
     if HALF > 0:
         angle = position.to(tl.float32) * tl.load(frequencies + lane % HALF)
-        cos, sin = tl.cos(angle) * magnitude, tl.sin(angle) * magnitude
+        cos = tl.cos(angle) * magnitude
+        sin = tl.sin(angle) * magnitude
     query = _rotated(q + row * q_stride + head * SIZE, lane, mask, q_part_stride, Q_PARTS, cos, sin, HALF)
     tl.store(queries + (row * HEADS + head) * SIZE + lane, narrow(query), mask)
     if (head < KV_HEADS) & (position >= 0):
@@ -105,14 +110,20 @@ def attend(
     BLOCK: tl.constexpr,
 ) -> None:
     """For the queries of one KV head, over some pages: weighted values, the largest score and the denominator."""
-    row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    member, lane, slot = tl.arange(0, GROUP_BLOCK), tl.arange(0, BLOCK), tl.arange(0, PAGE)
-    head, is_head = row * HEADS + kv_head * (HEADS // KV_HEADS) + member, member < HEADS // KV_HEADS
+    row = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    member = tl.arange(0, GROUP_BLOCK)
+    lane = tl.arange(0, BLOCK)
+    slot = tl.arange(0, PAGE)
+    head = row * HEADS + kv_head * (HEADS // KV_HEADS) + member
+    is_head = member < HEADS // KV_HEADS
     position = tl.load(table + 3 * row).to(tl.int32)
     oldest = tl.maximum(position - window + 1, 0)
     query = tl.load(queries + head[:, None] * SIZE + lane[None, :], is_head[:, None] & (lane[None, :] < SIZE), 0.0)
     total = tl.zeros((GROUP_BLOCK, BLOCK), tl.float32)
-    peak, denominator = tl.full((GROUP_BLOCK,), _LOWEST, tl.float32), tl.zeros((GROUP_BLOCK,), tl.float32)
+    peak = tl.full((GROUP_BLOCK,), _LOWEST, tl.float32)
+    denominator = tl.zeros((GROUP_BLOCK,), tl.float32)
     offsets = (slot[:, None] * KV_HEADS + kv_head) * PADDED + lane[None, :]
     first_page = oldest // PAGE + (split + SPLITS - oldest // PAGE % SPLITS) % SPLITS
     for page in range(first_page, (position + PAGE) // PAGE, SPLITS):
@@ -122,9 +133,11 @@ def attend(
         scores = dot(query, tl.trans(tl.load(keys, mask, 0.0)), tl.zeros((GROUP_BLOCK, PAGE), tl.float32))
         scores = tl.where(is_seen[None, :], scores * scale, _LOWEST)
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        weights = tl.exp(scores - higher[:, None])
+        shrink = tl.exp(peak - higher)
         total = dot(narrow(weights), tl.load(keys + PAGE * KV_HEADS * PADDED, mask, 0.0), total * shrink[:, None])
-        peak, denominator = higher, denominator * shrink + tl.sum(weights, 1)
+        peak = higher
+        denominator = denominator * shrink + tl.sum(weights, 1)
     place = head * SPLITS + split
     tl.store(sums + place[:, None] * BLOCK + lane[None, :], total, is_head[:, None])
     tl.store(states + 2 * place, peak, is_head)
@@ -141,7 +154,8 @@ def combine(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    head, lane = tl.program_id(0), tl.arange(0, BLOCK)  # counted through all rows
+    head = tl.program_id(0)  # counted through all rows
+    lane = tl.arange(0, BLOCK)
     place = head * SPLITS + tl.arange(0, SPLITS)
     peaks = tl.load(states + 2 * place)
     peak = tl.max(peaks)

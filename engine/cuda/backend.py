@@ -23,7 +23,7 @@ _PADDING = (-1, 0, 0)
 
 
 class _Staged:
-    """A tensor that stays where it is, as graphs need, with a pinned twin through which it crosses the bus."""
+    """A tensor that stays where it is, as graphs need, with a pinned buffer through which it crosses the bus."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *shape: int) -> None:
         self.there = torch.zeros(shape, dtype=dtype, device=device)
@@ -40,19 +40,22 @@ class _Staged:
 
 
 class CudaBackend:
-    """On the device "cpu" it runs under Triton's interpreter, without graphs."""
+    """Runs layers as Triton kernels. On the device "cpu" it runs under Triton's interpreter, without graphs."""
 
     name = "cuda-triton/1"
 
     def __init__(self, weights: Weights, device: str) -> None:
-        spec, self._weights, self._device = weights.spec, weights, torch.device(device)
+        spec = weights.spec
+        self._weights = weights
+        self._device = torch.device(device)
         self._graphs: dict[tuple[int, int], Callable[[], None]] = {}
         with computing_on(self._device):
             resident = Resident(weights, self._device, partial(Tiles.of, device=self._device))
             self._hidden = _Staged(self._device, torch.float32, MAX_ROWS, spec.hidden_size)
             kinds = spec.state_ranks(weights.layers)
             self._tables = {kind: _Staged(self._device, torch.int64, MAX_ROWS, 3) for kind in kinds}
-            self._draws, self._drawn = (_Staged(self._device, torch.float64, MAX_ROWS, n) for n in (3, 2))
+            self._draws = _Staged(self._device, torch.float64, MAX_ROWS, 3)
+            self._drawn = _Staged(self._device, torch.float64, MAX_ROWS, 2)
             tables = {kind: table.there for kind, table in self._tables.items()}
             self._operations = CudaOperations(spec, resident, tables, self._hidden.there)
             if self._device.type == "cuda":
@@ -64,7 +67,8 @@ class CudaBackend:
     def _capture(self) -> None:
         """All graphs share one pool, which is safe since each leaves its result outside it."""
         self._send_tables((), MAX_ROWS)
-        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()  # type: ignore[no-untyped-call]
+        stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
         give_back_memory(str(self._device))
         with torch.cuda.stream(stream):
@@ -95,7 +99,8 @@ class CudaBackend:
             table.send(rows)
 
     def _send_hidden(self, hidden: Floats, rows: int) -> None:
-        self._hidden.here[: len(hidden)], self._hidden.here[len(hidden) : rows] = hidden, 0
+        self._hidden.here[: len(hidden)] = hidden
+        self._hidden.here[len(hidden) : rows] = 0
         self._hidden.send(rows)
 
     def run_layers(self, layers: Range, extensions: Sequence[Extension], hidden: Floats) -> Floats:
@@ -104,14 +109,17 @@ class CudaBackend:
             self._send_tables(extensions, rows)
             self._send_hidden(hidden, rows)
             for index in range(*layers):
-                (self._graphs.get((index, rows)) or partial(self._run_layer, index, rows))()
+                replay = self._graphs.get((index, rows))
+                if replay is None:
+                    self._run_layer(index, rows)
+                else:
+                    replay()
             return self._hidden.fetch(self._hidden.there[: len(hidden)]).copy()
 
     def _logits(self, hidden: Floats) -> Tensor:
         self._send_hidden(hidden, len(hidden))
-        return transformer.run_head(
-            self._operations, self._weights, Rows(self._hidden.there[None, : len(hidden)])
-        ).whole()
+        rows = Rows(self._hidden.there[None, : len(hidden)])
+        return transformer.run_head(self._operations, self._weights, rows).whole()
 
     def run_head(self, hidden: Floats) -> Floats:
         with computing_on(self._device):
@@ -123,9 +131,8 @@ class CudaBackend:
             self._draws.send(len(draws))
             logits = self._logits(hidden)
             draw[(len(draws),)](logits, self._draws.there, self._drawn.there, logits.shape[1], 4096, num_warps=16)
-            return [
-                (int(token), logprob) for token, logprob in self._drawn.fetch(self._drawn.there[: len(draws)]).tolist()
-            ]
+            drawn = self._drawn.fetch(self._drawn.there[: len(draws)])
+            return [(int(token), logprob) for token, logprob in drawn.tolist()]
 
     def close(self) -> None:
-        """A pass may still be running, so everything goes with this object."""
+        """A batch may still be running, so everything goes with this object."""

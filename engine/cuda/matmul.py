@@ -17,7 +17,9 @@ from layerswarm.engine.pytorch.device import gather
 from layerswarm.engine.weights.packing import Matrix
 from layerswarm.model.formats import BLOCK, Format
 
-_PROGRAMS, _MAX_PARTS, _LEAST_STEPS = 512, 8, 2
+_PROGRAMS = 512
+_MAX_PARTS = 8
+_LEAST_STEPS = 2
 
 
 @triton.jit
@@ -61,16 +63,24 @@ def _multiply(
     tiles: tl.constexpr = (OUTPUTS + 63) // 64
     steps: tl.constexpr = (INPUTS + 63) // 64
     share: tl.constexpr = (steps + PARTS - 1) // PARTS
-    block, tile, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    lanes, halves = tl.arange(0, 64), tl.arange(0, 32)
+    block = tl.program_id(0)
+    tile = tl.program_id(1)
+    part = tl.program_id(2)
+    lanes = tl.arange(0, 64)
+    halves = tl.arange(0, 32)
     if experts is None:
-        row, copy = block * ROWS + tl.arange(0, ROWS), 0
+        row = block * ROWS + tl.arange(0, ROWS)
+        copy = 0
         is_row = row < rows
     else:  # each row has its own expert, and so its own program
-        row, copy = block + tl.arange(0, ROWS), tl.load(experts + block)
+        row = block + tl.arange(0, ROWS)
+        copy = tl.load(experts + block)
         is_row = row == block
-    first, begin = (copy * tiles + tile).to(tl.int64) * steps, part * share
-    end, inputs, total = tl.minimum(steps, begin + share), x + row[None, :] * INPUTS, tl.zeros((64, ROWS), tl.float32)
+    first = (copy * tiles + tile).to(tl.int64) * steps
+    begin = part * share
+    end = tl.minimum(steps, begin + share)
+    inputs = x + row[None, :] * INPUTS
+    total = tl.zeros((64, ROWS), tl.float32)
     width: tl.constexpr = 64 if FORMAT == "bf16" or FORMAT == "int8" else 32
     codes += first * 64 * width
     for step in tl.range(begin, end, num_stages=4):  # said here, it makes 32-bit headers load ahead too
@@ -96,6 +106,8 @@ def _multiply(
 
 @dataclass(frozen=True)
 class Tiles:
+    """A matrix on the card, in the order in which `multiply` reads it."""
+
     format: Format
     outputs: int
     inputs: int
@@ -110,21 +122,27 @@ class Tiles:
             return rows.view(-1, BLOCK, steps, rows.shape[1] // steps).transpose(1, 2)
 
         codes, headers = gather(matrix, device, into_tiles)
-        wide = None if matrix.format == "bf16" else headers if matrix.format == "int8" else headers.view(torch.int32)
-        return cls(matrix.format, matrix.rows, matrix.columns, codes, wide)
+        if matrix.format == "bf16":
+            return cls(matrix.format, matrix.rows, matrix.columns, codes, None)
+        if matrix.format != "int8":
+            headers = headers.view(torch.int32)
+        return cls(matrix.format, matrix.rows, matrix.columns, codes, headers)
 
     @property
     def parts(self) -> int:
-        tiles, steps = triton.cdiv(self.outputs, BLOCK), triton.cdiv(self.inputs, BLOCK)
+        tiles = triton.cdiv(self.outputs, BLOCK)
+        steps = triton.cdiv(self.inputs, BLOCK)
         return max(1, min(triton.cdiv(_PROGRAMS, tiles), _MAX_PARTS, steps // _LEAST_STEPS))
 
 
 def multiply(x: Tensor, matrix: Tiles, bias: Tensor | None, experts: Tensor | None) -> Tensor:
     """Return [parts, rows, outputs] in float32, for contiguous bfloat16 rows."""
-    rows, parts = len(x), matrix.parts
+    rows = len(x)
+    parts = matrix.parts
     block = 16 if rows <= 16 or experts is not None else 32
     out = x.new_empty(parts, rows, matrix.outputs, dtype=torch.float32)
-    grid = triton.cdiv(rows, block) if experts is None else rows, triton.cdiv(matrix.outputs, BLOCK), parts
+    row_blocks = triton.cdiv(rows, block) if experts is None else rows
+    grid = (row_blocks, triton.cdiv(matrix.outputs, BLOCK), parts)
     shape = matrix.outputs, matrix.inputs, matrix.format, parts, block
     _multiply[grid](x, matrix.codes, matrix.headers, bias, experts, out, rows, *shape, num_warps=4)
     return out

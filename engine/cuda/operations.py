@@ -24,6 +24,8 @@ _BLOCK = 512
 
 @dataclass
 class Rows:
+    """Activations whose last sums and rotation are left to the kernel that reads them."""
+
     parts: Tensor  # [parts, rows, width], to be added up
     residual: Tensor | None = None  # [rows, width], to be added too
     rope: Rope | None = None
@@ -38,8 +40,10 @@ class Rows:
 
     def whole(self) -> Tensor:
         total = self.parts[0]
-        for part in (*self.parts[1:], *([] if self.residual is None else [self.residual])):
+        for part in self.parts[1:]:
             total = total + part
+        if self.residual is not None:
+            total = total + self.residual
         return total
 
     def like(self, dtype: torch.dtype) -> Tensor:
@@ -61,21 +65,19 @@ class CudaOperations:
         return None if values is None else self._resident.vector(values)
 
     def norm(self, x: Rows, weight: Floats, bias: Floats | None) -> Rows:
-        (rows, width), run, out = x.shape, weight.shape[1], x.like(torch.bfloat16)
-        sums, block = None if x.residual is None else x.like(torch.float32), triton.next_power_of_2(run)
-        vectors, sizes = (self._vector(weight), self._vector(bias)), (width, run, block)
-        rowwise.norm[rows, width // run](
-            *x.source,
-            x.residual,
-            sums,
-            *vectors,
-            out,
-            self._spec.norm_eps,
-            *sizes,
-            num_warps=min(16, max(1, block // 256)),
-        )
+        rows, width = x.shape
+        run = weight.shape[1]
+        out = x.like(torch.bfloat16)
+        sums = None if x.residual is None else x.like(torch.float32)
+        block = triton.next_power_of_2(run)
+        vectors = (self._vector(weight), self._vector(bias))
+        sizes = (width, run, block)
+        warps = min(16, max(1, block // 256))
+        eps = self._spec.norm_eps
+        rowwise.norm[rows, width // run](*x.source, x.residual, sums, *vectors, out, eps, *sizes, num_warps=warps)
         if sums is not None:
-            x.parts, x.residual = sums[None], None
+            x.parts = sums[None]
+            x.residual = None
         return Rows(out[None])
 
     def linear(self, x: Rows, matrix: Matrix, bias: Floats | None, choices: Choices | None = None) -> Rows:
@@ -89,18 +91,27 @@ class CudaOperations:
         return replace(x, rope=rope)
 
     def attend(self, q: Rows, k: Rows, v: Rows, layer: int, sinks: Floats | None) -> Rows:
-        spec, rows, rope, splits = self._spec, q.shape[0], q.rope, attention.SPLITS.value
-        block, group = max(16, triton.next_power_of_2(spec.head_dim)), spec.heads // spec.kv_heads
+        spec = self._spec
+        rows = q.shape[0]
+        rope = q.rope
+        splits = attention.SPLITS.value
+        block = max(16, triton.next_power_of_2(spec.head_dim))
+        group = spec.heads // spec.kv_heads
         table = self._tables[spec.layers[layer].state_kind]
         padded = round_up(spec.head_dim, LANES)
         place = (table, spec.state_rank(layer), spec.heads, spec.kv_heads, spec.head_dim, padded, block)
         turn = (self._vector(frequencies(rope)), magnitude(rope), rope.dims // 2) if rope else (None, 1.0, 0)
-        queries, out = q.like(torch.bfloat16), q.like(torch.bfloat16)
-        sums, states = (out.new_empty(rows * spec.heads * splits, n, dtype=torch.float32) for n in (block, 2))
+        queries = q.like(torch.bfloat16)
+        out = q.like(torch.bfloat16)
+        sums = out.new_empty(rows * spec.heads * splits, block, dtype=torch.float32)
+        states = out.new_empty(rows * spec.heads * splits, 2, dtype=torch.float32)
         attention.remember[rows, spec.heads](*q.source, *k.source, *v.source, *turn, queries, *place, num_warps=1)
-        reach = transformer.score_scale(spec), spec.layers[layer].window or MAX_CONTEXT + 1
+        scale = transformer.score_scale(spec)
+        window = spec.layers[layer].window or MAX_CONTEXT + 1
+        group_block = max(16, triton.next_power_of_2(group))
+        stages = 2 if block <= 128 else 1
         attention.attend[rows, spec.kv_heads, splits](
-            queries, sums, states, *reach, max(16, triton.next_power_of_2(group)), *place, num_stages=1 + (block <= 128)
+            queries, sums, states, scale, window, group_block, *place, num_stages=stages
         )
         attention.combine[(rows * spec.heads,)](
             sums, states, self._vector(sinks), out, spec.heads, spec.head_dim, block
@@ -108,7 +119,8 @@ class CudaOperations:
         return Rows(out[None])
 
     def activate(self, x: Rows, up: Rows | None, activation: Activation) -> Rows:
-        (rows, width), out = x.shape, x.like(torch.bfloat16)
+        rows, width = x.shape
+        out = x.like(torch.bfloat16)
         rowwise.activate[rows, triton.cdiv(width, _BLOCK)](*x.source, up and up.parts, out, activation, width, _BLOCK)
         return Rows(out[None])
 
@@ -127,7 +139,8 @@ class CudaOperations:
         return choose_experts(scores.whole(), experts)
 
     def spread(self, x: Rows, choices: Choices) -> Rows:
-        return Rows(x.whole()[:, None].expand(-1, choices.experts.shape[1], -1).flatten(0, 1).contiguous()[None])
+        repeated = x.whole()[:, None].expand(-1, choices.experts.shape[1], -1)
+        return Rows(repeated.flatten(0, 1).contiguous()[None])
 
     def mix(self, x: Rows, choices: Choices) -> Rows:
         return Rows(mix_experts(x.whole(), choices)[None])

@@ -22,8 +22,10 @@ def norm(
     RUN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, lane = tl.program_id(0), tl.arange(0, BLOCK)
-    column, mask = tl.program_id(1) * RUN + lane, lane < RUN
+    row = tl.program_id(0)
+    lane = tl.arange(0, BLOCK)
+    column = tl.program_id(1) * RUN + lane
+    mask = lane < RUN
     values = read(x + row * row_stride + column, mask, part_stride, PARTS)
     if residual is not None:
         values += tl.load(residual + row * WIDTH + column, mask, 0.0)
@@ -47,7 +49,8 @@ def settle(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = read(x + row * row_stride + column, column < WIDTH, part_stride, PARTS)
     values += tl.load(residual + row * WIDTH + column, column < WIDTH, 0.0)
     tl.store(out + row * WIDTH + column, narrow(values).to(tl.float32), column < WIDTH)
@@ -66,7 +69,8 @@ def activate(
     BLOCK: tl.constexpr,
 ) -> None:
     """`up`, if there is one, is a further slice of the same product."""
-    row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = read(x + row * row_stride + column, column < WIDTH, part_stride, PARTS)
     if KIND == "clamped_swiglu":
         gate = tl.minimum(gate, 7.0, propagate_nan=tl.PropagateNan.ALL)

@@ -14,14 +14,19 @@ def _scramble(number: tl.tensor) -> tl.tensor:
 @triton.jit
 def draw(logits: tl.tensor, draws: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """`draws` has each row's `Draw` as three float64s. `out` gets its token and log-probability."""
-    row, lane = tl.program_id(0), tl.arange(0, BLOCK)
-    temperature, logits = tl.load(draws + 3 * row).to(tl.float32), logits + row * VOCABULARY
-    low, high = tl.load(draws + 3 * row + 1).to(tl.uint32), tl.load(draws + 3 * row + 2).to(tl.uint32)
+    row = tl.program_id(0)
+    lane = tl.arange(0, BLOCK)
+    temperature = tl.load(draws + 3 * row).to(tl.float32)
+    logits = logits + row * VOCABULARY
+    low = tl.load(draws + 3 * row + 1).to(tl.uint32)
+    high = tl.load(draws + 3 * row + 2).to(tl.uint32)
     peaks = tl.full((BLOCK,), float("-inf"), tl.float32)
     for first in range(0, VOCABULARY, BLOCK):
         peaks = tl.maximum(peaks, tl.load(logits + first + lane, first + lane < VOCABULARY, float("-inf")))
     peak = tl.max(peaks)
-    weights, best, tokens = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), float("-inf"), tl.float32), lane
+    weights = tl.zeros((BLOCK,), tl.float32)
+    best = tl.full((BLOCK,), float("-inf"), tl.float32)
+    tokens = lane
     for first in range(0, VOCABULARY, BLOCK):
         token = first + lane
         scores = tl.load(logits + token, token < VOCABULARY, float("-inf")) - peak
@@ -31,7 +36,8 @@ def draw(logits: tl.tensor, draws: tl.tensor, out: tl.tensor, VOCABULARY: tl.con
             gap = ((bits >> 1).to(tl.float32) + 0.5) * (0.99999994 / 2147483648.0)
             series = gap * (1.0 + gap * (0.5 + gap / 3.0))
             scores = scores / temperature - tl.log(tl.where(gap < 0.01, series, -tl.log(1.0 - gap)))
-        tokens, best = tl.where(scores > best, token, tokens), tl.maximum(best, scores)
+        tokens = tl.where(scores > best, token, tokens)
+        best = tl.maximum(best, scores)
     chosen = tl.minimum(tl.min(tl.where(best == tl.max(best), tokens, VOCABULARY)), VOCABULARY - 1)
     tl.store(out + 2 * row, chosen.to(tl.float64))
     tl.store(out + 2 * row + 1, (tl.load(logits + chosen) - peak - tl.log(tl.sum(weights))).to(tl.float64))

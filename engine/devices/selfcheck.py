@@ -21,10 +21,10 @@ from layerswarm.protocol.tensors import Floats, from_bf16, to_bf16
 
 log = logging.getLogger(__name__)
 
-# Each pass, as tokens of a long stream and of a short one beside it. They use every batch size of the graphs, and
+# Each batch, as tokens of a long stream and of a short one beside it. They use every batch size of the graphs, and
 # the long one has more pages than attention has splits.
-PASSES = (*[(88, 8)] * 6, (30, 4), (17, 0), (5, 2), (3, 1), (1, 0), (1, 0), (1, 0), (1, 1))
-TOKENS = sum(long for long, _ in PASSES)
+BATCHES = (*[(88, 8)] * 6, (30, 4), (17, 0), (5, 2), (3, 1), (1, 0), (1, 0), (1, 0), (1, 1))
+TOKENS = sum(long for long, _ in BATCHES)
 TOLERANCE = 0.1  # of what the layers add to a row; rounding to bfloat16 comes to about a tenth of that
 # A near tie between keys can fall either way, and one between experts more often and with more effect.
 _OUTLIERS = {False: (0.08, 7.0), True: (0.25, 20.0)}  # their share, and how many tolerances each may be off
@@ -32,10 +32,12 @@ _HEAD_ROWS = 20
 
 
 class MismatchError(Exception):
-    pass
+    """A way to compute disagrees with plain torch on the CPU."""
 
 
 class Expected(NamedTuple):
+    """What plain torch on the CPU makes of some inputs: each checked range's outputs, and the head's logits."""
+
     inputs: Floats
     outputs: dict[Range, Floats]
     logits: Floats | None
@@ -43,7 +45,9 @@ class Expected(NamedTuple):
 
 def expect(weights: Weights, threads: int) -> Expected:
     """Run the last two layers that the node holds, one of each other kind, and the head."""
-    spec, plain, (start, stop) = weights.spec, Engine(weights, threads, "torch"), weights.layers
+    spec = weights.spec
+    plain = Engine(weights, threads, "torch")
+    start, stop = weights.layers
     inputs = from_bf16(to_bf16(np.random.default_rng(0).normal(0, 0.1, (TOKENS, spec.hidden_size)).astype(np.float32)))
     pair = max(start, stop - 2), stop
     kinds = {
@@ -57,11 +61,12 @@ def expect(weights: Weights, threads: int) -> Expected:
     return Expected(inputs, outputs, logits)
 
 
-def _errors_by_pass(engine: Engine, layers: Range, inputs: Floats, outputs: Floats) -> Iterator[Floats]:
+def _errors_by_batch(engine: Engine, layers: Range, inputs: Floats, outputs: Floats) -> Iterator[Floats]:
     """Yield each row's error, in tolerances. Both streams have the same inputs."""
     allowed = TOLERANCE * size(outputs - inputs) + 0.01 * size(outputs)
-    caches, held = [engine.new_cache(layers) for _ in range(2)], [0, 0]
-    for counts in PASSES:
+    caches = [engine.new_cache(layers) for _ in range(2)]
+    held = [0, 0]
+    for counts in BATCHES:
         spans = {n: slice(held[n], held[n] + count) for n, count in enumerate(counts) if count}
         jobs = [Job(caches[n], span.start, [0] * counts[n], inputs[span]) for n, span in spans.items()]
         results = zip(engine.run(jobs), spans.values(), strict=True)
@@ -76,36 +81,46 @@ def size(rows: Floats) -> Floats:
 def compare(engine: Engine, expected: Expected) -> None:
     """Raise `MismatchError` unless the engine gives what was expected, in every size of batch."""
     for layers, outputs in expected.outputs.items():
-        share, worst = _OUTLIERS[any(layer.experts for layer in engine.spec.layers[layers[0] : layers[1]])]
-        passes = list(_errors_by_pass(engine, layers, expected.inputs, outputs))
-        errors, batch = np.concatenate(passes), np.concatenate([[len(each)] * len(each) for each in passes])
-        batches_hold = all((errors[batch == rows] <= 1).mean() >= 0.5 for rows in set(batch))
-        if not (batches_hold and (errors <= worst).all() and (errors > 1).mean() <= share):
-            wrong = np.sum(~(errors <= 1))
-            raise MismatchError(
-                f"{wrong} of {len(errors)} rows of layers {format_ranges(layers)} differ from plain torch's"
-            )
+        _compare_layers(engine, layers, expected.inputs, outputs)
     if expected.logits is not None:
         for rows in (1, _HEAD_ROWS):
-            logits, wanted = engine.logits(expected.inputs[:rows]), expected.logits[:rows]
-            if not (
-                size(logits - wanted) <= TOLERANCE * np.sqrt(wanted.shape[1]) * wanted.std(1) + 0.01 * size(wanted)
-            ).all():
-                raise MismatchError("its logits differ from plain torch's")
+            _compare_head(engine, expected.inputs[:rows], expected.logits[:rows])
         _compare_sampling(engine, expected.inputs[:8])
 
 
+def _compare_layers(engine: Engine, layers: Range, inputs: Floats, outputs: Floats) -> None:
+    has_experts = any(layer.experts for layer in engine.spec.layers[layers[0] : layers[1]])
+    share, worst = _OUTLIERS[has_experts]
+    batches = list(_errors_by_batch(engine, layers, inputs, outputs))
+    errors = np.concatenate(batches)
+    batch_sizes = np.concatenate([[len(each)] * len(each) for each in batches])
+    batches_hold = all((errors[batch_sizes == rows] <= 1).mean() >= 0.5 for rows in set(batch_sizes))
+    if not (batches_hold and (errors <= worst).all() and (errors > 1).mean() <= share):
+        wrong = np.sum(~(errors <= 1))
+        raise MismatchError(
+            f"{wrong} of {len(errors)} rows of layers {format_ranges(layers)} differ from plain torch's"
+        )
+
+
+def _compare_head(engine: Engine, inputs: Floats, wanted: Floats) -> None:
+    allowed = TOLERANCE * np.sqrt(wanted.shape[1]) * wanted.std(1) + 0.01 * size(wanted)
+    errors = size(engine.logits(inputs) - wanted)
+    if not (errors <= allowed).all():
+        raise MismatchError("its logits differ from plain torch's")
+
+
 def _compare_sampling(engine: Engine, inputs: Floats) -> None:
-    sampler, last, same = Sampler(engine.spec.vocab_size), engine.spec.layer_count, 0
+    sampler = Sampler(engine.spec.vocab_size)
+    last = engine.spec.layer_count
+    same = 0
     asks = [Sampling(temperature=number % 2, seed=number) for number in range(len(inputs))]
     jobs = [
         Job(engine.new_cache((last - 1, last)), 0, [0], row[None], 1, ask)
         for row, ask in zip(inputs, asks, strict=True)
     ]
     outcomes = engine.run(jobs)
-    for ask, outcome, logits in zip(
-        asks, outcomes, engine.logits(np.concatenate([o.hidden for o in outcomes])), strict=True
-    ):
+    all_logits = engine.logits(np.concatenate([outcome.hidden for outcome in outcomes]))
+    for ask, outcome, logits in zip(asks, outcomes, all_logits, strict=True):
         same += outcome.ids[0] == sampler.sample(logits, ask, 1)
         if not abs(outcome.logprobs[0] - sampler.logprob(logits, outcome.ids[0])) < 0.01:
             raise MismatchError("its log-probabilities differ from the CPU's")
@@ -114,7 +129,8 @@ def _compare_sampling(engine: Engine, inputs: Floats) -> None:
 
 
 def _ways(weights: Weights, threads: int, device: Device) -> Iterator[tuple[str, Device, Callable[[], Engine]]]:
-    start, plain = partial(Engine, weights, threads, device=device.name), replace(device, backend="torch")
+    start = partial(Engine, weights, threads, device=device.name)
+    plain = replace(device, backend="torch")
     if device.backend == "triton":
         yield "Triton", device, partial(start, "triton")
     if weights.precision in ("bf16", "int4"):
@@ -130,7 +146,8 @@ def start_checked(weights: Weights, threads: int, device: Device) -> tuple[Engin
     for name, way, start in _ways(weights, threads, device):
         try:
             give_back_memory(device.name)  # that of earlier layers, or of the last way
-            compare(engine := start(), expected())
+            engine = start()
+            compare(engine, expected())
         except MemoryError:
             raise LocalError(
                 f"{device.name} ran out of memory while loading. Close what else uses it, or lower --memory."
@@ -144,10 +161,8 @@ def start_checked(weights: Weights, threads: int, device: Device) -> tuple[Engin
         engine = None  # type: ignore[assignment]
         gc.collect()
     give_back_memory(device.name)
-    advice = " A fault in Triton can spoil the process's whole use of a card, so try --backend torch."
-    log.warning(
-        "Computing on the CPU, since nothing on %s gives right results.%s",
-        device.name,
-        advice * (device.backend == "triton"),
-    )
+    advice = ""
+    if device.backend == "triton":
+        advice = " A fault in Triton can spoil the process's whole use of a card, so try --backend torch."
+    log.warning("Computing on the CPU, since nothing on %s gives right results.%s", device.name, advice)
     return Engine(weights, threads), Device()

@@ -20,6 +20,8 @@ _WAYS: tuple[tuple[BackendKind, bool | None], ...] = (("triton", None), ("torch"
 
 
 class Trial(msgspec.Struct):
+    """What the child process is to time: a layer of this model, on the devices that `--device` allows."""
+
     spec: ModelSpec
     precision: Precision
     threads: int
@@ -28,7 +30,8 @@ class Trial(msgspec.Struct):
 
 
 def has_nvidia_card() -> bool:
-    if (program := shutil.which("nvidia-smi")) is None:
+    program = shutil.which("nvidia-smi")
+    if program is None:
         return False
     try:
         return b"GPU " in subprocess.run([program, "-L"], capture_output=True, timeout=20).stdout
@@ -44,7 +47,8 @@ def time_layer(trial: Trial, device: Device, low_bits: bool | None = None) -> fl
     from layerswarm.engine.weights.units import made_up_layer
 
     weights = made_up_layer(trial.spec, trial.precision)
-    engine, times = Engine(weights, trial.threads, device.backend, device.name, low_bits), []
+    engine = Engine(weights, trial.threads, device.backend, device.name, low_bits)
+    times = []
     try:
         job = Job(engine.new_cache(weights.layers), 0, [0], np.ones((1, trial.spec.hidden_size), np.float32))
         for _ in range(6):
@@ -79,7 +83,8 @@ def try_gpu(trial: Trial, device: Device) -> Device:
     from layerswarm.engine.pytorch.device import free_bytes
 
     remark = device.remark
-    for backend, low_bits in _WAYS[device.backend != "triton" :]:
+    ways = _WAYS if device.backend == "triton" else _WAYS[1:]
+    for backend, low_bits in ways:
         device = replace(device, backend=backend, remark=remark)
         try:
             device = replace(device, free_bytes=device.free_bytes or free_bytes(device.name))
@@ -95,21 +100,24 @@ def look(trial: Trial) -> Findings:
         return Findings(problem=explain_missing_extra("A GPU"))
     from layerswarm.engine.pytorch.device import has_cuda
 
-    if not (listed := list(_list_gpus(trial))) and has_nvidia_card():
+    listed = list(_list_gpus(trial))
+    if not listed and has_nvidia_card():
         unusable = (
             "This machine has an NVIDIA card that torch cannot use. Update its driver, or check CUDA_VISIBLE_DEVICES."
         )
         return Findings(problem=unusable if has_cuda() else NO_CUDA_TORCH)
-    gpus = [
-        try_gpu(trial, gpu) if trial.asked in ("auto", gpu.name, gpu.name.partition(":")[0]) else gpu for gpu in listed
-    ]
+    gpus = []
+    for gpu in listed:
+        is_asked_for = trial.asked in ("auto", gpu.name, gpu.name.partition(":")[0])
+        gpus.append(try_gpu(trial, gpu) if is_asked_for else gpu)
+    cpu_layer_s = None
     needs_cpu = trial.asked == "auto" and any(gpu.backend == "torch" for gpu in gpus)
-    return Findings(
-        tuple(gpus),
-        time_layer(trial, Device(backend=trial.backend)) if needs_cpu and trial.backend != "triton" else None,
-    )
+    if needs_cpu and trial.backend != "triton":
+        cpu_layer_s = time_layer(trial, Device(backend=trial.backend))
+    return Findings(tuple(gpus), cpu_layer_s)
 
 
 if __name__ == "__main__":
-    print("\n" + msgspec.json.encode(look(msgspec.json.decode(sys.argv[1], type=Trial))).decode(), flush=True)
+    findings = look(msgspec.json.decode(sys.argv[1], type=Trial))
+    print("\n" + msgspec.json.encode(findings).decode(), flush=True)
     os._exit(0)  # tearing a GPU's context down takes seconds

@@ -1,6 +1,6 @@
 """The transformer in plain torch: the readable reference, and the backend for `float32` and for most GPUs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,19 +18,23 @@ from layerswarm.engine.rope import frequencies, magnitude
 from layerswarm.engine.weights.packing import Matrix
 from layerswarm.engine.weights.units import Weights
 from layerswarm.model.formats import LANES, PAGE_TOKENS, TORCH_QUERY_TOKENS, round_up
-from layerswarm.model.spec import Activation, Experts, Rope
+from layerswarm.model.spec import Activation, Experts, Rope, StateKind
 from layerswarm.protocol.tensors import Floats
 
 
 @dataclass(frozen=True)
 class Choices:
+    """The experts that each token chose, and their weights in its output."""
+
     experts: Tensor  # [tokens, chosen]
     shares: Tensor  # [tokens, chosen]
 
 
 def choose_experts(scores: Tensor, experts: Experts) -> Choices:
     shares, chosen = scores.softmax(-1).topk(experts.chosen)
-    return Choices(chosen, shares / shares.sum(-1, keepdim=True) if experts.renormalised else shares)
+    if experts.renormalised:
+        shares = shares / shares.sum(-1, keepdim=True)
+    return Choices(chosen, shares)
 
 
 def mix_experts(x: Tensor, choices: Choices) -> Tensor:
@@ -38,16 +42,21 @@ def mix_experts(x: Tensor, choices: Choices) -> Tensor:
 
 
 class TorchOperations:
+    """The transformer's `Operations` for one batch, computed at once in plain torch."""
+
     def __init__(
         self, weights: Weights, extensions: Sequence[Extension] = (), resident: Resident[Product] | None = None
     ) -> None:
-        self._spec, self._extensions = weights.spec, extensions
+        self._spec = weights.spec
+        self._extensions = extensions
         self._resident = resident or Resident(weights, torch.device("cpu"), in_place)
-        self._vector, self._range = self._resident.vector, partial(torch.arange, device=self._resident.device)
+        self._vector = self._resident.vector
+        self._range = partial(torch.arange, device=self._resident.device)
         self._dtype = torch.float32 if weights.precision == "float32" else torch.bfloat16
 
     def norm(self, x: Tensor, weight: Floats, bias: Floats | None) -> Tensor:
-        gains, eps = self._vector(weight)[0], self._spec.norm_eps
+        gains = self._vector(weight)[0]
+        eps = self._spec.norm_eps
         runs = x.reshape(len(x), -1, len(gains))
         if bias is None:
             return functional.rms_norm(runs, [len(gains)], gains, eps).flatten(1)
@@ -60,7 +69,8 @@ class TorchOperations:
 
         if choices is None:
             return apply(x, 0)
-        out, experts = x.new_empty(len(x), matrix.rows), choices.experts.flatten()
+        out = x.new_empty(len(x), matrix.rows)
+        experts = choices.experts.flatten()
         for expert in set(experts.tolist()):
             out[experts == expert] = apply(x[experts == expert], expert)
         return out
@@ -71,9 +81,13 @@ class TorchOperations:
     def rotate(self, x: Tensor, rope: Rope) -> Tensor:
         positions = torch.cat([self._range(each.position, each.position + each.tokens) for each in self._extensions])
         angles = positions[:, None, None] * self._vector(frequencies(rope))  # [tokens, 1, dims / 2]
-        cos, sin = angles.cos() * magnitude(rope), angles.sin() * magnitude(rope)
-        heads, half = x.reshape(len(x), -1, self._spec.head_dim), rope.dims // 2
-        low, high, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+        cos = angles.cos() * magnitude(rope)
+        sin = angles.sin() * magnitude(rope)
+        heads = x.reshape(len(x), -1, self._spec.head_dim)
+        half = rope.dims // 2
+        low = heads[..., :half]
+        high = heads[..., half : 2 * half]
+        rest = heads[..., 2 * half :]
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).flatten(1)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: int, sinks: Floats | None) -> Tensor:
@@ -83,18 +97,21 @@ class TorchOperations:
             for first in range(0, tokens, TORCH_QUERY_TOKENS)
         ]
         queries, keys, values = (torch.split(x, [span.tokens for span in spans]) for x in (q, k, v))
-        return torch.cat(
-            [self._attend_one(*each, layer, sinks) for each in zip(spans, queries, keys, values, strict=True)]
-        )
+        rank = self._spec.state_rank(layer)
+        kind = self._spec.layers[layer].state_kind
+        attended = []
+        for span, span_q, span_k, span_v in zip(spans, queries, keys, values, strict=True):
+            attended.append(self._attend_one(span, span_q, span_k, span_v, kind, rank, sinks))
+        return torch.cat(attended)
 
     def _attend_one(
-        self, extension: Extension, q: Tensor, k: Tensor, v: Tensor, layer: int, sinks: Floats | None
+        self, extension: Extension, q: Tensor, k: Tensor, v: Tensor, kind: StateKind, rank: int, sinks: Floats | None
     ) -> Tensor:
         spec = self._spec
         cache, position, count = extension
-        state = cache.states[spec.layers[layer].state_kind]
-        place = state.ranks.index(spec.state_rank(layer))
-        window = spec.layers[layer].window or position + count
+        state = cache.states[kind]
+        place = state.ranks.index(rank)
+        window = kind.window or position + count
         first_page = max(0, position - window + 1) // PAGE_TOKENS
         shape = (-1, 2, PAGE_TOKENS, spec.kv_heads, round_up(spec.head_dim, LANES))
         pages = [
@@ -144,17 +161,20 @@ class TorchOperations:
 
 
 class TorchBackend:
-    """On the CPU, and unless `low_bits` is given, it reads the weights where they are mapped."""
+    """Runs layers in plain torch. On the CPU, unless `low_bits` is given, it reads weights where they are mapped."""
 
     name = "torch-cpu"
 
     def __init__(self, weights: Weights, threads: int, device: str = "cpu", low_bits: bool | None = None) -> None:
-        self._weights, self._device = weights, torch.device(device)
+        self._weights = weights
+        self._device = torch.device(device)
         self.name = f"torch-{self._device.type}"
         torch.set_num_threads(threads)
-        bring = partial(on_device, device=self._device, low_bits=low_bits is not False)
+        bring: Callable[[Matrix], Product] = in_place
+        if device != "cpu" or low_bits is not None:
+            bring = partial(on_device, device=self._device, low_bits=low_bits is not False)
         with computing_on(self._device):
-            self._resident = Resident(weights, self._device, in_place if (device, low_bits) == ("cpu", None) else bring)
+            self._resident = Resident(weights, self._device, bring)
 
     def new_cache(self, layers: Range) -> KvCache:
         if self._device.type != "cpu":
@@ -171,10 +191,8 @@ class TorchBackend:
 
     def run_head(self, hidden: Floats) -> Floats:
         with computing_on(self._device):
-            operations, x = (
-                TorchOperations(self._weights, (), self._resident),
-                torch.from_numpy(hidden).to(self._device),
-            )
+            operations = TorchOperations(self._weights, (), self._resident)
+            x = torch.from_numpy(hidden).to(self._device)
             return transformer.run_head(operations, self._weights, x).cpu().numpy()
 
     def close(self) -> None:

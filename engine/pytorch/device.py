@@ -52,7 +52,8 @@ def computing_on(device: torch.device) -> Iterator[None]:
 
 
 def give_back_memory(device: str) -> None:
-    if (kind := torch.device(device).type) in ("cuda", "mps"):
+    kind = torch.device(device).type
+    if kind in ("cuda", "mps"):
         with suppress(RuntimeError):  # a card that has faulted
             getattr(torch, kind).empty_cache()
 
@@ -86,13 +87,16 @@ def slabs(matrix: Matrix, device: torch.device) -> Iterator[tuple[int, slice, Te
 
     With four bits, byte j of each 64 columns holds column j in its low half and column j + 32 in its high half.
     """
-    rows, columns = round_up(matrix.rows, BLOCK), round_up(matrix.columns, BLOCK)
+    rows = round_up(matrix.rows, BLOCK)
+    columns = round_up(matrix.columns, BLOCK)
     step = max(1, _SLAB_VALUES // columns // BLOCK) * BLOCK
     for copy, packed in enumerate(matrix.packed):
         for first in range(0, rows, step):
-            end, row_bytes = min(rows, first + step), len(packed) // (rows // LANES)
-            slab = torch.from_numpy(packed[first // LANES * row_bytes : end // LANES * row_bytes]).to(device)
-            yield copy, slice(first, end), *_by_rows(slab, matrix, end - first)
+            end = min(rows, first + step)
+            panel_bytes = len(packed) // (rows // LANES)
+            panels = packed[first // LANES * panel_bytes : end // LANES * panel_bytes]
+            codes, headers = _by_rows(torch.from_numpy(panels).to(device), matrix, end - first)
+            yield copy, slice(first, end), codes, headers
             release(packed)
 
 
@@ -130,7 +134,8 @@ class Resident(Generic[M]):
     """A node's weights on a device. The embedding stays on disk, unless it is the head too."""
 
     def __init__(self, weights: Weights, device: torch.device, bring: Callable[[Matrix], M]) -> None:
-        self.device, self._weights = device, weights  # which keeps every `id` below in use
+        self.device = device  # which keeps every `id` below in use
+        self._weights = weights
         self._vectors: dict[int, tuple[NDArray[Any], Tensor]] = {}
         units = [layer_unit(index) for index in range(*weights.layers)]
         if "head" in weights.units:

@@ -47,7 +47,9 @@ def _levels(codes: Tensor) -> Tensor:
 
 def _scales_and_zeros(headers: Tensor) -> tuple[Tensor, Tensor]:
     bits = headers.int()
-    return (((bits & 0xFFC0) << 12) + (103 << 23)).view(torch.float32), (bits & 63) / 4
+    scales = (((bits & 0xFFC0) << 12) + (103 << 23)).view(torch.float32)
+    zeros = (bits & 63) / 4
+    return scales, zeros
 
 
 def _unpack(format: str, codes: Tensor, headers: Tensor) -> Tensor:
@@ -74,8 +76,10 @@ def _int4_product(codes: Tensor, headers: Tensor) -> Callable[[Tensor], Tensor]:
     table = torch.stack([scales, (8 - zeros) * scales], -1).bfloat16().contiguous()  # [groups, rows, 2]
     levels = _levels(codes).flatten(1)
     if codes.device.type == "cpu":
-        packed, multiply = torch._convert_weight_to_int4pack_for_cpu(levels.int(), 2), torch._weight_int4pack_mm_for_cpu
+        packed = torch._convert_weight_to_int4pack_for_cpu(levels.int(), 2)
+        multiply = torch._weight_int4pack_mm_for_cpu
     else:
         pairs = (levels[:, ::2] << 4 | levels[:, 1::2]).contiguous()
-        packed, multiply = torch._convert_weight_to_int4pack(pairs, 2), torch._weight_int4pack_mm
+        packed = torch._convert_weight_to_int4pack(pairs, 2)
+        multiply = torch._weight_int4pack_mm
     return lambda x: multiply(x.bfloat16(), packed, 32, table)

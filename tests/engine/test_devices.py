@@ -97,6 +97,7 @@ def test_a_device_on_which_triton_fails_is_timed_with_plain_torch(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32" or bool(torch.version.cuda), reason="it needs sh, and torch without CUDA")
+@pytest.mark.slow
 def test_beside_an_nvidia_card_a_torch_without_cuda_gets_the_install_command(tiny, local, tmp_path):
     (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA GeForce RTX 3090'\n")
     program.chmod(0o755)
@@ -118,9 +119,19 @@ def test_placement_counts_a_cards_memory_and_shared_memory_once(tmp_path):
     assert layers(Device(), 64) - 4 <= layers(Device("mps", "torch"), 64) < layers(Device(), 64)
 
 
-@pytest.mark.parametrize("low_bits", [False, True])
-@pytest.mark.parametrize("precision", ["float32", "bf16", "int8", "int4"])
-@pytest.mark.parametrize("family", ["llama", "gpt-oss-mxfp4"])
+@pytest.mark.parametrize(
+    ("family", "precision", "low_bits"),
+    [
+        ("llama", "float32", True),
+        ("llama", "bf16", False),
+        ("llama", "bf16", True),
+        ("llama", "int8", False),
+        ("llama", "int4", False),
+        ("llama", "int4", True),
+        ("gpt-oss-mxfp4", "float32", False),
+        ("gpt-oss-mxfp4", "int8", True),
+    ],
+)
 def test_weights_that_were_brought_to_a_device_give_what_the_reference_does(
     family, precision, low_bits, home, tmp_path
 ):

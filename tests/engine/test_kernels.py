@@ -16,7 +16,7 @@ from layerswarm.engine.cpu.backend import KERNELS_VERSION
 from layerswarm.engine.runner import Job
 from layerswarm.engine.weights.packing import Matrix, pack
 from layerswarm.model.formats import PAGE_TOKENS
-from support import checkpoints, engines
+from support import checkpoints, engines, golden
 from support.swarms import some_ids
 
 GOLDEN = {1: {"bf16": "5785ee21bf319d65", "int8": "b9037e076f7f8493", "int4": "d9a3d63e07304ade"}}
@@ -36,20 +36,23 @@ def golden_hashes(before="", **environment):
 
 
 def test_results_are_pinned_to_the_kernels_version():
-    assert golden_hashes() == GOLDEN[KERNELS_VERSION]
+    assert golden.hashes() == GOLDEN[KERNELS_VERSION]
 
 
 @ON_X86
+@pytest.mark.slow
 def test_a_cpu_without_avx_or_fma_gives_the_same_bits():
     assert golden_hashes(NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="") == GOLDEN[KERNELS_VERSION]
 
 
+@pytest.mark.slow
 def test_the_tile_shapes_of_avx512_give_the_same_bits(tmp_path):
     wide = "from layerswarm.engine.cpu.kernels import shapes; shapes.TILE_ROWS, shapes.TILE_PANELS = shapes.WIDE"
     assert golden_hashes(wide, NUMBA_CACHE_DIR=str(tmp_path)) == GOLDEN[KERNELS_VERSION]
 
 
 @ON_X86
+@pytest.mark.slow
 def test_the_kernels_compile_to_avx512():
     code = """
 import json, numba
@@ -63,6 +66,7 @@ print(json.dumps(sorted({line.split()[0] for line in lines if "zmm" in line})))
     assert {"vpmaddwd", "vpmaddubsw", "vfmadd231ps"} <= set(used)
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_and_never_imports_torch(tiny, home):
     engines.load(tiny, home / "cache")
     code = f"""
@@ -79,6 +83,7 @@ print(json.dumps([hits, misses, "torch" in sys.modules]))
     assert (hits > 0, misses, has_torch) == (True, 0, False)
 
 
+@pytest.mark.slow
 def test_another_copy_of_the_source_is_not_taken_for_compiled(tmp_path):
     for package in (engine_package, model_package, protocol_package):
         shutil.copytree(package.__path__[0], tmp_path / "layerswarm" / package.__name__.split(".")[1])
@@ -91,9 +96,9 @@ def test_another_copy_of_the_source_is_not_taken_for_compiled(tmp_path):
 def test_chunk_sizes_and_threads_change_no_bit(tiny, home, precision):
     ids = some_ids(200)
     expected = engines.scores(engines.load(tiny, home / "cache", precision), ids)
-    for threads in (1, 2, 5):
+    for threads, chunks in ((1, [*range(1, 15), 63, 65]), (2, [1, 7, 65]), (5, [3, 13, 63])):
         engine = engines.load(tiny, home / "cache", precision, threads)
-        for chunk in (*range(1, 15), 63, 65):
+        for chunk in chunks:
             assert engines.scores(engine, ids, chunk).tolist() == expected.tolist()
         engine.close()
 

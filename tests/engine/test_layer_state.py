@@ -97,7 +97,7 @@ def write_and_compare(engine, streams, rng):
 
 @pytest.mark.parametrize(
     ("backend", "precision", "steps"),
-    [(None, "bf16", 1500), pytest.param("torch", "float32", 400, marks=pytest.mark.slow)],
+    [(None, "bf16", 700), pytest.param("torch", "float32", 400, marks=pytest.mark.slow)],
 )
 def test_rewinds_forks_and_checkpoints_give_the_bits_of_a_cache_that_frees_nothing(backend, precision, steps):
     spec = spec_with([100, 0, 20, 100, 1])

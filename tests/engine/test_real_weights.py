@@ -10,7 +10,7 @@ from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints
 from support.swarms import virtual
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (

@@ -11,12 +11,24 @@ import pytest
 
 from support import families
 
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton exists only for Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton exists only for Linux"),
+]
 PROGRAM = Path(__file__).parents[1] / "support" / "triton_runs.py"
 SHARED_BYTES = 99 << 10  # the least that a block gets on any of these cards
-# A family, its precision, and how many tokens the long stream holds. At 575, the splits wrap round.
-CASES = [("llama", "bf16", 575), ("llama-yarn", "int8", 63), ("mistral", "int4", 130), ("qwen3-moe", "int8", 30)]
-CASES += [("gemma3-text", "int4", 62), ("phi3-longrope", "bf16", 9), ("gpt-oss-mxfp4", "int4", 30), ("gpt2", "int8", 9)]
+# A family, its precision, and how many tokens the long stream holds. At 575, the splits wrap round. At 830, sliding-
+# window layers have freed pages.
+CASES = [
+    ("llama", "bf16", 575),
+    ("llama-yarn", "int8", 63),
+    ("mistral", "int4", 130),
+    ("qwen3-moe", "int8", 30),
+    ("gemma3-text", "int4", 830),
+    ("phi3-longrope", "bf16", 9),
+    ("gpt-oss-mxfp4", "int4", 30),
+    ("gpt2", "int8", 9),
+]
 
 
 def run(*arguments, interpret):
@@ -36,7 +48,8 @@ def test_the_kernels_agree_with_plain_torch(cases, home, tmp_path):
     for name, report in reports.items():
         assert max(report["rows"]) < 0.03, name
         assert (report["logits"] < 0.05, report["logprobs"] < 1e-4, report["same_tokens"]) == (True, True, True), name
-        assert report["batch_changes"] == 0, name
+        assert report["same_bits_alone_with_every_page"], name
+        assert report["has_freed_pages"] == name.endswith(",830"), name
 
 
 def test_the_product_unpacks_the_very_weights_that_the_cpu_has():

@@ -64,8 +64,13 @@ def _hash(precision):
             assert np.isfinite(outcome.logprobs).all()
             digest.update(outcome.hidden.tobytes() + repr((outcome.ids, outcome.logprobs)).encode())
             position += count
+        engine.close()
     return digest.hexdigest()[:16]
 
 
+def hashes():
+    return {precision: _hash(precision) for precision in ("bf16", "int8", "int4")}
+
+
 def main():
-    print(json.dumps({precision: _hash(precision) for precision in ("bf16", "int8", "int4")}))
+    print(json.dumps(hashes()))

@@ -11,14 +11,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from layerswarm.engine.cpu.kernels.sampling import Sampler
+from layerswarm.engine.kv_cache import KvCache
+from layerswarm.engine.layer_state import PagedState
+from layerswarm.engine.pytorch.device import DeviceMemory
 from layerswarm.engine.runner import Engine, Job
 from layerswarm.engine.weights.loader import Loader
 from layerswarm.engine.weights.packing import Matrix, pack
 from layerswarm.engine.weights.units import made_up_layer
 from layerswarm.model.checkpoint import open_checkpoint
+from layerswarm.model.formats import MAX_BATCH_TOKENS, kv_token_bytes
 from layerswarm.model.known_specs import built_in
 from layerswarm.protocol.messages import Sampling
 
+LAYERS = (4, 6)
 REAL_SIZE = [("bf16", 32), ("int4", 1)]
 
 
@@ -26,48 +31,70 @@ def load(model, cache, precision, layers):
     return Loader(open_checkpoint(model, Path(cache)), precision, Path(cache)).load(layers)
 
 
-def _pass_beside_others(engine, filled, held, inputs):
+def _cache_that_frees_nothing(weights):
+    token_bytes = kv_token_bytes(weights.spec, weights.precision)
+    memory = DeviceMemory(torch.device("cpu"))
+    kinds = weights.spec.state_ranks(LAYERS)
+    return KvCache(LAYERS, {kind: PagedState(ranks, token_bytes, memory) for kind, ranks in kinds.items()})
+
+
+def _batch_beside_others(engine, long, filled, held, inputs):
     """Three tokens of a long stream whose pages are borrowed, between two new streams on other ranges."""
-    long = engine.new_cache((4, 6))
     long.borrow(filled, held)
-    if engine.backend_name != "torch-cpu":
-        for state in long.states.values():
-            state.pages = [torch.as_tensor(page) for page in state.pages]
-    asks = [Sampling(), Sampling(1.0, seed=3), Sampling(1.0, top_k=5)]
-    jobs = [
-        Job(engine.new_cache((5, 6)), 0, [0], inputs[:1], 1, asks[0]),
-        Job(long, held, [0] * 3, inputs[1:4], 2, asks[1]),
+    return [
+        Job(engine.new_cache((5, 6)), 0, [0], inputs[:1], 1, Sampling()),
+        Job(long, held, [0] * 3, inputs[1:4], 2, Sampling(1.0, seed=3)),
+        Job(engine.new_cache(LAYERS), 0, [0], inputs[4:5], 1, Sampling(1.0, top_k=5)),
     ]
-    return [*jobs, Job(engine.new_cache((4, 6)), 0, [0], inputs[4:5], 1, asks[2])]
+
+
+def _rows_of(outcomes):
+    return np.concatenate([outcome.hidden for outcome in outcomes])
+
+
+def _interpret_one(weights, held):
+    plain = Engine(weights, 1, "torch")
+    fast = Engine(weights, 1, "triton")
+    inputs = np.random.default_rng(0).normal(0, 1, (held, weights.spec.hidden_size)).astype(np.float32)
+    filled = fast.new_cache(LAYERS)  # on the CPU, plain torch can write its pages
+    whole = _cache_that_frees_nothing(weights)
+    for position in range(0, held, MAX_BATCH_TOKENS):
+        rows = inputs[position : position + MAX_BATCH_TOKENS]
+        for cache in (filled, whole):
+            plain.run([Job(cache, position, [0] * len(rows), rows)])
+    wanted = _rows_of(plain.run(_batch_beside_others(plain, _cache_that_frees_nothing(weights), whole, held, inputs)))
+    long = fast.new_cache(LAYERS)
+    jobs = _batch_beside_others(fast, long, filled, held, inputs)
+    outcomes = fast.run(jobs)
+    hidden = _rows_of(outcomes)
+
+    logits = fast.logits(hidden[[0, 2, 3, 4]])
+    plain_logits = plain.logits(hidden[[0, 2, 3, 4]])
+    sampler = Sampler(weights.spec.vocab_size)
+    places = [(job.sampling, job.position + len(job.ids) - n) for job in jobs for n in reversed(range(job.predict))]
+    tokens = [token for outcome in outcomes for token in outcome.ids]
+    logprobs = np.concatenate([outcome.logprobs for outcome in outcomes])
+    cpu_tokens = [sampler.sample(row, *place) for row, place in zip(logits, places, strict=True)]
+    cpu_logprobs = [sampler.logprob(row, token) for row, token in zip(logits, tokens, strict=True)]
+
+    unfreed = _cache_that_frees_nothing(weights)
+    unfreed.borrow(whole, held)
+    (alone,) = fast.run([Job(unfreed, held, [0], inputs[1:2])])
+    return {
+        "rows": (np.linalg.norm(hidden - wanted, axis=1) / np.linalg.norm(wanted, axis=1)).tolist(),
+        "logits": float(np.abs(logits - plain_logits).max() / plain_logits.std()),
+        "same_tokens": cpu_tokens == tokens,
+        "logprobs": float(np.abs(logprobs - cpu_logprobs).max()),
+        "same_bits_alone_with_every_page": alone.hidden.tobytes() == hidden[1].tobytes(),
+        "has_freed_pages": long.size_bytes < unfreed.size_bytes,
+    }
 
 
 def interpret(cache, *cases):
     reports = {}
     for case in cases:
         model, precision, held = case.rsplit(",", 2)
-        weights, held = load(model, cache, precision, (4, 6)), int(held)
-        plain, fast = Engine(weights, 1, "torch"), Engine(weights, 1, "triton")
-        inputs = np.random.default_rng(0).normal(0, 1, (held, weights.spec.hidden_size)).astype(np.float32)
-        plain.run([Job(filled := plain.new_cache((4, 6)), 0, [0] * held, inputs)])
-        wanted, outcomes = (each.run(jobs := _pass_beside_others(each, filled, held, inputs)) for each in (plain, fast))
-        wanted, hidden = (np.concatenate([each.hidden for each in some]) for some in (wanted, outcomes))
-        logits, plain_logits = fast.logits(hidden[[0, 2, 3, 4]]), plain.logits(hidden[[0, 2, 3, 4]])
-        places = [(job.sampling, job.position + len(job.ids) - n) for job in jobs for n in reversed(range(job.predict))]
-        sampler, said = (
-            Sampler(weights.spec.vocab_size),
-            [p for o in outcomes for p in zip(o.ids, o.logprobs, strict=True)],
-        )
-        (alone,) = fast.run([Job(fast.new_cache((5, 6)), 0, [0], inputs[:1])])
-        reports[case] = {
-            "rows": (np.linalg.norm(hidden - wanted, axis=1) / np.linalg.norm(wanted, axis=1)).tolist(),
-            "logits": float(np.abs(logits - plain_logits).max() / plain_logits.std()),
-            "same_tokens": [sampler.sample(row, *at) for row, at in zip(logits, places, strict=True)]
-            == [t for t, _ in said],
-            "logprobs": max(
-                abs(sampler.logprob(row, t) - logprob) for row, (t, logprob) in zip(logits, said, strict=True)
-            ),
-            "batch_changes": float(np.abs(alone.hidden[0] - hidden[0]).max()),
-        }
+        reports[case] = _interpret_one(load(model, cache, precision, LAYERS), int(held))
     return reports
 
 
@@ -89,7 +116,7 @@ def multiply_each_format():
 
 
 def compile_ahead(capability, cache, *models):
-    """Go through a pass as on such a card, but stop each launch once its kernel is compiled."""
+    """Go through a batch as on such a card, but stop each launch once its kernel is compiled."""
     target, compiled = GPUTarget("cuda", int(capability), 32), {}
     card = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
     triton.runtime.driver.set_active(SimpleNamespace(**card))
