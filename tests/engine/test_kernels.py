@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from layerswarm import common as common_package
 from layerswarm import engine as engine_package
 from layerswarm import model as model_package
 from layerswarm import protocol as protocol_package
@@ -85,7 +86,7 @@ print(json.dumps([hits, misses, "torch" in sys.modules]))
 
 @pytest.mark.slow
 def test_another_copy_of_the_source_is_not_taken_for_compiled(tmp_path):
-    for package in (engine_package, model_package, protocol_package):
+    for package in (common_package, engine_package, model_package, protocol_package):
         shutil.copytree(package.__path__[0], tmp_path / "layerswarm" / package.__name__.split(".")[1])
     (tmp_path / "layerswarm" / "__init__.py").touch()
     code = "import json; from layerswarm.engine.cpu.precompile import _DONE; print(json.dumps(str(_DONE)))"

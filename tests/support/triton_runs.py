@@ -86,7 +86,7 @@ def _interpret_one(weights, held):
         "same_tokens": cpu_tokens == tokens,
         "logprobs": float(np.abs(logprobs - cpu_logprobs).max()),
         "same_bits_alone_with_every_page": alone.hidden.tobytes() == hidden[1].tobytes(),
-        "has_freed_pages": long.size_bytes < unfreed.size_bytes,
+        "has_freed_pages": any(page is None for state in long.states.values() for page in state.pages),
     }
 
 
