@@ -6,6 +6,7 @@ from typing import Any
 
 from layerswarm.model.checkpoint import Checkpoint
 from layerswarm.model.encoding.added_tokens import listed_tokens, tokenizer_class, tokenizer_settings
+from layerswarm.model.families.registry import FAMILIES
 from layerswarm.model.sources.source import read_json
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,6 @@ _TOKENIZER_KEYS = (
     "split_special_tokens",
     "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
 )
-_FAMILIES_WITHOUT_CLASS = ("mistral", "mixtral", "phi3")  # transformers too takes their tokenizer.json as it is
 
 
 def warn_of_ignored(checkpoint: Checkpoint, description: Mapping[str, Any]) -> None:
@@ -39,7 +39,7 @@ def warn_of_ignored(checkpoint: Checkpoint, description: Mapping[str, Any]) -> N
     tokenizer_keys = [key for key in _TOKENIZER_KEYS if settings.get(key)]
     if settings.get("clean_up_tokenization_spaces") and "merges" not in description["model"]:
         tokenizer_keys.append("clean_up_tokenization_spaces")
-    if checkpoint.spec.family not in _FAMILIES_WITHOUT_CLASS:
+    if not FAMILIES[checkpoint.spec.family].ignores_tokenizer_class:
         tokenizer_keys += _contradicted_keys(settings, description)
     ignored = {
         "tokenizer_config.json": tokenizer_keys,
@@ -74,7 +74,9 @@ def _contradicted_keys(settings: Mapping[str, Any], description: Mapping[str, An
         stored = {"add_prefix_space": bool(steps["ByteLevel"].get("add_prefix_space"))}
     elif name == "LlamaTokenizer" and "ByteLevel" not in steps:
         scheme = _prepend_scheme(steps)
-        stored = {"add_prefix_space": scheme != "never"} | ({} if scheme == "never" else {"legacy": scheme == "always"})
+        stored = {"add_prefix_space": scheme != "never"}
+        if scheme != "never":
+            stored["legacy"] = scheme == "always"
     else:
         stored = {}
     return [key for key, value in stored.items() if settings.get(key) not in (None, value)]

@@ -22,10 +22,11 @@ def _is_finite(value: object) -> bool:
 
 
 class Config:
-    """A key that is null counts as missing, except to `has`."""
+    """The keys of a `config.json`, or of a section of it. A key that is null counts as missing, except to `has`."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self._values, self._prefix = values, prefix
+        self._values = values
+        self._prefix = prefix
         self._read: set[str] = set()
         self._sections: dict[str, Config] = {}
 
@@ -44,7 +45,8 @@ class Config:
             raise LocalError(f"config.json has a wrong value for {self._prefix}{key}: {error}.") from None
 
     def _required(self, key: str, kind: Any, default: object) -> Any:
-        if (value := self.get(key, kind, default)) is None:
+        value = self.get(key, kind, default)
+        if value is None:
             raise LocalError(f"config.json lacks {self._prefix}{key}.")
         return value
 
@@ -78,5 +80,9 @@ class Config:
         self._read.update(keys)
 
     def unread_keys(self) -> list[str]:
-        own = [self._prefix + key for key, value in self._values.items() if key not in self._read and value is not None]
-        return own + [key for section in self._sections.values() for key in section.unread_keys()]
+        keys = [
+            self._prefix + key for key, value in self._values.items() if key not in self._read and value is not None
+        ]
+        for section in self._sections.values():
+            keys += section.unread_keys()
+        return keys

@@ -35,7 +35,8 @@ def read_rope(
         case "linear":
             return replace(rope, kind=kind, factor=section.number("factor"))
         case "llama3":
-            slow, fast = section.number("low_freq_factor"), section.number("high_freq_factor")
+            slow = section.number("low_freq_factor")
+            fast = section.number("high_freq_factor")
             rope = replace(rope, factor=section.number("factor"), slow_turns=slow, fast_turns=fast)
             return replace(rope, kind=kind, original_context=original)
         case "yarn":
