@@ -29,6 +29,8 @@ class _Label(msgspec.Struct):
 
 @dataclass(frozen=True)
 class CachedModel:
+    """The packed layers that the cache holds of one model at one precision."""
+
     folder: Path
     name: str
     precision: str
@@ -51,12 +53,9 @@ def packed_folder(cache: Path, name: str, fingerprint: Fingerprint, precision: P
     model_id = hashlib.sha256((fingerprint.config + fingerprint.weights).encode()).hexdigest()[:16]
     folder = cache / "layers" / f"{model_id}-{precision}-v{PACKED_FORMAT}"
     if not (folder / _LABEL_FILE).exists():
+        label = _Label(PACKED_FORMAT, name.encode(errors="replace").decode(), precision, fingerprint)
         with replacing(folder / _LABEL_FILE) as file:
-            file.write(
-                msgspec.json.encode(
-                    _Label(PACKED_FORMAT, name.encode(errors="replace").decode(), precision, fingerprint)
-                )
-            )
+            file.write(msgspec.json.encode(label))
     return folder
 
 
@@ -68,12 +67,18 @@ def list_cached(cache: Path) -> list[CachedModel]:
 def _describe(folder: Path) -> CachedModel:
     try:
         label = msgspec.json.decode((folder / _LABEL_FILE).read_bytes(), type=_Label)
-        name, precision = label.name, label.precision
+        name = label.name
+        precision = label.precision
     except (OSError, msgspec.DecodeError):
-        name, precision = folder.name, "unknown"
+        name = folder.name
+        precision = "unknown"
+    indices = [int(path.stem.removeprefix("layer-")) for path in folder.glob("layer-[0-9]*.packed")]
     runs: list[Range] = []
-    for index in sorted(int(path.stem.removeprefix("layer-")) for path in folder.glob("layer-[0-9]*.packed")):
-        runs.append((runs.pop()[0] if runs and runs[-1][1] == index else index, index + 1))
+    for index in sorted(indices):
+        if runs and runs[-1][1] == index:
+            runs[-1] = (runs[-1][0], index + 1)
+        else:
+            runs.append((index, index + 1))
     return CachedModel(folder, name, precision, runs, folder_bytes(folder))
 
 

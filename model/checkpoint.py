@@ -34,6 +34,8 @@ HUB_NAME = re.compile(r"(?!.*(?:--|\.\.))(?:\w[\w.-]{0,95}/)?\w(?:[\w.-]{0,94}\w
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """An opened model: what its small files say, and the source from which its weights can be had."""
+
     source: Source
     spec: ModelSpec
     config_key: str  # the first part of the fingerprint
@@ -59,8 +61,11 @@ def open_checkpoint(model: str | os.PathLike[str], cache: Path) -> Checkpoint:
         )
     key = config_key(spec, _required_json(source, "tokenizer.json"))
     configs = [config, config.get("text_config") or {}, read_json(source, "generation_config.json") or {}]
-    ends = [each.get("eos_token_id") for each in configs]
-    end_ids = [token for end in ends for token in (end if isinstance(end, list) else [end]) if isinstance(token, int)]
+    end_ids = []
+    for each in configs:
+        named = each.get("eos_token_id")
+        tokens = named if isinstance(named, list) else [named]
+        end_ids += [token for token in tokens if isinstance(token, int)]
     return Checkpoint(source, spec, key, frozenset(end_ids))
 
 
@@ -85,7 +90,8 @@ def _read_config(source: Source) -> dict[str, Any]:
 
 
 def _required_json(source: Source, name: str) -> dict[str, Any]:
-    if (content := read_json(source, name)) is None:
+    content = read_json(source, name)
+    if content is None:
         raise LocalError(explain_missing(source, name))
     return content
 
@@ -98,12 +104,10 @@ def _source(model: str, cache: Path) -> Source:
     if os.path.isfile(path):
         kind = "a GGUF file, which layerswarm cannot read" if model.endswith(".gguf") else "a file"
         raise LocalError(f"{shown} is {kind}. Give the folder that holds config.json and safetensors weights.")
-    if url := re.match(
-        r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+(?:/(?!(?:tree|blob)/)[\w.-]+)?)", model
-    ):
-        raise LocalError(
-            f"Give the model's name, not its web address: {url[1]}{' or OWNER/NAME' * ('/' not in url[1])}"
-        )
+    url = re.match(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+(?:/(?!(?:tree|blob)/)[\w.-]+)?)", model)
+    if url:
+        alternative = "" if "/" in url[1] else " or OWNER/NAME"
+        raise LocalError(f"Give the model's name, not its web address: {url[1]}{alternative}")
     if not HUB_NAME.fullmatch(model):
         raise LocalError(f"'{shown}' is neither a folder nor a model name such as HuggingFaceTB/SmolLM2-135M-Instruct.")
     from layerswarm.model.sources.hub import HubModel  # slow to import, and a folder does not need it

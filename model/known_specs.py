@@ -22,4 +22,6 @@ def built_in(name: str) -> tuple[str, ModelSpec] | None:
         "max_position_embeddings": 131_072,
     }
     hub_name = name.strip() if match[1] else f"meta-llama/Llama-3.1-{match[2]}B-Instruct"
-    return hub_name, read_spec(config | dict(zip(keys, _LLAMA_3_1[match[2]], strict=True)))[0]
+    config.update(zip(keys, _LLAMA_3_1[match[2]], strict=True))
+    spec, _ = read_spec(config)
+    return hub_name, spec

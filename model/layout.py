@@ -42,13 +42,17 @@ def layer_unit(index: int) -> str:
 
 
 def units_for(spec: ModelSpec, layers: Range) -> list[str]:
-    first, last = layers[0] == 0, layers[1] == spec.layer_count
-    return [
-        *["embedding"] * (first or (last and spec.tied_head)),
-        *["positions"] * (first and spec.learned_positions),
-        *map(layer_unit, range(*layers)),
-        *["head"] * last,
-    ]
+    first = layers[0] == 0
+    last = layers[1] == spec.layer_count
+    units = []
+    if first or (last and spec.tied_head):
+        units.append("embedding")
+    if first and spec.learned_positions:
+        units.append("positions")
+    units += [layer_unit(index) for index in range(*layers)]
+    if last:
+        units.append("head")
+    return units
 
 
 def parts_of(spec: ModelSpec, unit: str) -> list[Part]:
@@ -65,9 +69,11 @@ def parts_of(spec: ModelSpec, unit: str) -> list[Part]:
 
 
 def _layer_parts(spec: ModelSpec, index: int) -> Iterator[Part]:
-    family, hidden = FAMILIES[spec.family], spec.hidden_size
+    family = FAMILIES[spec.family]
+    hidden = spec.hidden_size
     parts = _Parts(spec, f"{family.names('layer')[0]}.{index}.", family.transposed)
-    q_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    q_width = spec.heads * spec.head_dim
+    kv_width = spec.kv_heads * spec.head_dim
     yield from parts.norm("attention_norm", hidden)
     yield from parts.linear("qkv", [q_width, kv_width, kv_width], hidden, spec.qkv_bias)
     if spec.qk_norm:
@@ -80,8 +86,10 @@ def _layer_parts(spec: ModelSpec, index: int) -> Iterator[Part]:
     if spec.output_norms:
         yield from parts.norm("attention_output_norm", hidden)
         yield from parts.norm("mlp_output_norm", hidden)
-    if (experts := spec.layers[index].experts) is None:
-        yield from parts.linear("up", [spec.mlp_width] * (1 + spec.gated), hidden, spec.mlp_bias)
+    experts = spec.layers[index].experts
+    if experts is None:
+        up_widths = [spec.mlp_width, spec.mlp_width] if spec.gated else [spec.mlp_width]
+        yield from parts.linear("up", up_widths, hidden, spec.mlp_bias)
         yield from parts.linear("down", [hidden], spec.mlp_width, spec.mlp_bias)
     else:
         yield from parts.linear("router", [experts.count], hidden, spec.mlp_bias)
@@ -122,7 +130,10 @@ class _Parts:
             yield Part(f"{role}.bias", "vector", sum(widths), 1, (biases,))
 
     def experts(self, role: str, widths: list[int], columns: int, experts: Experts) -> Iterator[Part]:
-        name, rows, count, mixed = self.names(role)[0], sum(widths), experts.count, len(widths) > 1
+        name = self.names(role)[0]
+        rows = sum(widths)
+        count = experts.count
+        mixed = len(widths) > 1
         if "{e}" in name:
             yield from self.linear(role, widths, columns, count=count)
             return

@@ -122,15 +122,22 @@ def _is_message(message: object) -> bool:
 def _read_templates(source: Source) -> dict[str, str]:
     default = read_text(source, "chat_template.jinja")
     templates = _stored_templates(source) if default is None else {"default": default}
-    if "default" in templates and (tool_use := read_text(source, "additional_chat_templates/tool_use.jinja")):
-        templates["tool_use"] = tool_use
+    if "default" in templates:
+        tool_use = read_text(source, "additional_chat_templates/tool_use.jinja")
+        if tool_use:
+            templates["tool_use"] = tool_use
     return templates
 
 
 def _stored_templates(source: Source) -> dict[str, str]:
-    files = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
-    stored = next(filter(None, ((read_json(source, name) or {}).get("chat_template") for name in files)), None)
+    stored = None
+    for file in ("tokenizer_config.json", "chat_template.json", "processor_config.json"):
+        settings = read_json(source, file) or {}
+        if settings.get("chat_template"):
+            stored = settings["chat_template"]
+            break
     if isinstance(stored, list):
         stored = {str(each.get("name")): each.get("template") for each in stored if isinstance(each, dict)}
     named = stored if isinstance(stored, dict) else {"default": stored}
-    return {name: text for name in ("default", "tool_use") if isinstance(text := named.get(name), str)}
+    texts = {name: named.get(name) for name in ("default", "tool_use")}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}

@@ -217,7 +217,10 @@ class Decoder:
 
 def open_end(text: str, markers: Sequence[str]) -> int:
     """Return from where on the text could be the beginning of a marker."""
-    return next((at for at in range(len(text)) if any(marker.startswith(text[at:]) for marker in markers)), len(text))
+    for at in range(len(text)):
+        if any(marker.startswith(text[at:]) for marker in markers):
+            return at
+    return len(text)
 
 
 class StopStrings:
@@ -230,13 +233,16 @@ class StopStrings:
 
     def feed(self, text: str) -> str:
         text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.matched, self._held = True, ""
+        found = [text.index(stop) for stop in self._stops if stop in text]
+        if found:
+            self.matched = True
+            self._held = ""
             return text[: min(found)]
         safe = open_end(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 
     def release(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held

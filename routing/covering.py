@@ -22,7 +22,11 @@ def gaps(holders: Sequence[Holder]) -> list[Range]:
 def close_gaps(holders: Sequence[Holder]) -> Moves | None:
     """Cover the model, giving up as little precision as possible. Return None if the memory does not suffice."""
     holders = sorted(holders, key=lambda holder: holder.peer_id)
-    return next((moves for cap in LADDER if (moves := cover(holders, cap)) is not None), None)
+    for cap in LADDER:
+        moves = cover(holders, cap)
+        if moves is not None:
+            return moves
+    return None
 
 
 def cover(holders: Sequence[Holder], cap: Precision) -> Moves | None:
@@ -30,7 +34,11 @@ def cover(holders: Sequence[Holder], cap: Precision) -> Moves | None:
     few = _fill_greedily(holders, cap)
     if not gaps(_after(holders, few)):
         return few
-    return next((moves for order in _orders(holders, cap) if (moves := _sweep(holders, order, cap)) is not None), None)
+    for order in _orders(holders, cap):
+        moves = _sweep(holders, order, cap)
+        if moves is not None:
+            return moves
+    return None
 
 
 def can_cover_at(holders: Sequence[Holder], precision: Precision) -> bool:
@@ -41,7 +49,8 @@ def can_cover_at(holders: Sequence[Holder], precision: Precision) -> bool:
 
 def missing_memory(holders: Sequence[Holder], footprints: Mapping[Precision, Footprint]) -> dict[Precision, int]:
     """Return, by precision, the least `--memory` of one more node that completes the model, or 0 for no node."""
-    count, missing = holders[0].layer_count, {}
+    count = holders[0].layer_count
+    missing = {}
     for precision in (each for each in LADDER if each in footprints):
 
         def suffices(megabytes: int, precision: Precision = precision) -> bool:
@@ -62,29 +71,33 @@ def _fill_greedily(holders: Sequence[Holder], cap: Precision) -> Moves:
     moves: Moves = {}
     while True:
         moved = _after(holders, moves)
-        copies = [sum(start <= layer < stop for start, stop in (h.layers for h in moved)) for layer in _all(holders)]
-        options = [
-            (-gain, holder.to_fetch(layers, precision), holder.peer_id, layers, precision)
-            for holder, now in zip(holders, moved, strict=True)
-            if holder.footprints
-            for precision in [holder.precision_under(cap)]
-            for layers, gain in _gains(now, copies, holder.rooms[precision].ranges())
-            if gain > 0
-        ]
+        held = [holder.layers for holder in moved]
+        copies = [sum(start <= layer < stop for start, stop in held) for layer in range(holders[0].layer_count)]
+        options = []
+        for holder, now in zip(holders, moved, strict=True):
+            if not holder.footprints:
+                continue
+            precision = holder.precision_under(cap)
+            for layers, gain in _gains(now, copies, holder.rooms[precision].ranges()):
+                if gain > 0:
+                    options.append((-gain, holder.to_fetch(layers, precision), holder.peer_id, layers, precision))
         if not options:
             return moves
         _, _, peer_id, layers, precision = min(options)
         moves[peer_id] = Share(*layers, precision)
 
 
-def _all(holders: Sequence[Holder]) -> range:
-    return range(holders[0].layer_count)
-
-
 def _gains(holder: Holder, copies: Sequence[int], ranges: Sequence[Range]) -> Iterator[tuple[Range, int]]:
+    """Yield each range, with how many more layers would be served if the node moved there."""
     start, stop = holder.layers
-    bare = [0, *itertools.accumulate(count == (start <= layer < stop) for layer, count in enumerate(copies))]
-    return ((layers, bare[layers[1]] - bare[layers[0]] - (bare[stop] - bare[start])) for layers in ranges)
+    unserved_before = [0]  # by layer: how many of those in front of it no other node holds
+    for layer, count in enumerate(copies):
+        own_copies = 1 if start <= layer < stop else 0
+        unserved_before.append(unserved_before[-1] + (count == own_copies))
+    lost = unserved_before[stop] - unserved_before[start]
+    for layers in ranges:
+        won = unserved_before[layers[1]] - unserved_before[layers[0]]
+        yield layers, won - lost
 
 
 def _orders(holders: Sequence[Holder], cap: Precision) -> Iterator[list[Holder]]:
@@ -92,14 +105,27 @@ def _orders(holders: Sequence[Holder], cap: Precision) -> Iterator[list[Holder]]
     movable = sorted((holder for holder in holders if holder.footprints), key=lambda h: (sum(h.layers), h.peer_id))
     yield movable
     rooms = {holder.peer_id: holder.rooms[holder.precision_under(cap)] for holder in movable}
-    firsts = sorted(movable, key=lambda h: (not (r := rooms[h.peer_id]).first, r.middle - r.first, h.peer_id))
-    lasts = sorted(movable, key=lambda h: (not (r := rooms[h.peer_id]).last, r.middle - r.last, h.peer_id))
+
+    def cost_as_first(holder: Holder) -> tuple[bool, int, str]:
+        room = rooms[holder.peer_id]
+        return not room.first, room.middle - room.first, holder.peer_id
+
+    def cost_as_last(holder: Holder) -> tuple[bool, int, str]:
+        room = rooms[holder.peer_id]
+        return not room.last, room.middle - room.last, holder.peer_id
+
+    firsts = sorted(movable, key=cost_as_first)
+    lasts = sorted(movable, key=cost_as_last)
     for first, last in itertools.product(firsts[:_END_CANDIDATES], lasts[:_END_CANDIDATES]):
         if first is not last:
             yield [first, *(each for each in movable if each is not first and each is not last), last]
     by_size = sorted(movable, key=lambda holder: (rooms[holder.peer_id].middle, holder.peer_id))
     # Between nodes that never move lie gaps of different lengths, so there the order of sizes matters too.
-    yield from map(list, itertools.permutations(by_size)) if len(by_size) <= 4 else (by_size, by_size[::-1])
+    if len(by_size) <= 4:
+        yield from map(list, itertools.permutations(by_size))
+    else:
+        yield by_size
+        yield by_size[::-1]
 
 
 def _open_ranges(holders: Sequence[Holder]) -> list[Range]:
@@ -109,21 +135,26 @@ def _open_ranges(holders: Sequence[Holder]) -> list[Range]:
 
 def _reaches(holders: Sequence[Holder], order: Sequence[Holder], cap: Precision) -> list[int]:
     """Return how far the model can be covered from layer 0, before each node of the order and after the last."""
-    open_ranges, count = _open_ranges(holders), holders[0].layer_count
+    open_ranges = _open_ranges(holders)
+    count = holders[0].layer_count
 
     def next_open(layer: int) -> int:
         return next((max(start, layer) for start, stop in open_ranges if layer < stop), count)
 
     reaches = [next_open(0)]
     for holder in order:
-        reaches.append(next_open(holder.rooms[holder.precision_under(cap)].farthest(reaches[-1])))
+        room = holder.rooms[holder.precision_under(cap)]
+        reaches.append(next_open(room.farthest(reaches[-1])))
     return reaches
 
 
 def _sweep(holders: Sequence[Holder], order: Sequence[Holder], cap: Precision) -> Moves | None:
     """From the last layer back, move a node only if those before it could not otherwise cover the rest."""
-    reaches, open_ranges, moves = _reaches(holders, order, cap), _open_ranges(holders), Moves()
-    if (wanted := holders[0].layer_count) > reaches[-1]:
+    reaches = _reaches(holders, order, cap)
+    open_ranges = _open_ranges(holders)
+    moves = Moves()
+    wanted = holders[0].layer_count
+    if wanted > reaches[-1]:
         return None
     for holder, reach in reversed(list(zip(order, reaches, strict=False))):
         wanted = next((min(stop, wanted) for start, stop in reversed(open_ranges) if start < wanted), 0)

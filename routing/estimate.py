@@ -21,14 +21,17 @@ from layerswarm.routing.placement import place_newcomers
 from layerswarm.routing.route import Route, choose_route, token_delay_s
 
 # Of a machine's peak figures, what our CPU kernels reach. The same is assumed of GPUs.
-BANDWIDTH_SHARE, ARITHMETIC_SHARE = 0.65, 0.65
-BATCH_SHARE = 0.7  # many decoding streams together, to the reading of a prompt
+BANDWIDTH_SHARE = 0.65
+ARITHMETIC_SHARE = 0.65
+BATCH_SHARE = 0.7  # the speed of many decoding streams together, as a share of prefill's
 CHUNK_TOKENS = 96
 _NO_FINGERPRINT = Fingerprint("0" * 64, "0" * 64)
 
 
 @dataclass(frozen=True)
 class Machine:
+    """A machine's memory and peak speeds, as its data sheet gives them."""
+
     name: str
     memory_bytes: int
     bandwidth_bytes_per_s: float
@@ -37,16 +40,22 @@ class Machine:
 
 
 class Links(NamedTuple):
+    """The network of a planned swarm, which is taken to be the same everywhere."""
+
     round_trip_s: float = 0.0  # between any two machines, the client's too
     bytes_per_s: float = math.inf
 
 
 class Limited(NamedTuple):
+    """A figure, with the name of its bottleneck."""
+
     value: float
     limited_by: str
 
 
 class Estimate(NamedTuple):
+    """The route that a client would take through some machines, and its expected speeds."""
+
     route: Route  # a hop's `peer_id` is its machine's index
     first_token_s: Limited
     tokens_per_s: Limited  # of one stream, near its start
@@ -69,19 +78,20 @@ def place(
     """Return the layers that each machine would take in a live swarm, and those that would stay missing."""
     new = [
         Holder(
-            f"{index:06}",
-            layer_count,
-            None,
-            machine.bandwidth_bytes_per_s,
-            machine.memory_bytes,
-            {precision: footprint},
-            True,
+            peer_id=f"{index:06}",
+            layer_count=layer_count,
+            share=None,
+            layers_per_s=machine.bandwidth_bytes_per_s,
+            memory_bytes=machine.memory_bytes,
+            footprints={precision: footprint},
+            is_new=True,
         )
         for index, machine in enumerate(machines)
     ]
     placed = place_newcomers(new)
-    moves = (close_gaps(placed) if gaps(placed) else None) or {}
-    placed = [replace(holder, share=moves.get(holder.peer_id, holder.share)) for holder in placed]
+    moves = close_gaps(placed) if gaps(placed) else None
+    if moves:
+        placed = [replace(holder, share=moves.get(holder.peer_id, holder.share)) for holder in placed]
     return [holder.layers if holder.share else None for holder in placed], gaps(placed)
 
 
@@ -96,8 +106,12 @@ def token_work(spec: ModelSpec, precision: Precision) -> tuple[tuple[float, floa
         )
 
     kinds = {layer: index for index, layer in enumerate(spec.layers)}
-    by_kind = {k: work(layer_unit(i), k.experts.chosen / k.experts.count if k.experts else 1) for k, i in kinds.items()}
-    read, products = (sum(by_kind[layer][which] for layer in spec.layers) / spec.layer_count for which in (0, 1))
+    by_kind = {}
+    for layer, index in kinds.items():
+        experts_used = layer.experts.chosen / layer.experts.count if layer.experts else 1
+        by_kind[layer] = work(layer_unit(index), experts_used)
+    read = sum(by_kind[layer][0] for layer in spec.layers) / spec.layer_count
+    products = sum(by_kind[layer][1] for layer in spec.layers) / spec.layer_count
     return (read, products), work("embedding" if spec.tied_head else "head", 1)
 
 
@@ -111,22 +125,31 @@ def estimate(
 ) -> Estimate | None:
     """Choose a route as a client would, and time it. Return None if layers are missing."""
     (layer_bytes, layer_products), (head_bytes, head_products) = token_work(spec, precision)
-    row_bytes, servers = cut_bytes(spec, precision), []
+    row_bytes = cut_bytes(spec, precision)
+    servers = []
     for index, (machine, layers) in enumerate(held):
         if layers is not None:
             speed = BANDWIDTH_SHARE * machine.bandwidth_bytes_per_s
             offer = Offer("", _NO_FINGERPRINT, spec.layer_count, *layers, precision, "", "serving", (), context)
-            times = {"layer_s": layer_bytes / speed, "head_s": head_bytes / speed}
-            offer = structs.replace(offer, uplink_bytes_per_s=int(min(links.bytes_per_s, 1e15)), **times)
+            offer = structs.replace(
+                offer,
+                uplink_bytes_per_s=int(min(links.bytes_per_s, 1e15)),
+                layer_s=layer_bytes / speed,
+                head_s=head_bytes / speed,
+            )
             servers.append(Server(str(index), offer, links.round_trip_s))
     need = Need(prompt_tokens, TYPICAL_ANSWER_TOKENS, row_bytes, ring=True)
-    if (route := choose_route(servers, (0, spec.layer_count), need=need)) is None:
+    route = choose_route(servers, (0, spec.layer_count), need=need)
+    if route is None:
         return None
 
-    hops = [
-        (held[int(hop.peer_id)][0], hop.layers[1] - hop.layers[0], hop.layers[1] == spec.layer_count) for hop in route
-    ]
-    cut_s, cuts = row_bytes / links.bytes_per_s, len(route) - 1
+    hops = []
+    for hop in route:
+        machine, _ = held[int(hop.peer_id)]
+        start, stop = hop.layers
+        hops.append((machine, stop - start, stop == spec.layer_count))
+    cut_s = row_bytes / links.bytes_per_s
+    cuts = len(route) - 1
     token = {
         "memory bandwidth": sum(hop_s(hop.server, hop.layers) for hop in route),
         "network delay": token_delay_s(route, ring=True),
@@ -137,26 +160,32 @@ def estimate(
         count * seen * kv_token_bytes(spec, precision) / (BANDWIDTH_SHARE * machine.bandwidth_bytes_per_s)
         for machine, count, _ in hops
     )
-    chunk, reading, decoding = min(CHUNK_TOKENS, prompt_tokens), [], []
-    for hop, (machine, count, is_last) in zip(route, hops, strict=True):  # each token's share of a full pass
-        speed, pass_s = ARITHMETIC_SHARE * machine.multiply_adds_per_s, hop_s(hop.server, hop.layers)
-        batch_s = (count * layer_products + is_last * head_products) / speed / BATCH_SHARE
-        reading.append(
-            max(Limited(count * layer_products / speed, "arithmetic"), Limited(pass_s / chunk, "memory bandwidth"))
-        )
-        decoding.append(max(Limited(batch_s, "arithmetic"), Limited(pass_s / CHUNK_TOKENS, "memory bandwidth")))
+    chunk = min(CHUNK_TOKENS, prompt_tokens)
+    prefill = []
+    decoding = []
+    for hop, (machine, count, is_last) in zip(route, hops, strict=True):  # each token's share of a full batch
+        speed = ARITHMETIC_SHARE * machine.multiply_adds_per_s
+        weights_s = hop_s(hop.server, hop.layers)  # a batch reads the weights once
+        products = count * layer_products
+        prefill.append(max(Limited(products / speed, "arithmetic"), Limited(weights_s / chunk, "memory bandwidth")))
+        if is_last:
+            products += head_products
+        arithmetic_s = products / speed / BATCH_SHARE
+        decoding.append(max(Limited(arithmetic_s, "arithmetic"), Limited(weights_s / CHUNK_TOKENS, "memory bandwidth")))
     sending = [Limited(cut_s, "link bandwidth")] * cuts
     first = defaultdict[str, float](float, {"network delay": token_delay_s(route, ring=False)})
-    for stage in (*reading, *sending):  # one chunk passes every stage, and the others follow at the slowest one's pace
+    for stage in (*prefill, *sending):  # one chunk passes every stage, and the others follow at the slowest one's pace
         first[stage.limited_by] += chunk * stage.value
-    slowest, busiest = max(reading + sending), max(decoding + sending)
+    slowest = max(prefill + sending)
+    busiest = max(decoding + sending)
     first[slowest.limited_by] += (prompt_tokens - chunk) * slowest.value
+    token_s = sum(token.values())
     return Estimate(
-        route,
-        Limited(sum(first.values()), _largest(first)),
-        Limited(1 / sum(token.values()), _largest(token)),
-        1 / (sum(token.values()) + cache_s),
-        Limited(max(1 / busiest.value, 1 / sum(token.values())), busiest.limited_by),
+        route=route,
+        first_token_s=Limited(sum(first.values()), _largest(first)),
+        tokens_per_s=Limited(1 / token_s, _largest(token)),
+        tokens_per_s_at_context=1 / (token_s + cache_s),
+        pipeline_tokens_per_s=Limited(max(1 / busiest.value, 1 / token_s), busiest.limited_by),
     )
 
 

@@ -16,9 +16,16 @@ def rank(precision: Precision) -> int:
 
 
 def memory_needed(footprint: Footprint, layers: Range, layer_count: int) -> int:
-    first, last = layers[0] == 0, layers[1] == layer_count
-    ends = first * footprint.first_bytes + last * footprint.last_bytes - first * last * footprint.shared_bytes
-    return footprint.base_bytes + (layers[1] - layers[0]) * footprint.layer_bytes + ends
+    first = layers[0] == 0
+    last = layers[1] == layer_count
+    needed = footprint.base_bytes + (layers[1] - layers[0]) * footprint.layer_bytes
+    if first:
+        needed += footprint.first_bytes
+    if last:
+        needed += footprint.last_bytes
+    if first and last:
+        needed -= footprint.shared_bytes
+    return needed
 
 
 class Room(NamedTuple):
@@ -34,11 +41,24 @@ class Room(NamedTuple):
         if memory_needed(footprint, (0, layer_count), layer_count) <= memory_bytes:
             return cls(layer_count, layer_count, layer_count, layer_count)
         left = memory_bytes - footprint.base_bytes
-        counts = ((left - extra) // footprint.layer_bytes for extra in (0, footprint.first_bytes, footprint.last_bytes))
-        return cls(layer_count, *(max(0, min(count, layer_count - 1)) for count in counts))
+
+        def layers_beside(extra_bytes: int) -> int:
+            count = (left - extra_bytes) // footprint.layer_bytes
+            return max(0, min(count, layer_count - 1))
+
+        return cls(
+            layer_count,
+            middle=layers_beside(0),
+            first=layers_beside(footprint.first_bytes),
+            last=layers_beside(footprint.last_bytes),
+        )
 
     def fits(self, start: int, stop: int) -> bool:
-        return stop - start <= (self.first if start == 0 else self.last if stop == self.layer_count else self.middle)
+        if start == 0:
+            return stop <= self.first
+        if stop == self.layer_count:
+            return stop - start <= self.last
+        return stop - start <= self.middle
 
     def farthest(self, start: int) -> int:
         """Return the highest stop of a range from `start`, which is `start` itself if no layer fits there."""
@@ -54,6 +74,8 @@ class Room(NamedTuple):
 
 @dataclass(frozen=True)
 class Holder:
+    """A node as placement sees it: its layers, its speed, and what else would fit its memory."""
+
     peer_id: str
     layer_count: int
     share: Share | None  # what it holds, or is moving to; None before its first choice
@@ -66,17 +88,17 @@ class Holder:
     @classmethod
     def of(cls, peer_id: str, offer: Offer) -> "Holder | None":
         """Return None for a node that is leaving."""
-        held, speed = (
-            Share(offer.start, offer.stop, offer.precision),
-            1 / offer.layer_s if offer.layer_s > 1e-9 else None,
-        )
+        held = Share(offer.start, offer.stop, offer.precision)
+        speed = 1 / offer.layer_s if offer.layer_s > 1e-9 else None
         serves = offer.state == "serving"
-        if (placing := offer.placing) is None:
-            return (
-                None if offer.state == "draining" else cls(peer_id, offer.layer_count, held, speed, is_settled=serves)
-            )
+        placing = offer.placing
+        if placing is None:
+            if offer.state == "draining":
+                return None
+            return cls(peer_id, offer.layer_count, held, speed, is_settled=serves)
         footprints = {each: offer.footprints[each] for each in placing.precisions if each in offer.footprints}
-        is_new, is_settled = placing.is_new and bool(footprints), serves and placing.target == held
+        is_new = placing.is_new and bool(footprints)
+        is_settled = serves and placing.target == held
         return cls(
             peer_id, offer.layer_count, placing.target, speed, placing.memory_bytes, footprints, is_new, is_settled
         )
@@ -92,11 +114,16 @@ class Holder:
 
     def precision_under(self, cap: Precision) -> Precision:
         """Return the best precision up to `cap` at which a layer fits. A node that has loaded never steps up."""
-        ceiling = min(rank(cap), rank(self.share.precision)) if self.share and not self.is_new else rank(cap)
+        ceiling = rank(cap)
+        if self.share and not self.is_new:
+            ceiling = min(ceiling, rank(self.share.precision))
         allowed = (p for p, room in self.rooms.items() if rank(p) <= ceiling and room.middle)
         return max(allowed, key=rank, default=min(self.rooms, key=rank))
 
     def to_fetch(self, layers: Range, precision: Precision) -> int:
         """Return how many of these layers it does not hold."""
+        count = layers[1] - layers[0]
+        if self.share is None or self.share.precision != precision:
+            return count
         overlap = max(0, min(layers[1], self.layers[1]) - max(layers[0], self.layers[0]))
-        return layers[1] - layers[0] - (overlap if self.share and self.share.precision == precision else 0)
+        return count - overlap

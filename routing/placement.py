@@ -22,6 +22,8 @@ Rates = NDArray[np.float64]
 
 
 class Decision(NamedTuple):
+    """The layers and precision that a node should move to, and why."""
+
     share: Share
     reason: str  # "new", "gap" or "gain"
 
@@ -30,9 +32,13 @@ def decide(own_id: str, holders: Sequence[Holder], fetch_layer_s: float = 0.0) -
     """Return where a node should go, or None if it should stay. `holders` includes the node itself."""
     placed = place_newcomers(holders)
     own = next(holder for holder in placed if holder.peer_id == own_id)
-    share = (close_gaps(placed) or _narrow_gaps(placed)).get(own_id) if gaps(placed) else None
+    share = None
+    if gaps(placed):
+        moves = close_gaps(placed) or _narrow_gaps(placed)
+        share = moves.get(own_id)
     if own.is_new:
-        return Decision(chosen, "new") if (chosen := share or own.share) else None
+        chosen = share or own.share
+        return Decision(chosen, "new") if chosen else None
     if share is not None:
         return Decision(share, "gap") if share != own.share else None
     better = find_gain(own, [holder for holder in placed if holder is not own], fetch_layer_s)
@@ -53,7 +59,8 @@ def _narrow_gaps(holders: Sequence[Holder]) -> Moves:
 def place_newcomers(holders: Sequence[Holder]) -> list[Holder]:
     """Place the nodes that have not begun to load, largest first, so that those who start together agree."""
     placed = [holder for holder in holders if not holder.is_new]
-    if newcomers := sorted((h for h in holders if h.is_new), key=lambda h: (-h.memory_bytes, h.peer_id)):
+    newcomers = sorted((h for h in holders if h.is_new), key=lambda h: (-h.memory_bytes, h.peer_id))
+    if newcomers:
         cap = next((precision for precision in LADDER if can_cover_at(holders, precision)), LADDER[-1])
         for holder in newcomers:
             placed.append(replace(holder, share=_neediest(holder, placed, holder.precision_under(cap))))
@@ -62,7 +69,8 @@ def place_newcomers(holders: Sequence[Holder]) -> list[Holder]:
 
 def layer_rates(holders: Sequence[Holder], layer_count: int) -> Rates:
     """Return the tokens per second that each layer can take, if each node spreads its time evenly over its layers."""
-    rates, usual = np.zeros(layer_count), _usual_speed(holders)
+    rates = np.zeros(layer_count)
+    usual = _usual_speed(holders)
     for holder in (each for each in holders if each.share):
         start, stop = holder.layers
         rates[start:stop] += (holder.layers_per_s or usual) / (stop - start)
@@ -87,21 +95,31 @@ def _soft_minima(others: Rates, speed: float, ranges: Sequence[Range]) -> Rates:
 
 
 def _neediest(holder: Holder, others: Sequence[Holder], precision: Precision) -> Share | None:
-    count, footprint = holder.layer_count, holder.footprints[precision]
-    if not (ranges := holder.rooms[precision].ranges()):
+    count = holder.layer_count
+    footprint = holder.footprints[precision]
+    ranges = holder.rooms[precision].ranges()
+    if not ranges:
         return None
     before = missing_ranges((each.layers for each in others), (0, count))
     covered = missing_ranges(before, (0, count))
 
     def left_missing(layers: Range) -> tuple[bool, int]:
         after = missing_ranges([*covered, layers], (0, count))
-        ends = sum((a == 0) * footprint.first_bytes + (b == count) * footprint.last_bytes for a, b in after)
-        return len(after) > len(before), sum(b - a for a, b in after) * footprint.layer_bytes + ends
+        missing_bytes = 0
+        for start, stop in after:
+            missing_bytes += (stop - start) * footprint.layer_bytes
+            if start == 0:
+                missing_bytes += footprint.first_bytes
+            if stop == count:
+                missing_bytes += footprint.last_bytes
+        splits_a_gap = len(after) > len(before)
+        return splits_a_gap, missing_bytes
 
     speeds = _soft_minima(layer_rates(others, count), holder.layers_per_s or _usual_speed(others), ranges)
     # Rounded, so that machines whose arithmetic differs in the last bit agree.
     ranked = zip(map(left_missing, ranges), -np.round(speeds / speeds.max(), 9), ranges, strict=True)
-    return Share(*min(ranked)[2], precision)
+    _, _, best = min(ranked)
+    return Share(*best, precision)
 
 
 def find_gain(own: Holder, others: Sequence[Holder], fetch_layer_s: float) -> Share | None:
@@ -111,7 +129,8 @@ def find_gain(own: Holder, others: Sequence[Holder], fetch_layer_s: float) -> Sh
     """
     if own.share is None or not own.layers_per_s or own.share.precision not in own.rooms or gaps([own, *others]):
         return None
-    precision, count = own.share.precision, own.layer_count
+    precision = own.share.precision
+    count = own.layer_count
     alone = missing_ranges((each.layers for each in others if each.is_settled), own.layers)
     fitting = own.rooms[precision].ranges()
     ranges = [(start, stop) for start, stop in fitting if all(start <= a and b <= stop for a, b in alone)]

@@ -25,6 +25,8 @@ _FIRST_HOPS_TRIED = 4
 
 @dataclass(frozen=True)
 class Hop:
+    """One node of a route, and the layers that it runs there."""
+
     peer_id: str
     layers: Range
     precision: Precision
@@ -38,6 +40,8 @@ Route = tuple[Hop, ...]
 
 
 class HopTime(NamedTuple):
+    """What one hop adds to a token's time."""
+
     hop: Hop
     delay_s: float  # on the way to it
     compute_s: float  # there, queued and computed
@@ -79,7 +83,8 @@ def choose_route(
     """
     ordered = sorted(servers, key=lambda server: server.peer_id)  # makes ties repeatable
     search = partial(_search, ordered, layers, before, broken_pairs, need)
-    if (best := search(None)) is None:
+    best = search(None)
+    if best is None:
         return None
     if need.ring:  # the way back depends on the first hop, so the likeliest other ones get a search each
         firsts = [each for each in ordered if each.offer.start <= layers[0] < each.offer.stop]
@@ -98,7 +103,8 @@ def _search(
     first: str | None,
 ) -> _Path | None:
     start, stop = layers
-    edges = [edge for s in servers for edge in (s.offer.start, s.offer.stop)] + [e for h in before for e in h.layers]
+    edges = [edge for server in servers for edge in (server.offer.start, server.offer.stop)]
+    edges += [edge for hop in before for edge in hop.layers]
     cuts = sorted({start, stop, *(edge for edge in edges if start < edge < stop)})
     best: dict[int, dict[str, _Path]] = {cut: {} for cut in cuts}  # by where a path ends, and at which node
     best[start][""] = _Path(0, 0, 0.0, ())
@@ -107,10 +113,12 @@ def _search(
             if cut == start and first not in (None, server.peer_id):
                 continue
             paths = (path for end, path in best[cut].items() if (end, server.peer_id) not in broken_pairs)
-            if (arrival := min((_arrive(path, server, need) for path in paths), key=_rank, default=None)) is None:
+            arrival = min((_arrive(path, server, need) for path in paths), key=_rank, default=None)
+            if arrival is None:
                 continue
             for end in (each for each in cuts if cut < each <= server.offer.stop):
-                path = _extend(arrival, Hop(server.peer_id, (cut, end), server.offer.precision, server), before, need)
+                hop = Hop(server.peer_id, (cut, end), server.offer.precision, server)
+                path = _extend(arrival, hop, before, need)
                 best[end][server.peer_id] = min(best[end].get(server.peer_id, path), path, key=_rank)
     return min((_arrive(path, None, need) for path in best[stop].values()), key=_rank, default=None)
 
@@ -131,8 +139,8 @@ def answer_s(route: Route, tokens: int, warm: Route, cached: int, ring: bool = F
     """Estimate the time for an answer, and for those `cached` tokens of its prompt that only the `warm` hops hold."""
     computing = {hop: hop_s(hop.server, hop.layers) for hop in route}
     token_s = sum(computing.values()) + token_delay_s(route, ring=ring)
-    reading_s = sum(seconds for hop, seconds in computing.items() if hop not in warm) / PROMPT_SPEEDUP
-    return min(tokens, TYPICAL_ANSWER_TOKENS) * token_s + cached * reading_s
+    prefill_s = sum(seconds for hop, seconds in computing.items() if hop not in warm) / PROMPT_SPEEDUP
+    return min(tokens, TYPICAL_ANSWER_TOKENS) * token_s + cached * prefill_s
 
 
 def _rank(path: _Path) -> tuple[int, int, float]:
@@ -143,7 +151,9 @@ def _arrive(path: _Path, server: Server | None, need: Need) -> _Path:
     sender = path.hops[-1].server if path.hops else None
     seconds = delay_s(sender, server)
     if need.ring and (sender is None or server is None):  # an answer passes the client only once
-        seconds = seconds / need.answer_tokens + (delay_s(sender, path.hops[0].server) if sender else 0.0)
+        seconds /= need.answer_tokens
+        if sender is not None:
+            seconds += delay_s(sender, path.hops[0].server)
     return path._replace(seconds=path.seconds + seconds)
 
 

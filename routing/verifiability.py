@@ -21,10 +21,12 @@ def is_sealed(route: Route) -> bool:
 
 def signers_of(route: Route, wire: Wire) -> list[tuple[bytes, bytes]]:
     """Return each hop's key, and the terms under which it seals."""
-    offers = [(hop.layers, hop.server.offer) for hop in route]
-    return [
-        (o.public_key, Terms(o.fingerprint.weights, *layers, numerics_of(o), wire).digest()) for layers, o in offers
-    ]
+    signers = []
+    for hop in route:
+        offer = hop.server.offer
+        terms = Terms(offer.fingerprint.weights, *hop.layers, numerics_of(offer), wire)
+        signers.append((offer.public_key, terms.digest()))
+    return signers
 
 
 def has_twins(offer: Offer) -> bool:
@@ -33,6 +35,7 @@ def has_twins(offer: Offer) -> bool:
 
 
 def are_twins(one: Offer, other: Offer) -> bool:
+    """Say whether each of two nodes is an exact verifier of the other."""
     return has_twins(one) and (one.precision, one.backend) == (other.precision, other.backend)
 
 
@@ -40,8 +43,9 @@ def with_twins(servers: Sequence[Server]) -> list[Server]:
     """Return the nodes all of whose layers others can check exactly."""
     sealing = [each for each in servers if can_seal(each)]
 
-    def has_witness(one: Server) -> bool:
-        twins = (each.offer for each in sealing if each is not one and are_twins(one.offer, each.offer))
-        return not missing_ranges(((o.start, o.stop) for o in twins), (one.offer.start, one.offer.stop))
+    def has_exact_verifiers(one: Server) -> bool:
+        verifiers = [each.offer for each in sealing if each is not one and are_twins(one.offer, each.offer)]
+        verifiable = [(offer.start, offer.stop) for offer in verifiers]
+        return not missing_ranges(verifiable, (one.offer.start, one.offer.stop))
 
-    return list(filter(has_witness, sealing))
+    return list(filter(has_exact_verifiers, sealing))

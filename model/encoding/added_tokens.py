@@ -57,7 +57,8 @@ def _content(value: object) -> str:
 
 def _named(settings: Mapping[str, Any]) -> dict[str, Any]:
     named = dict.fromkeys(_STANDARD_NAMES) | {key: value for key, value in settings.items() if key.endswith("_token")}
-    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+    extra = settings.get("extra_special_tokens")
+    if isinstance(extra, dict):
         named |= extra
     return {name: value for name, value in named.items() if _content(value)}
 

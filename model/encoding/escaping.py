@@ -16,7 +16,7 @@ _STEPS = ("normalizer", "piece_normalizer", "pre_tokenizer", "decoder")
 
 
 class EscapingEncoder:
-    """A twin of a tokenizer, on the same model, that knows the control tokens only by secret names.
+    """A copy of a tokenizer, on the same model, that knows the control tokens only by secret names.
 
     The prompt goes through it in one piece, so a prefix space or a token's `rstrip` acts just as in the original.
     """
@@ -34,27 +34,28 @@ class EscapingEncoder:
         self._unknown = unknown
         secret = secrets.token_hex(12)
         self._names = {token: f"\U0010fffd{secret}{token}\U0010fffd" for token in controls}
-        twin: Any = tokenizers.Tokenizer(loaded.model)
+        escaping: Any = tokenizers.Tokenizer(loaded.model)
         for step in _STEPS:
-            if (component := getattr(loaded, step, None)) is not None:
-                setattr(twin, step, component)
-        twin.add_tokens([self._twin_of(token) for token in added])
-        twin = twin.compile() if COMPILES else twin
-        self._encoder = replace(original, tokenizer=twin)
+            component = getattr(loaded, step, None)
+            if component is not None:
+                setattr(escaping, step, component)
+        escaping.add_tokens([self._escaped(token) for token in added])
+        escaping = escaping.compile() if COMPILES else escaping
+        self._encoder = replace(original, tokenizer=escaping)
         # A control token can be a piece of the model's vocabulary too, which the model may put together from text.
         self._meanings = {
             token.id: self._spell(token)
             for token in added
-            if token.id in controls and twin.token_to_id(token.content) is not None
+            if token.id in controls and escaping.token_to_id(token.content) is not None
         }
         for token in added:
-            self._meanings[twin.token_to_id(self._names.get(token.id, token.content))] = [token.id]
+            self._meanings[escaping.token_to_id(self._names.get(token.id, token.content))] = [token.id]
 
     def encode(self, prompt: Prompt, most: int | None) -> Encoded:
         ids, is_whole = self._encoder.encode(prompt.spell(self._names), most)
         return Encoded([meant for token in ids for meant in self._meanings.get(token, (token,))], is_whole)
 
-    def _twin_of(self, token: AddedToken) -> Any:
+    def _escaped(self, token: AddedToken) -> Any:
         is_text = token.id not in self._names
         return tokenizers.AddedToken(
             self._names.get(token.id, token.content),

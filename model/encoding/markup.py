@@ -153,7 +153,9 @@ def _find_composed(tokens: Sequence[str], literals: Sequence[str]) -> Iterator[_
     heads = {piece[-length:] for piece in pieces for length in lengths}
     tails = {piece[:length] for piece in pieces for length in lengths}
     for token in filter(_can_be_markup, tokens):
-        for begin, end in [*(role.span() for role in _ROLE.finditer(token)), *((at, at) for at in range(len(token)))]:
+        role_spans = [role.span() for role in _ROLE.finditer(token)]
+        empty_spans = [(at, at) for at in range(len(token))]
+        for begin, end in role_spans + empty_spans:
             if 0 < begin <= end < len(token) and token[:begin] in heads and token[end:] in tails:
                 yield _Composed(token[:begin], token[begin:end], token[end:])
 

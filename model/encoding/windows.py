@@ -102,8 +102,8 @@ class _Progress:
         """Unicode normalization sorts a run of combining marks, so a window must hold it from its beginning."""
         return 0 < start <= self.end - self._least_overlap and not unicodedata.combining(self._text[start])
 
-    def _splice(self, guess: int, shift: int) -> bool:
-        start = guess + shift
+    def _splice(self, estimate: int, shift: int) -> bool:
+        start = estimate + shift
         if not self._can_begin_at(start):
             return False
         behind = self._look_behind(start)
@@ -138,7 +138,10 @@ class _Progress:
         """Return where the next window ends and, if that is inside a long run, the text after the run."""
         end = min(len(self._text), self.end + max(WINDOW, 2 * (self.end - start)))
         at = max(end, self._run_end)
-        while (run := _UNDECIDED_RUN.match(self._text, at - 1, at + _LONG_CALL)) and run.end() > at:
+        while True:
+            run = _UNDECIDED_RUN.match(self._text, at - 1, at + _LONG_CALL)
+            if run is None or run.end() <= at:
+                break
             at = run.end()
         if at - end <= _CONTEXT:
             return end, ""

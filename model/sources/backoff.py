@@ -67,9 +67,11 @@ def read_retry_after(headers: Mapping[str, str], now: float) -> float | None:
     named = headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", named):
         waits.append(float(named))
-    elif (until := _read_date(named)) is not None:
-        sent_at = _read_date(headers.get("date", "")) or now  # this machine's clock may be wrong
-        waits.append(max(0.0, until - sent_at))
+    else:
+        until = _read_date(named)
+        if until is not None:
+            sent_at = _read_date(headers.get("date", "")) or now  # this machine's clock may be wrong
+            waits.append(max(0.0, until - sent_at))
     for quota in headers.get("ratelimit", "").split(","):
         parameters = dict(re.findall(r";\s*([rt])\s*=\s*([0-9]{1,12})", quota))
         if parameters.get("r") == "0" and "t" in parameters:

@@ -122,15 +122,21 @@ def fetch_into(path: Path, file: WeightFile, begin: int, end: int, advance: Adva
 
 def _keep_verified(target: IO[bytes], journal: IO[bytes]) -> int:
     """Cut both files back to the chunks that match their checksums, and return how many bytes those hold."""
-    held = chunks = 0
+    held = 0
+    chunks = 0
     target.seek(0)
     journal.seek(0)
-    while len(entry := journal.read(_CHUNK.size)) == _CHUNK.size:
+    while True:
+        entry = journal.read(_CHUNK.size)
+        if len(entry) != _CHUNK.size:
+            break
         size, checksum = _CHUNK.unpack(entry)
-        if len(chunk := target.read(size)) != size or zlib.crc32(chunk) != checksum:
+        chunk = target.read(size)
+        if len(chunk) != size or zlib.crc32(chunk) != checksum:
             log.warning("%s is damaged after byte %d. Fetching the rest again.", target.name, held)
             break
-        held, chunks = held + size, chunks + 1
+        held += size
+        chunks += 1
     for file, size in ((target, held), (journal, chunks * _CHUNK.size)):
         file.seek(size)
         file.truncate()

@@ -28,12 +28,16 @@ MANIFEST_FILE = "layerswarm-manifest.json"
 
 
 class FileHash(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What identifies one weight file."""
+
     size: Count
     sha256: Digest
     sample: Digest | None = None  # of a few blocks, which tells a fine-tune of the same size without a long read
 
 
 class Manifest(msgspec.Struct):
+    """The stored hashes of a model's weight files, by file name."""
+
     format: int
     files: dict[str, FileHash]
 
@@ -71,8 +75,11 @@ def _sample(path: Path, size: int) -> str:
 
 
 class Folder:
+    """A `Source` on this machine's disk."""
+
     def __init__(self, path: Path, cache: Path) -> None:
-        self._path, self._cache = path.resolve(), cache
+        self._path = path.resolve()
+        self._cache = cache
         self.name = os.fsencode(self._path.name).decode(errors="replace")
         self.location = f"The folder {path}"
 
@@ -88,7 +95,8 @@ class Folder:
         return [path.name for path in self._path.glob("*")]
 
     def weight_files(self, track: Track) -> list[WeightFile]:
-        if (manifest := self._own_manifest()) is None:
+        manifest = self._own_manifest()
+        if manifest is None:
             manifest = self._remembered_manifest(track)
         return [WeightFile(name, f.size, f.sha256, self.small_file(name)) for name, f in manifest.files.items()]
 
@@ -100,7 +108,8 @@ class Folder:
         return path
 
     def _own_manifest(self) -> Manifest | None:
-        if (stored := read_json(self, MANIFEST_FILE)) is None:
+        stored = read_json(self, MANIFEST_FILE)
+        if stored is None:
             return None
         again = f"Run `layerswarm fingerprint {self._path}` again."
         try:
@@ -128,11 +137,15 @@ class Folder:
 
     def _remembered_manifest(self, track: Track) -> Manifest:
         paths = self._weight_paths()
-        stamp = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in paths]
+        stamp = []
+        for path in paths:
+            stat = path.stat()
+            stamp.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
         memo = self._cache / "hashes" / f"{hashlib.sha256(repr(stamp).encode()).hexdigest()}.json"
         # Nodes that start together hash once.
         with explaining_os_errors(OTHER_CACHE), FileLock(memo.with_suffix(".lock")):
-            if (manifest := recall_manifest(memo)) is None:
+            manifest = recall_manifest(memo)
+            if manifest is None:
                 manifest = self._hash(paths, track)
                 manifest.save(memo)
         return manifest
@@ -146,7 +159,8 @@ class Folder:
             for path, size in sizes.items():
                 digest = hashlib.sha256()
                 for begin in range(0, size, 4 << 20):
-                    digest.update(chunk := read_range(path, begin, min(size, begin + (4 << 20))))
+                    chunk = read_range(path, begin, min(size, begin + (4 << 20)))
+                    digest.update(chunk)
                     advance(len(chunk))
                 files[path.name] = FileHash(size, digest.hexdigest(), _sample(path, size))
         return Manifest(format=1, files=files)

@@ -122,7 +122,9 @@ class HubModel:
         except _NoSuchFileError:
             self._pin(revision)
             self._notes.files = self._list_files(revision, timeout_s)
-            raise (LocalError(explain_missing(self, "config.json")) if self._notes.files else self._unknown()) from None
+            if self._notes.files:
+                raise LocalError(explain_missing(self, "config.json")) from None
+            raise self._unknown() from None
         if commit is None or not COMMIT.fullmatch(commit):
             raise self._unreachable("its answer names no commit")
         return commit
@@ -170,7 +172,8 @@ class HubModel:
             raise self._explain(error) from None
 
     def _explain(self, refusal: RefusedError) -> Exception:
-        if (access := refusal.explain_access(self._repo)) is not None:
+        access = refusal.explain_access(self._repo)
+        if access is not None:
             return HubError(access)
         if refusal.code == "RevisionNotFound":
             return LocalError(f"{self.name} names a revision that {self._repo} does not have.")
@@ -227,7 +230,8 @@ class HubModel:
             self._trouble = None
 
     def _fetch_if_there(self, name: str, *, patient: bool = True) -> Path | None:
-        if (found := self._files.file(self._commit, name)) is not None or self._notes.has(name) is False:
+        found = self._files.file(self._commit, name)
+        if found is not None or self._notes.has(name) is False:
             return found
         try:
             return self._download(name, patient=patient)
@@ -255,7 +259,8 @@ class HubModel:
         return self._files.save_file(self._commit, name, self._ask(read, patient=patient))
 
     def small_file(self, name: str) -> Path | None:
-        if (found := self._files.file(self._commit, name)) is not None:
+        found = self._files.file(self._commit, name)
+        if found is not None:
             return found
         if self._trouble is not None:
             is_there = self._notes.has(name)
@@ -280,15 +285,19 @@ class HubModel:
 
     def weight_files(self, track: Track) -> list[WeightFile]:
         memo = self._notes.folder / "manifest.json"
-        if (manifest := recall_manifest(memo)) is None:
-            if self._trouble is not None and (cached := self._cached_weights(track)) is not None:
-                return cached
+        manifest = recall_manifest(memo)
+        if manifest is None:
+            if self._trouble is not None:
+                cached = self._cached_weights(track)
+                if cached is not None:
+                    return cached
             if not self._may_ask:
                 raise HubUnreachableError(str(self._trouble))
             try:
                 manifest = self._published_manifest()
             except HubUnreachableError:
-                if (cached := self._cached_weights(track)) is not None:
+                cached = self._cached_weights(track)
+                if cached is not None:
                     return cached
                 log.warning("The hub did not give the hashes that tell %s from its fine-tunes.", self.name)
                 raise
@@ -301,7 +310,8 @@ class HubModel:
         return WeightFile(name, published.size, published.sha256, path, self._url(name))
 
     def _cached_weights(self, track: Track) -> list[WeightFile] | None:
-        if (config := self._files.file(self._commit, "config.json")) is not None:
+        config = self._files.file(self._commit, "config.json")
+        if config is not None:
             with suppress(MissingWeightsError):
                 return Folder(config.parent, self._cache).weight_files(track)
         return None

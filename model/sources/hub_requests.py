@@ -84,7 +84,8 @@ def _classifying() -> Iterator[None]:
     except (TransientError, RefusedError, LocalError):
         raise
     except Exception as error:  # odd hosts, ports and SOCKS replies surface as all kinds
-        if isinstance(reply := getattr(error, "response", None), httpx2.Response):
+        reply = getattr(error, "response", None)
+        if isinstance(reply, httpx2.Response):
             raise _classify(reply) from None
         raise TransientError(explain_failure(error)) from None
 

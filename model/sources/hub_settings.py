@@ -97,7 +97,8 @@ def _proxy_setting(scheme: str) -> str:
 
 
 def _blame_setting(error: Exception) -> str:
-    if isinstance(error, OSError) and (name := _first_set("SSL_CERT_FILE", "SSL_CERT_DIR")):
+    name = _first_set("SSL_CERT_FILE", "SSL_CERT_DIR")
+    if isinstance(error, OSError) and name:
         reason = "it holds no certificates" if isinstance(error, ssl.SSLError) else error.strerror
         return f"{name} names {printable(os.environ[name])}, which cannot be used: {reason}. Mend it, or unset it."
     if isinstance(error, OSError) and _first_set("SSLKEYLOGFILE"):
@@ -152,6 +153,7 @@ def explain_failure(error: Exception) -> str:
     reason = printable(str(error), 100).rstrip(".") or type(error).__name__
     if "CERTIFICATE_VERIFY_FAILED" not in reason:
         return reason
-    if name := _first_set("SSL_CERT_FILE", "SSL_CERT_DIR"):
+    name = _first_set("SSL_CERT_FILE", "SSL_CERT_DIR")
+    if name:
         return f"its certificate is not valid by those in {name}"
     return "its certificate is not trusted; SSL_CERT_FILE can name others to trust"

@@ -14,6 +14,8 @@ ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1}  # the types that weights 
 
 
 class DamagedFileError(LocalError):
+    """A weight file is cut short, or its header does not describe it."""
+
     def __init__(self, file: object, problem: str) -> None:
         super().__init__(f"{file} is damaged: {problem}. Copy or download it again.")
         self.problem = problem
@@ -27,6 +29,8 @@ class _Entry(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class Span:
+    """Where one tensor's bytes lie, and how to read them."""
+
     file: str
     dtype: str
     shape: tuple[int, ...]
@@ -48,13 +52,16 @@ def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> dict
         parsed = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in entries.items()}
     except (msgspec.DecodeError, ValueError, RecursionError):
         raise DamagedFileError(file, "its header is not valid") from None
-    spans, covered = {}, data_begin
+    spans = {}
+    covered = data_begin
     for name, entry in sorted(parsed.items(), key=lambda item: item[1].data_offsets):
-        begin, end = (data_begin + offset for offset in entry.data_offsets)
+        begin = data_begin + entry.data_offsets[0]
+        end = data_begin + entry.data_offsets[1]
         expected = math.prod(entry.shape) * ITEM_BYTES[entry.dtype] if entry.dtype in ITEM_BYTES else end - begin
         if begin != covered or end < begin or end - begin != expected:
             raise DamagedFileError(file, f"the bytes of {printable(name)} do not fit its shape")
-        spans[name], covered = Span(file, entry.dtype, entry.shape, begin, end), end
+        spans[name] = Span(file, entry.dtype, entry.shape, begin, end)
+        covered = end
     if covered != size:
         raise DamagedFileError(file, f"it has {size:,} bytes, but its header describes {covered:,}")
     return spans

@@ -23,6 +23,8 @@ _STRICT_FILE = "tokenizer.json"  # the tokenizers library reads it, and takes on
 
 @dataclass(frozen=True, slots=True)
 class WeightFile:
+    """One safetensors file of a model: on this machine, on the hub, or both."""
+
     name: str
     size: int
     sha256: str
@@ -39,6 +41,8 @@ class HubError(LocalError):
 
 
 class Source(Protocol):
+    """A place that holds a model's files."""
+
     name: str  # the label under which nodes offer the model
     location: str  # for messages
 
@@ -55,7 +59,8 @@ class Source(Protocol):
 
 
 def read_text(source: Source, name: str) -> str | None:
-    if (path := source.small_file(name)) is None:
+    path = source.small_file(name)
+    if path is None:
         return None
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -66,7 +71,8 @@ def read_text(source: Source, name: str) -> str | None:
 
 
 def read_json(source: Source, name: str, *, may_refetch: bool = True) -> dict[str, Any] | None:
-    if (text := read_text(source, name)) is None:
+    text = read_text(source, name)
+    if text is None:
         return None
     try:
         return msgspec.json.decode(text, type=dict[str, Any]) if name == _STRICT_FILE else _parse_as_python(text)
@@ -92,7 +98,8 @@ def _untag_float(members: dict[str, Any]) -> object:
 
 
 def weight_file_names(source: Source) -> list[str]:
-    if (index := read_json(source, INDEX_FILE)) is None:
+    index = read_json(source, INDEX_FILE)
+    if index is None:
         return [SINGLE_FILE]
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:

@@ -32,6 +32,8 @@ _PREFIX = re.compile(r"^(?:model\.|language_model\.|transformer\.)+")
 
 @dataclass(frozen=True, slots=True)
 class Fetch:
+    """A byte range of a weight file, which is downloaded in one request."""
+
     file: str
     begin: int
     end: int
@@ -45,9 +47,14 @@ def plan_fetches(spans: Iterable[Span]) -> list[Fetch]:
             runs[-1] = replace(runs[-1], end=span.end)
         else:
             runs.append(Fetch(span.file, span.begin, span.end))
-    share = -(-sum(run.end - run.begin for run in runs) // PARALLEL_FETCHES)
+    total = sum(run.end - run.begin for run in runs)
+    share = -(-total // PARALLEL_FETCHES)  # rounded up
     step = min(MAX_FETCH_BYTES, max(MIN_FETCH_BYTES, share))
-    return [Fetch(r.file, begin, min(r.end, begin + step)) for r in runs for begin in range(r.begin, r.end, step)]
+    fetches = []
+    for run in runs:
+        for begin in range(run.begin, run.end, step):
+            fetches.append(Fetch(run.file, begin, min(run.end, begin + step)))
+    return fetches
 
 
 class Tensors:
@@ -62,14 +69,17 @@ class Tensors:
         *,
         tied_head: bool,
     ) -> None:
-        self._source, self._stop = source, stop
+        self._source = source
+        self._stop = stop
         self._files = {file.name: file for file in files}
         pieces = [piece for part in parts for copy in part.copies for piece in copy]
         names = {name for piece in pieces for name in (piece.tensor, piece.scales) if name}
         tied = next((part for part in parts if tied_head and part.role == "embedding"), None)
         holders = set(self._files)
-        if len(holders) > 1 and (index := read_json(source, INDEX_FILE)) is not None:
-            names |= {_HEAD} if tied else set()
+        index = read_json(source, INDEX_FILE) if len(holders) > 1 else None
+        if index is not None:
+            if tied:
+                names.add(_HEAD)
             holders = {file for name, file in index["weight_map"].items() if _PREFIX.sub("", name) in names}
         headers: dict[str, dict[str, Span]] = {name: {} for name in sorted(holders)}
 
@@ -95,13 +105,15 @@ class Tensors:
                 if file.url is None:
                     raise
                 log.warning("%s is damaged: %s. Fetching what is needed of it again.", file.path, error.problem)
-                file = self._files[name] = replace(file, path=None)
+                file = replace(file, path=None)
+                self._files[name] = file
         if file.url is None:
             raise LocalError(explain_missing(self._source, name))
         return read_header(name, file.size, partial(self._read, name))
 
     def _read(self, name: str, begin: int, end: int) -> bytes:
-        if (file := self._files[name]).path is not None:
+        file = self._files[name]
+        if file.path is not None:
             return read_range(file.path, begin, end)
         from layerswarm.model.sources.download import fetch_bytes
 
@@ -109,7 +121,8 @@ class Tensors:
 
     def _check_tied(self, embedding: Part) -> None:
         """Refuse a checkpoint that is said to use its embedding as its head, but has another head."""
-        own, head = self._spans[embedding.copies[0][0].tensor], self._spans.get(_HEAD)
+        own = self._spans[embedding.copies[0][0].tensor]
+        head = self._spans.get(_HEAD)
         if head is not None and (head.dtype, head.shape) == (own.dtype, own.shape):
             first, second = (self._read(s.file, s.begin, min(s.end, s.begin + 8192)) for s in (own, head))
             if first != second:
@@ -120,7 +133,8 @@ class Tensors:
 
     def _check(self, name: str, shape: tuple[int, ...], dtypes: list[str]) -> None:
         where = self._source.location
-        if (span := self._spans.get(name)) is None:
+        span = self._spans.get(name)
+        if span is None:
             raise LocalError(f"{where} has no tensor {name}, which its config.json calls for.")
         if span.dtype not in dtypes:
             raise LocalError(f"{where} stores {name} as {printable(span.dtype)}. Use the unquantized model.")
@@ -151,6 +165,8 @@ class Tensors:
 
 
 class Reader:
+    """Reads tensors whose bytes are all on this machine, in whole files or in fetched ranges."""
+
     def __init__(self, spans: dict[str, Span], places: dict[Fetch, Path]) -> None:
         self._spans = spans
         self._places = sorted(places.items(), key=lambda place: place[0].begin)
@@ -166,7 +182,8 @@ class Reader:
                 rows = self._rows(piece.tensor, piece.index, first, last)
                 if piece.scales:
                     rows = np.concatenate([rows, self._rows(piece.scales, piece.index, first, last)[..., None]], -1)
-            for half in (rows[0::2], rows[1::2]) if piece.interleaved else (rows,):
+            halves = (rows[0::2], rows[1::2]) if piece.interleaved else (rows,)
+            for half in halves:
                 for row in range(0, len(half), slab_rows):
                     yield _widen(half[row : row + slab_rows])
 
