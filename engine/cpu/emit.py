@@ -9,8 +9,12 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-F32, F64 = ir.FloatType(), ir.DoubleType()
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 
 
 def vector(element: Any, count: int = 16) -> Any:
@@ -24,7 +28,8 @@ def _element(kind: Any) -> Any:
 def _binary(on_floats: str | None, on_integers: str | None) -> Callable[["Value", Any], "Value"]:
     def apply(self: "Value", other: Any) -> "Value":
         operation = on_floats if self.is_float else on_integers
-        return Value(self.builder, getattr(self.builder, str(operation))(self.raw, self.like(other).raw))
+        emit = getattr(self.builder, str(operation))
+        return Value(self.builder, emit(self.raw, self.like(other).raw))
 
     return apply
 
@@ -33,12 +38,19 @@ class Value:
     """A scalar or vector. Each operator is one instruction, so floats round exactly where the source says."""
 
     def __init__(self, builder: Any, raw: Any) -> None:
-        self.builder, self.raw = builder, raw
+        self.builder = builder
+        self.raw = raw
 
-    __add__, __sub__, __mul__ = _binary("fadd", "add"), _binary("fsub", "sub"), _binary("fmul", "mul")
-    __truediv__, __floordiv__ = _binary("fdiv", None), _binary(None, "sdiv")
-    __and__, __or__, __xor__ = _binary(None, "and_"), _binary(None, "or_"), _binary(None, "xor")
-    __lshift__, __rshift__ = _binary(None, "shl"), _binary(None, "lshr")
+    __add__ = _binary("fadd", "add")
+    __sub__ = _binary("fsub", "sub")
+    __mul__ = _binary("fmul", "mul")
+    __truediv__ = _binary("fdiv", None)
+    __floordiv__ = _binary(None, "sdiv")
+    __and__ = _binary(None, "and_")
+    __or__ = _binary(None, "or_")
+    __xor__ = _binary(None, "xor")
+    __lshift__ = _binary(None, "shl")
+    __rshift__ = _binary(None, "lshr")
 
     def __lt__(self, other: Any) -> "Value":
         compare = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
@@ -103,7 +115,9 @@ class Value:
 
     def prefetch(self) -> None:
         """Fetch into the second-level cache. The first is too small to hold the next panels beside the present ones."""
-        read, second_level, is_data = (self.constant(I32, number) for number in (0, 2, 1))
+        read = self.constant(I32, 0)
+        second_level = self.constant(I32, 2)
+        is_data = self.constant(I32, 1)
         Value(self.builder, self.pointer(I8)).call("llvm.prefetch.p0", ir.VoidType(), read, second_level, is_data)
 
 
@@ -127,7 +141,8 @@ class Variable:
 @contextmanager
 def loop(count: Value) -> Iterator[Value]:
     """Repeat the block `count` times. LLVM may not unroll it: it would run out of registers."""
-    builder, module = count.builder, count.builder.module
+    builder = count.builder
+    module = count.builder.module
     with cgutils.for_range(builder, count.raw) as state:
         yield Value(builder, state.index)
         last = builder.block
@@ -142,7 +157,8 @@ def cases(selector: Value, options: Sequence[int]) -> Iterator[int]:
     after = builder.append_basic_block()
     switch = builder.switch(selector.raw, after)
     for option in options:
-        switch.add_case(selector.raw.type(option), block := builder.append_basic_block())
+        block = builder.append_basic_block()
+        switch.add_case(selector.raw.type(option), block)
         builder.position_at_end(block)
         yield option
         builder.branch(after)
@@ -163,7 +179,8 @@ def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]],
         own = inspect.signature(emit)
         typing_context = inspect.Parameter("typing_context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         resolve.__signature__ = own.replace(parameters=[typing_context, *own.parameters.values()])  # type: ignore[attr-defined]
-        resolve.__name__ = resolve.__qualname__ = emit.__name__
+        resolve.__name__ = emit.__name__
+        resolve.__qualname__ = emit.__name__
         compiled: Callable[..., Any] = intrinsic(resolve)
         return compiled
 

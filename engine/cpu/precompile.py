@@ -27,7 +27,8 @@ _DONE = jit.CACHE_FOLDER / f"done-{hashlib.sha256(repr(_STAMP).encode()).hexdige
 
 def call_every_kernel() -> None:
     ThreadPool(1, 64).run(np.zeros(0, INSTRUCTION), np.zeros(0, TOKEN), np.zeros((0, 2), np.int64))
-    sampler, logits = Sampler(4), np.zeros(4, np.float32)
+    sampler = Sampler(4)
+    logits = np.zeros(4, np.float32)
     sampler.logprob(logits, sampler.sample(logits, Sampling(temperature=1, top_p=0.5), 0))
     pack(np.zeros((1, 1), np.float32), "int4")
 

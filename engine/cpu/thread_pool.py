@@ -22,23 +22,30 @@ def _give_way_address() -> int:
 
 
 class ThreadPool:
+    """Runs a program of kernels on the calling thread and on `threads - 1` workers, each with its scratch memory."""
+
     def __init__(self, threads: int, scratch_bytes: int) -> None:
-        self._threads, self._give_way = threads, _give_way_address()
+        self._threads = threads
+        self._give_way = _give_way_address()
         self._scratch = allocate(scratch_bytes)
         self._inboxes = [queue.SimpleQueue[tuple[Any, ...] | None]() for _ in range(threads - 1)]
         for inbox in self._inboxes:
-            arguments = inbox, allocate(scratch_bytes)
-            threading.Thread(target=self._help, args=arguments, name="layerswarm-kernels", daemon=True).start()
+            arguments = (inbox, allocate(scratch_bytes))
+            threading.Thread(target=self._work, args=arguments, name="layerswarm-kernels", daemon=True).start()
 
     def run(self, program: NDArray[Any], tokens: NDArray[Any], spans: NDArray[np.int64]) -> None:
-        # New counters for each run: a helper that wakes after the end finds every task taken.
-        work = program, tokens, spans, np.zeros(len(program) * COUNTER_BYTES // 8, np.int64), self._threads
+        # New counters for each run: a worker that wakes after the end finds every task taken.
+        counters = np.zeros(len(program) * COUNTER_BYTES // 8, np.int64)
+        work = (program, tokens, spans, counters, self._threads)
         for inbox in self._inboxes:
             inbox.put(work)
         run_program(*work, address_of(self._scratch), self._give_way)
 
-    def _help(self, inbox: "queue.SimpleQueue[tuple[Any, ...] | None]", scratch: NDArray[np.uint8]) -> None:
-        while (work := inbox.get()) is not None:
+    def _work(self, inbox: "queue.SimpleQueue[tuple[Any, ...] | None]", scratch: NDArray[np.uint8]) -> None:
+        while True:
+            work = inbox.get()
+            if work is None:
+                return
             program, tokens, spans, counters, threads = work
             run_program(program, tokens, spans, counters, threads, address_of(scratch), self._give_way)
 

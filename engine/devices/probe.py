@@ -41,7 +41,19 @@ TIMEOUT_S = 300.0
 _held: list[FileLock] = []  # a card's lock, for as long as the process lives
 
 
-_SAMPLE = ModelSpec("llama", (LayerSpec(Rope(1e4, 64)),), 256, 64, 512, 8, 8, 64, 1024, 1e-5, tied_head=True)
+_SAMPLE = ModelSpec(
+    family="llama",
+    layers=(LayerSpec(Rope(theta=1e4, dims=64)),),
+    vocab_size=256,
+    context=64,
+    hidden_size=512,
+    heads=8,
+    kv_heads=8,
+    head_dim=64,
+    mlp_width=1024,
+    norm_eps=1e-5,
+    tied_head=True,
+)
 SAMPLE_TRIAL = Trial(_SAMPLE, "int4", 1)
 
 
@@ -53,16 +65,29 @@ def find_gpus(trial: Trial, stop: threading.Event) -> Findings:
     """A fault in a kernel can spoil or end the process, so after one plain torch gets a process of its own."""
     findings = _ask_child(trial, stop)
     is_spoilt = findings is None or any(gpu.remark and gpu.layer_s is None for gpu in findings.gpus)
-    if is_spoilt and trial.backend is None and (plain := _ask_child(replace(trial, backend="torch"), stop)):
-        remarks = {gpu.name: gpu.remark for gpu in findings.gpus} if findings else {}
-        failed = [replace(gpu, remark=remarks.get(gpu.name, "crashed with Triton")) for gpu in plain.gpus]
-        good = {gpu.name: gpu for gpu in (findings.gpus if findings else ()) if gpu.layer_s is not None}
-        return replace(plain, gpus=tuple(good.get(gpu.name, gpu) for gpu in failed))
+    if is_spoilt and trial.backend is None:
+        plain = _ask_child(replace(trial, backend="torch"), stop)
+        if plain:
+            return _merge_trials(findings.gpus if findings else (), plain)
     return findings or Findings(problem="Trying the GPU crashed or hung. `--verbose` shows its last words.")
 
 
+def _merge_trials(first_gpus: tuple[Device, ...], plain: Findings) -> Findings:
+    """Keep the GPUs that worked in the first trial. Take the others from that with plain torch, and say why."""
+    remarks = {gpu.name: gpu.remark for gpu in first_gpus}
+    working = {gpu.name: gpu for gpu in first_gpus if gpu.layer_s is not None}
+    gpus = []
+    for gpu in plain.gpus:
+        if gpu.name in working:
+            gpus.append(working[gpu.name])
+        else:
+            gpus.append(replace(gpu, remark=remarks.get(gpu.name, "crashed with Triton")))
+    return replace(plain, gpus=tuple(gpus))
+
+
 def _ask_child(trial: Trial, stop: threading.Event) -> Findings | None:
-    command, pipe = [sys.executable, "-P", "-m", "layerswarm.engine.devices.trial"], subprocess.PIPE
+    command = [sys.executable, "-P", "-m", "layerswarm.engine.devices.trial"]
+    pipe = subprocess.PIPE
     with subprocess.Popen([*command, msgspec.json.encode(trial).decode()], stdout=pipe, stderr=pipe) as child:
         deadline = time.monotonic() + TIMEOUT_S
         try:
@@ -91,12 +116,15 @@ def take_device(trial: Trial, stop: threading.Event) -> Device:
         raise LocalError("--backend triton needs a CUDA device, and bf16, int8 or int4.")
     if trial.asked == "cpu" or trial.backend == "kernels":
         return Device(backend=trial.backend)
-    findings, taken = find_gpus(trial, stop) if trial.asked != "auto" or may_have_gpu() else Findings(), set[str]()
+    findings = find_gpus(trial, stop) if trial.asked != "auto" or may_have_gpu() else Findings()
+    taken = set[str]()
     while True:
         device, why = choose_device(trial.asked, trial.backend, findings, taken)
         if not device.uuid or device.name in taken or _claim(device):
             level = logging.WARNING if device.is_cpu and findings.problem else logging.INFO
-            log.log(level, "Computing on %s: %s", device, why[0].lower() + why[1:] if why[1].islower() else why)
+            if why[1].islower():  # its first word is no abbreviation
+                why = why[0].lower() + why[1:]
+            log.log(level, "Computing on %s: %s", device, why)
             return device
         taken.add(device.name)
 
@@ -104,7 +132,8 @@ def take_device(trial: Trial, stop: threading.Event) -> Device:
 def _claim(device: Device) -> bool:
     folder = Path(platformdirs.user_cache_dir("layerswarm", appauthor=False))
     try:
-        (lock := FileLock(folder / f"card-{device.uuid}.lock", timeout=0, thread_local=False)).acquire()
+        lock = FileLock(folder / f"card-{device.uuid}.lock", timeout=0, thread_local=False)
+        lock.acquire()
     except TimeoutError:
         return False
     except OSError:

@@ -18,6 +18,8 @@ NO_CUDA_TORCH = (
 
 
 class Device(Struct, frozen=True):
+    """A CPU or GPU that a node could compute on, with the backend that it would use there."""
+
     name: str = "cpu"  # as torch writes it: cpu, mps or cuda:N
     backend: BackendKind | None = None  # None on the CPU: the kernels, or torch for float32
     label: str = "the CPU"
@@ -37,21 +39,24 @@ class Device(Struct, frozen=True):
 
     def __str__(self) -> str:
         where = self.label if self.is_cpu else f"{self.name} ({self.label})"
-        return (
-            f"{where} with {'Triton' if self.backend == 'triton' else 'plain torch'}"
-            if self.backend in ("torch", "triton")
-            else where
-        )
+        if self.backend == "triton":
+            return f"{where} with Triton"
+        if self.backend == "torch":
+            return f"{where} with plain torch"
+        return where
 
 
 class Findings(Struct, frozen=True):
+    """What trying this machine's GPUs showed, with the CPU's speed for comparison."""
+
     gpus: tuple[Device, ...] = ()
     cpu_layer_s: float | None = None
     problem: str = ""  # why a GPU that is there is not among them
 
 
 def read_device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", name := text.strip().lower()):
+    name = text.strip().lower()
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", name):
         raise LocalError(f"'{printable(text, 40)}' is not a device. Write auto, cpu, cuda, cuda:N or mps.")
     return name
 
@@ -73,13 +78,15 @@ def choose_device(
             raise LocalError(f"Cannot compute on {asked if asked != 'auto' else 'a GPU'}. {why}")
         return cpu, why
     best = min(working, key=lambda gpu: (gpu.name in taken, gpu.backend != "triton", -(gpu.free_bytes or 0)))
-    sharing = "; another node uses it too" * (best.name in taken)
+    sharing = "; another node uses it too" if best.name in taken else ""
     if best.backend == "triton":
         return best, f"the fast path runs there{sharing}"
-    remark = f"; it {best.remark}" * bool(best.remark)
+    remark = f"; it {best.remark}" if best.remark else ""
     if asked != "auto" or findings.cpu_layer_s is None or best.layer_s is None:
         return best, f"--device says so{remark}{sharing}"
     times = (
         f"a layer takes {1000 * best.layer_s:.2f} ms on {best.name} and {1000 * findings.cpu_layer_s:.2f} ms on the CPU"
     )
-    return (best, times + remark + sharing) if best.layer_s < findings.cpu_layer_s else (cpu, times + remark)
+    if best.layer_s < findings.cpu_layer_s:
+        return best, times + remark + sharing
+    return cpu, times + remark

@@ -11,7 +11,7 @@ from layerswarm.protocol.tensors import Floats
 
 
 class Importance:
-    """It must see a layer's parts in order."""
+    """Works out what an error in each column of a down matrix costs. It must see a layer's parts in order."""
 
     def __init__(self) -> None:
         self._gains = np.ones(1, np.float32)

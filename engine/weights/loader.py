@@ -50,7 +50,10 @@ def _check_room_for_kernels() -> None:
 
 @dataclass
 class Loader:
-    """Several processes may load into one cache at once. Setting `stop` ends a load soon, and loses nothing fetched."""
+    """Loads ranges of a checkpoint's layers at one precision, through the cache of packed units.
+
+    Several processes may load into one cache at once. Setting `stop` ends a load soon, and loses nothing fetched.
+    """
 
     checkpoint: Checkpoint
     precision: Precision
@@ -66,7 +69,8 @@ class Loader:
     def at(self, precision: Precision, stop: threading.Event) -> "Loader":
         """Return a loader of the same weights, without working out their fingerprint again."""
         other = copy.copy(self)
-        other.precision, other.stop = precision, stop
+        other.precision = precision
+        other.stop = stop
         return other
 
     @property
@@ -91,7 +95,9 @@ class Loader:
         self._build([name for name in names if packed[name] is None])
         units = {}
         for name, content in packed.items():
-            if content is None and (content := self._map(name, for_gpu)) is None:
+            if content is None:
+                content = self._map(name, for_gpu)
+            if content is None:
                 raise LocalError(f"{self._path(name)} did not stay as it was written. Check the disk.")
             units[name] = Unit.over(content, self._spec, name, self.precision)
         return Weights(self._spec, layers, self.precision, units)
@@ -138,33 +144,37 @@ class Loader:
         self._check_disk(fetched)
         self._compile()
         # Progress counts the bytes downloaded or, if there are none, the bytes packed.
-        shares = fetched if any(fetched.values()) else {u: unit_bytes(self._spec, u, self.precision) for u in units}
-        title = "Downloading" if shares is fetched else f"Packing as {self.precision}"
+        downloading = any(fetched.values())
+        if downloading:
+            title = "Downloading"
+            shares = fetched
+        else:
+            title = f"Packing as {self.precision}"
+            shares = {unit: unit_bytes(self._spec, unit, self.precision) for unit in units}
         with self.track(title, sum(shares.values())) as advance:
-            jobs = [partial(self._build_unit, u, tensors, advance, shares[u], shares is fetched) for u in units]
+            jobs = [partial(self._build_unit, unit, tensors, advance, shares[unit], downloading) for unit in units]
             run_together(jobs, _UNITS_AT_ONCE, self.stop)
 
     def _check_disk(self, fetched: dict[str, int]) -> None:
         kept = sum(folder_bytes(self._path(unit, ".fetched")) for unit in fetched)
         passing = max(0, sum(sorted(fetched.values())[-_UNITS_AT_ONCE:]) - kept)
         needed = passing + sum(unit_bytes(self._spec, unit, self.precision) for unit in fetched)
-        download, free = sum(fetched.values()), shutil.disk_usage(self._folder).free
+        download = sum(fetched.values())
+        free = shutil.disk_usage(self._folder).free
         disk = f"{format_size(needed)} of disk in {self.cache}, where {format_size(free)} is free"
         if needed > free:
             raise LocalError(
                 f"The disk is too full: these layers need {disk}. "
                 "Free some with `layerswarm cache remove`, or choose another disk with --cache."
             )
-        begun = f", of which {format_size(kept)} is here already" * bool(kept)
-        log.info(
-            "%s%s. It needs %s.",
-            f"Downloading {format_size(download)}" if download else "Nothing to download",
-            begun,
-            disk,
-        )
+        news = f"Downloading {format_size(download)}" if download else "Nothing to download"
+        if kept:
+            news += f", of which {format_size(kept)} is here already"
+        log.info("%s. It needs %s.", news, disk)
 
     def _build_unit(self, unit: str, tensors: Tensors, advance: Advance, share: int, downloading: bool) -> None:
-        lock, parts = FileLock(self._path(unit, ".lock")), parts_of(self._spec, unit)
+        lock = FileLock(self._path(unit, ".lock"))
+        parts = parts_of(self._spec, unit)
         while not lock.is_locked:
             check_stop(self.stop)
             with suppress(Timeout):

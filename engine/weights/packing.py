@@ -19,6 +19,8 @@ GROUPS = {"bf16": (128, 4, False), "int8": (64, 2, True), "int4": (16, 4, True),
 
 @dataclass(frozen=True)
 class Matrix:
+    """A weight matrix in a packed format. With experts, it has one copy for each."""
+
     format: Format
     rows: int  # outputs
     columns: int  # inputs
@@ -30,10 +32,12 @@ class Matrix:
         if self.format == "float32":
             plain: Floats = self.packed[copy].view(np.float32).reshape(-1, padded)[: self.rows, : self.columns]
             return plain[rows]
-        panel, lane = np.divmod(np.arange(*rows.indices(self.rows)) if isinstance(rows, slice) else rows, LANES)
+        indices = np.arange(*rows.indices(self.rows)) if isinstance(rows, slice) else rows
+        panel, lane = np.divmod(indices, LANES)
         size, run, scaled = GROUPS[self.format]
         groups = self.packed[copy].reshape(-1, padded // BLOCK * SLICE_BYTES[self.format])
-        groups = groups.reshape(len(groups), -1, LANES * (size + 2 * scaled))  # [panels, groups, bytes]
+        group_bytes = size + 2 if scaled else size
+        groups = groups.reshape(len(groups), -1, LANES * group_bytes)  # [panels, groups, bytes]
         runs = groups[..., : LANES * size].view(f"<u{run}").reshape(*groups.shape[:2], -1, LANES)
         codes = np.ascontiguousarray(runs[panel, :, :, lane]).view(np.uint8)  # [rows, groups, size]
         if self.format == "bf16":
@@ -70,9 +74,8 @@ def pack(rows: NDArray[Any], format: Format, importance: Floats | None = None) -
     if format == "int8":
         exact = np.maximum(np.abs(groups).max(-1), np.float32(1e-30)) / np.float32(127)
         scales = ((exact.view(np.uint32) + 0xFFFF) >> 16).astype(np.uint16)  # rounded up, so that nothing clips
-        return _interleave(
-            format, np.rint(groups / from_bf16(scales)[..., None]).astype(np.int8).view(np.uint8), scales
-        )
+        codes = np.rint(groups / from_bf16(scales)[..., None]).astype(np.int8)
+        return _interleave(format, codes.view(np.uint8), scales)
     costs = np.ones(rows.shape[1], np.float32)
     if importance is not None:
         costs = np.pad(importance, (0, len(costs) - len(importance)), constant_values=1e-6)
@@ -81,7 +84,8 @@ def pack(rows: NDArray[Any], format: Format, importance: Floats | None = None) -
 
 def _pack_int4(block: Floats, importance: Floats) -> Bytes:
     groups = np.ascontiguousarray(block.T).reshape(-1, 32, BLOCK)
-    levels, headers = np.empty(groups.shape, np.uint8), np.empty((len(groups), BLOCK), np.uint16)
+    levels = np.empty(groups.shape, np.uint8)
+    headers = np.empty((len(groups), BLOCK), np.uint16)
     quantize_int4(groups, importance.reshape(-1, 32), levels, headers)
     halves = levels.reshape(-1, 4, 2, 4, BLOCK)
     codes = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(-1, 16, BLOCK)
@@ -90,7 +94,8 @@ def _pack_int4(block: Floats, importance: Floats) -> Bytes:
 
 def _interleave(format: Format, codes: NDArray[Any], headers: NDArray[Any] | None) -> Bytes:
     """Lay `codes` [rows, groups, bytes] and `headers` [rows, groups] out in panels."""
-    panels, groups = len(codes) // LANES, codes.shape[1]
+    panels = len(codes) // LANES
+    groups = codes.shape[1]
     runs = np.ascontiguousarray(codes).view(f"<u{GROUPS[format][1]}").reshape(panels, LANES, groups, -1)
     fields: list[NDArray[Any]] = [runs.transpose(0, 2, 3, 1)]
     if headers is not None:

@@ -28,12 +28,15 @@ _SLAB_VALUES = 1 << 18  # how much of a matrix is in memory at once
 
 def pack_unit(parts: Iterable[Part], reader: Reader, precision: Precision) -> Iterator[bytes]:
     """Yield a unit's file, piece by piece."""
-    checksum, importance = 0, Importance()
+    checksum = 0
+    importance = Importance()
     for part in parts:
-        slab_rows, format = max(1, _SLAB_VALUES // part.columns // BLOCK) * BLOCK, format_for(part, precision)
+        slab_rows = max(1, _SLAB_VALUES // part.columns // BLOCK) * BLOCK
+        format = format_for(part, precision)
         for number, copy in enumerate(part.copies):
             costs = importance.of_columns(part, number) if format == "int4" else None
-            for rows in _whole_blocks((slab for piece in copy for slab in reader.slabs(piece, slab_rows)), part):
+            slabs = (slab for piece in copy for slab in reader.slabs(piece, slab_rows))
+            for rows in _whole_blocks(slabs, part):
                 if rows.dtype == np.float32 and not np.isfinite(rows).all():
                     raise LocalError(f"The checkpoint is damaged: {copy[0].tensor} holds NaN or infinity.")
                 if part.kind == "vector":
@@ -67,7 +70,8 @@ def _whole_blocks(slabs: Iterable[NDArray[Any]], part: Part) -> Iterator[NDArray
 def map_unit(path: Path, size_bytes: int) -> Bytes:
     """Map a unit's bytes, having checked them."""
     with path.open("rb") as file:
-        if (found := os.fstat(file.fileno()).st_size) != size_bytes + _FOOTER.size:
+        found = os.fstat(file.fileno()).st_size
+        if found != size_bytes + _FOOTER.size:
             raise DamagedFileError(path, f"it has {found:,} bytes, not {size_bytes + _FOOTER.size:,}")
         content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     packed = content[:size_bytes]

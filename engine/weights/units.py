@@ -15,13 +15,16 @@ from layerswarm.protocol.tensors import Floats
 
 @dataclass(frozen=True)
 class Unit:
+    """The weights of one layer, or of the embedding, the positions or the head, as views of their packed bytes."""
+
     matrices: dict[str, Matrix]  # by role
     vectors: dict[str, Floats]  # [copies, size]; in memory, each copy is padded to a whole block
 
     @classmethod
     def over(cls, packed: Bytes, spec: ModelSpec, name: str, precision: Precision) -> "Unit":
         """Lay a unit's parts over its bytes, where they follow each other without gaps."""
-        unit, begin = cls({}, {}), 0
+        unit = cls({}, {})
+        begin = 0
         for part in parts_of(spec, name):
             copies = packed[begin : begin + part_bytes(part, precision)].reshape(len(part.copies), -1)
             begin += copies.size
@@ -34,6 +37,8 @@ class Unit:
 
 @dataclass(frozen=True)
 class Weights:
+    """The units that a range of layers needs, by name, at one precision."""
+
     spec: ModelSpec
     layers: Range
     precision: Precision

@@ -12,8 +12,11 @@ def _native(one: Value, other: Value, element: Any, avx512: str, avx2: str) -> V
         return one.call(avx512, vector(element, count // 2), other)
     if "avx2" not in FEATURES:
         return None
-    halves = range(count // 2), range(count // 2, count)
-    low, high = (one.lanes(half).call(avx2, vector(element, count // 4), other.lanes(half)) for half in halves)
+    half_type = vector(element, count // 4)
+    low_lanes = range(count // 2)
+    high_lanes = range(count // 2, count)
+    low = one.lanes(low_lanes).call(avx2, half_type, other.lanes(low_lanes))
+    high = one.lanes(high_lanes).call(avx2, half_type, other.lanes(high_lanes))
     return low.lanes(range(count // 2), high)
 
 

@@ -23,17 +23,21 @@ def _picks(step: Any, row: int) -> Any:
 
 @routine
 def _choose_for_row(step: Any, row: int) -> None:
-    address, picks = step.x + row * step.x_stride, _picks(step, row)
-    shares, peak = floats(address), largest(address, step.experts)
+    address = step.x + row * step.x_stride
+    picks = _picks(step, row)
+    shares = floats(address)
+    peak = largest(address, step.experts)
     for expert in range(step.experts):
         shares[expert] = exp(shares[expert] - peak)
-    everyone, chosen = sum_of(address, step.experts), ZERO
+    everyone = sum_of(address, step.experts)
+    chosen = ZERO
     for rank in range(step.fanout):
         best = 0
         for expert in range(step.experts):
             if shares[expert] > shares[best]:
                 best = expert
-        picks[3 * rank], picks[3 * rank + 2] = best, bits_of(shares[best])
+        picks[3 * rank] = best
+        picks[3 * rank + 2] = bits_of(shares[best])
         chosen += shares[best]
         shares[best] = -1.0
     for rank in range(step.fanout):
@@ -45,7 +49,10 @@ def choose(step: Any, rows: int) -> None:
     """Fill the table from the router's scores, which are used up."""
     for row in range(rows):
         _choose_for_row(step, row)
-    table, picks, used, placed = int64s(step.choices), _picks(step, 0), 0, 0
+    table = int64s(step.choices)
+    picks = _picks(step, 0)
+    used = 0
+    placed = 0
     for expert in range(step.experts):
         first = placed
         for pick in range(rows * step.fanout):
@@ -53,7 +60,9 @@ def choose(step: Any, rows: int) -> None:
                 picks[3 * pick + 1] = placed
                 placed += 1
         if placed > first:
-            table[1 + 3 * used], table[2 + 3 * used], table[3 + 3 * used] = expert, first, placed - first
+            table[1 + 3 * used] = expert
+            table[2 + 3 * used] = first
+            table[3 + 3 * used] = placed - first
             used += 1
     table[0] = used
 
@@ -69,7 +78,8 @@ def expert_in_use(step: Any, index: int) -> tuple[int, int, int]:
 
 @routine
 def spread(step: Any, row: int) -> None:
-    x, picks = floats(step.x + row * step.x_stride), _picks(step, row)
+    x = floats(step.x + row * step.x_stride)
+    picks = _picks(step, row)
     for rank in range(step.fanout):
         out = floats(step.out + picks[3 * rank + 1] * step.out_stride)
         for i in range(step.width):
@@ -78,10 +88,12 @@ def spread(step: Any, row: int) -> None:
 
 @routine
 def mix(step: Any, row: int) -> None:
-    out, picks = floats(step.out + row * step.out_stride), _picks(step, row)
+    out = floats(step.out + row * step.out_stride)
+    picks = _picks(step, row)
     for i in range(step.width):
         out[i] = ZERO
     for rank in range(step.fanout):
-        x, share = floats(step.x + picks[3 * rank + 1] * step.x_stride), from_bits(picks[3 * rank + 2])
+        x = floats(step.x + picks[3 * rank + 1] * step.x_stride)
+        share = from_bits(picks[3 * rank + 2])
         for i in range(step.width):
             out[i] += share * x[i]

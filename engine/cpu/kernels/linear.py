@@ -56,7 +56,8 @@ def prepare(step: Any, row: int, scratch: int) -> None:
     """Write a row as the tiles read it, padded with zeros to a multiple of 64 values."""
     target = step.out + row * step.out_stride
     for index in range((step.depth + 63) // 64):
-        source, count = step.x + row * step.x_stride + 256 * index, step.depth - 64 * index
+        source = step.x + row * step.x_stride + 256 * index
+        count = step.depth - 64 * index
         if count < 64:
             for i in range(64):
                 floats(scratch)[i] = floats(source)[i] if i < count else ZERO
@@ -67,7 +68,8 @@ def prepare(step: Any, row: int, scratch: int) -> None:
             _quantize_for_int4(source, target + 80 * index)
             _quantize_for_int4(source + 128, target + 80 * index + 40)
         else:
-            x, out = floats(source), floats(target + 256 * index)
+            x = floats(source)
+            out = floats(target + 256 * index)
             for i in range(64):
                 out[i] = x[i]
 
@@ -75,8 +77,10 @@ def prepare(step: Any, row: int, scratch: int) -> None:
 @routine
 def _multiply_widened(step: Any, matrix: int, first_row: int, rows: int, first: int, last: int, scratch: int) -> None:
     """Take a few panels at a time through a stretch of the inputs, which then stays in the second-level cache."""
-    depth, tiles = (step.depth + 63) // 64 * 64, (rows + 5) // 6
-    fewest, fuller = rows // tiles, rows % tiles
+    depth = (step.depth + 63) // 64 * 64
+    tiles = (rows + 5) // 6
+    fewest = rows // tiles
+    fuller = rows % tiles
     stretch = WIDENED_BYTES // 64
     share_bytes = (32 * stretch + tiles - 1) // tiles
     for group in range(first, last, _PANELS_TOGETHER):
@@ -91,7 +95,8 @@ def _multiply_widened(step: Any, matrix: int, first_row: int, rows: int, first: 
                 row = first_row
                 for tile in range(tiles):
                     prefetch(matrix + 32 * following + tile * share_bytes, share_bytes)
-                    x, out = step.x + row * step.x_stride + 4 * k, step.out + row * step.out_stride + 64 * panel
+                    x = step.x + row * step.x_stride + 4 * k
+                    out = step.out + row * step.out_stride + 64 * panel
                     height = fewest + (tile < fuller)
                     accumulate_widened(height, x, step.x_stride, scratch, count, 16, out, step.out_stride, int(k == 0))
                     row += height
@@ -99,20 +104,25 @@ def _multiply_widened(step: Any, matrix: int, first_row: int, rows: int, first: 
 
 @routine
 def _multiply_packed(step: Any, matrix: int, first_row: int, rows: int, first: int, last: int) -> None:
-    kind, slices = step.variant, (step.depth + 63) // 64
+    kind = step.variant
+    slices = (step.depth + 63) // 64
     panel_bytes = slices * WEIGHT_BYTES[kind]
     tiles = (rows + TILE_ROWS[kind] - 1) // TILE_ROWS[kind]
-    fewest, fuller = rows // tiles, rows % tiles
-    across, pace = TILE_PANELS[kind][min(fewest, 3) - 1], (16 + tiles - 1) // tiles
+    fewest = rows // tiles
+    fuller = rows % tiles
+    across = TILE_PANELS[kind][min(fewest, 3) - 1]
+    pace = (16 + tiles - 1) // tiles
     for panel in range(first, last, across):
-        weights, row = matrix + panel * panel_bytes, first_row
+        weights = matrix + panel * panel_bytes
+        row = first_row
         for tile in range(tiles):
             # While these panels are in use, each tile prefetches its share of the next ones.
             ahead = weights + (across * panel_bytes + tile * panel_bytes * pace // 16)
             if tiles == 1 and kind == BF16:
                 ahead = weights + _PREFETCH_BYTES
             count = fewest + (tile < fuller)
-            x, out = step.x + row * step.x_stride, step.out + row * step.out_stride + 64 * panel
+            x = step.x + row * step.x_stride
+            out = step.out + row * step.out_stride + 64 * panel
             multiply_tile(kind, count, x, step.x_stride, weights, slices, out, step.out_stride, ahead, pace)
             row += count
 

@@ -9,12 +9,16 @@ from numba.core import types
 from layerswarm.engine.cpu.emit import F32, I16, I32, Value, Variable, instruction, loop, vector
 from layerswarm.engine.cpu.jit import routine
 
-ZERO, HALF, ONE = np.float32(0), np.float32(0.5), np.float32(1)
+ZERO = np.float32(0)
+HALF = np.float32(0.5)
+ONE = np.float32(1)
 LOWEST = -1e30  # stands for minus infinity, and can be subtracted from itself
 
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # the first has few bits, so that its multiples are exact
+_LN2_HIGH = 0.693359375  # has few bits, so that its multiples are exact
+_LN2_LOW = -2.12194440e-4
 _ROUNDER = 12582912.0  # adding 1.5 * 2^23 leaves the nearest integer in a float's low bits
-_f32, _i64 = types.float32, types.int64
+_f32 = types.float32
+_i64 = types.int64
 
 
 def emit_exp(x: Value) -> Value:
@@ -133,7 +137,8 @@ def cos_sin(angle: float) -> tuple[float, float]:
     """For angles from 0 to about a million, to nine digits."""
     turns = angle * 0.15915494309189535
     x = (turns - ((turns + 6755399441055744.0) - 6755399441055744.0)) * 3.141592653589793  # half the reduced angle
-    cos = sin = 1.0
+    cos = 1.0
+    sin = 1.0
     for n in range(14, 0, -2):
         cos = 1.0 - cos * x * x * (1.0 / (n * (n - 1)))
         sin = 1.0 - sin * x * x * (1.0 / (n * (n + 1)))

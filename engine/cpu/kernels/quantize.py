@@ -9,7 +9,8 @@ from layerswarm.engine.cpu.kernels.maths import HALF, ONE, ZERO, bits_of, from_b
 
 _TOP = np.float32(15)
 _SPANS = (15.0, 14.0, 14.5, 15.3, 15.6, 15.9, 16.2, 16.6, 17.0)  # how many steps a group's range is cut into
-_SMALLEST, _LARGEST = np.float32(2.0**-24), np.float32(2.0**7)
+_SMALLEST = np.float32(2.0**-24)
+_LARGEST = np.float32(2.0**7)
 _LANES = 64
 
 
@@ -32,34 +33,43 @@ def quantize_int4(groups: Any, importance: Any, levels: Any, headers: Any) -> No
     For several ways to lay 16 levels over a group, it assigns the weights to levels, fits scale and zero point by
     least squares weighted by `importance` [groups, 32], and keeps the best.
     """
-    work = np.zeros((11, _LANES), np.float32)
-    low, high, inverse, shift, best, best_scale, best_zero = (
-        work[0],
-        work[1],
-        work[2],
-        work[3],
-        work[4],
-        work[5],
-        work[6],
-    )
-    sum_x, sum_q, sum_qq, sum_qx = work[7], work[8], work[9], work[10]
+    work = np.zeros((11, _LANES), np.float32)  # one value of each kind for each row
+    low = work[0]
+    high = work[1]
+    inverse = work[2]
+    shift = work[3]
+    best = work[4]
+    best_scale = work[5]
+    best_zero = work[6]
+    sum_x = work[7]  # weighted sums, of weights x and of their levels q
+    sum_q = work[8]
+    sum_qq = work[9]
+    sum_qx = work[10]
     for g in range(len(groups)):
-        x, total = groups[g], ZERO
+        x = groups[g]
+        total = ZERO
         for n in range(_LANES):
-            low[n] = high[n] = sum_x[n] = ZERO
-            best[n], best_scale[n], best_zero[n] = np.inf, _SMALLEST, ZERO
+            low[n] = ZERO
+            high[n] = ZERO
+            sum_x[n] = ZERO
+            best[n] = np.inf
+            best_scale[n] = _SMALLEST
+            best_zero[n] = ZERO
         for k in range(32):
             weight = importance[g, k]
             total += weight
             for n in range(_LANES):
-                low[n], high[n] = min(low[n], x[k, n]), max(high[n], x[k, n])
+                low[n] = min(low[n], x[k, n])
+                high[n] = max(high[n], x[k, n])
                 sum_x[n] += weight * x[k, n]
         for span in _SPANS:
             for anchor in (ZERO, HALF, ONE):  # which part of the range keeps its place as the levels close up
                 for n in range(_LANES):
                     inverse[n] = np.float32(span) / max(high[n] - low[n], _SMALLEST)
                     shift[n] = anchor * (_TOP - np.float32(span)) - low[n] * inverse[n]
-                    sum_q[n] = sum_qq[n] = sum_qx[n] = ZERO
+                    sum_q[n] = ZERO
+                    sum_qq[n] = ZERO
+                    sum_qx[n] = ZERO
                 for k in range(32):
                     weight = importance[g, k]
                     for n in range(_LANES):

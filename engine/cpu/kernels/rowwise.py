@@ -10,17 +10,24 @@ from layerswarm.engine.cpu.kernels.maths import ONE, ZERO, cos_sin, round_to_bf1
 from layerswarm.engine.cpu.memory import floats
 from layerswarm.engine.cpu.program import Curve
 
-_TWO, _LIMIT, _SWISH = np.float32(2), np.float32(7), np.float32(1.702)
-_GELU_LINEAR, _GELU_CUBIC = np.float32(1.5957691216057308), np.float32(0.07135481627260025)  # 2√(2/π), times 0.044715
+_TWO = np.float32(2)
+_LIMIT = np.float32(7)
+_SWISH = np.float32(1.702)
+_GELU_LINEAR = np.float32(1.5957691216057308)  # 2√(2/π)
+_GELU_CUBIC = np.float32(0.07135481627260025)  # that, times 0.044715
 
 
 @routine
 def norm(step: Any, row: int) -> None:
     """Norm each run of `depth` values. With a bias, it is a LayerNorm."""
-    size, weight, bias = step.depth, floats(step.weight), floats(step.bias)
+    size = step.depth
+    weight = floats(step.weight)
+    bias = floats(step.bias)
     for first in range(0, step.width, size):
-        source, target = step.x + row * step.x_stride + 4 * first, step.out + row * step.out_stride + 4 * first
-        x, out = floats(source), floats(target)
+        source = step.x + row * step.x_stride + 4 * first
+        target = step.out + row * step.out_stride + 4 * first
+        x = floats(source)
+        out = floats(target)
         mean = sum_of(source, size) / np.float32(size) if step.bias else ZERO
         for i in range(size):
             out[i] = x[i] - mean
@@ -34,7 +41,8 @@ def norm(step: Any, row: int) -> None:
 
 @routine
 def add(step: Any, row: int) -> None:
-    x, y = floats(step.x + row * step.x_stride), floats(step.y + row * step.y_stride)
+    x = floats(step.x + row * step.x_stride)
+    y = floats(step.y + row * step.y_stride)
     out = floats(step.out + row * step.out_stride)
     for i in range(step.width):
         out[i] = x[i] + y[i]
@@ -42,7 +50,8 @@ def add(step: Any, row: int) -> None:
 
 @routine
 def settle(step: Any, row: int) -> None:
-    x, out = floats(step.x + row * step.x_stride), floats(step.out + row * step.out_stride)
+    x = floats(step.x + row * step.x_stride)
+    out = floats(step.out + row * step.out_stride)
     for i in range(step.width):
         out[i] = round_to_bf16(x[i])
 
@@ -50,27 +59,42 @@ def settle(step: Any, row: int) -> None:
 @routine
 def rotate(step: Any, row: int, position: int, scratch: int) -> None:
     """Apply RoPE in place."""
-    half, frequencies = step.depth // 2, floats(step.weight)
-    cos, sin = floats(scratch), floats(scratch + 4 * half)
+    half = step.depth // 2
+    frequencies = floats(step.weight)
+    cos = floats(scratch)
+    sin = floats(scratch + 4 * half)
     for i in range(half):
         c, s = cos_sin(np.float64(np.float32(position) * frequencies[i]))  # models learnt the float32 angle
-        cos[i], sin[i] = np.float32(c) * step.scalar, np.float32(s) * step.scalar
+        cos[i] = np.float32(c) * step.scalar
+        sin[i] = np.float32(s) * step.scalar
     for first in range(0, step.width, step.head_dim):
         head = step.x + row * step.x_stride + 4 * first
-        low, high = floats(head), floats(head + 4 * half)
+        low = floats(head)
+        high = floats(head + 4 * half)
         for i in range(half):
-            low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
+            rotated_low = low[i] * cos[i] - high[i] * sin[i]
+            rotated_high = high[i] * cos[i] + low[i] * sin[i]
+            low[i] = rotated_low
+            high[i] = rotated_high
 
 
 @routine
 def activate(step: Any, row: int) -> None:
     """Apply a curve to `x`, and multiply by `y` if there is one."""
-    x, y = floats(step.x + row * step.x_stride), floats(step.y + row * step.y_stride)
-    out, width, cap = floats(step.out + row * step.out_stride), step.width, step.scalar
+    x = floats(step.x + row * step.x_stride)
+    y = floats(step.y + row * step.y_stride)
+    out = floats(step.out + row * step.out_stride)
+    width = step.width
+    cap = step.scalar
     if step.variant == Curve.CLAMPED_SWIGLU:
         for i in range(width):
             gate = _LIMIT if x[i] > _LIMIT else x[i]
-            up = _LIMIT if y[i] > _LIMIT else -_LIMIT if y[i] < -_LIMIT else y[i]
+            if y[i] > _LIMIT:
+                up = _LIMIT
+            elif y[i] < -_LIMIT:
+                up = -_LIMIT
+            else:
+                up = y[i]
             out[i] = (up + ONE) * (gate * sigmoid(_SWISH * gate))
         return
     if step.variant == Curve.SILU:

@@ -28,12 +28,18 @@ class Draw(NamedTuple):
     @classmethod
     def of(cls, sampling: Sampling, position: int) -> "Draw":
         key = _mix(_mix(sampling.seed) + position)
-        return cls(sampling.temperature * (sampling.temperature >= _GREEDY_BELOW), key & 0xFFFFFFFF, key >> 32)
+        temperature = sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0
+        return cls(temperature, key & 0xFFFFFFFF, key >> 32)
 
 
 class Sampler:
+    """Chooses tokens from logits on the CPU. It reuses its buffers, so it serves one thread at a time."""
+
     def __init__(self, vocab_size: int) -> None:
-        self._logits, self._weights, self._scores = np.zeros((3, vocab_size + _SPARE), np.float32)[:, :vocab_size]
+        buffers = np.zeros((3, vocab_size + _SPARE), np.float32)[:, :vocab_size]
+        self._logits = buffers[0]
+        self._weights = buffers[1]
+        self._scores = buffers[2]
 
     def logprob(self, logits: Floats, token: int) -> float:
         """Return a token's log-probability under the model's own distribution; NaN if any logit is."""
@@ -51,7 +57,8 @@ class Sampler:
             tied_room = sampling.top_k - np.count_nonzero(logits > edge)
             self._logits[np.flatnonzero(logits == edge)[tied_room:]] = _OUT
         _, key_low, key_high = Draw.of(sampling, position)
-        temperature, top_p = np.float32(sampling.temperature), np.float32(sampling.top_p)
+        temperature = np.float32(sampling.temperature)
+        top_p = np.float32(sampling.top_p)
         _perturb(self._logits, temperature, key_low, key_high, self._weights, self._scores)
         if sampling.min_p:
             self._scores[self._weights < np.float32(sampling.min_p)] = _OUT
@@ -102,7 +109,9 @@ def _perturb(logits: Any, temperature: Any, key_low: int, key_high: int, weights
 @kernel
 def _keep_or_rule_out(logits: Any, token: int, top_p: Any, weights: Any, scores: Any) -> bool:
     """Say whether the likelier tokens leave room for this one. If not, rule out it and all that rank below."""
-    own, above, total = logits[token], 0, 0
+    own = logits[token]
+    above = 0
+    total = 0
     for i in range(len(logits)):
         # As integers, the weights can be added in any order. 2^23 + w holds w's integer part in its low bits.
         coarse = weights[i] * np.float32(2**22)

@@ -20,7 +20,8 @@ BF16, INT8, INT4, MXFP4 = range(4)
 WEIGHT_BYTES = tuple(SLICE_BYTES[name] for name in FORMATS)  # of one panel, for 64 inputs
 INPUT_BYTES = (256, 132, 80, 256)  # of one prepared row, for 64 inputs
 
-_FLOATS, _INTS = vector(F32), vector(I32)
+_FLOATS = vector(F32)
+_INTS = vector(I32)
 
 
 @dataclass
@@ -65,7 +66,10 @@ def _bf16(tile: _Tile) -> None:
         tile.prefetch(128)
         for k in range(4):
             pairs = [(panel + step * 128 + k // 2 * 64).load(_INTS) for panel in tile.panels]
-            weights = [(pair & -0x10000 if k % 2 else pair << 16).convert("bitcast", F32) for pair in pairs]
+            weights = []
+            for pair in pairs:
+                bits = pair & -0x10000 if k % 2 else pair << 16
+                weights.append(bits.convert("bitcast", F32))
             tile.add_products(sums, weights, step * 16 + 4 * k)
     tile.store(sums)
 
@@ -129,7 +133,8 @@ def _int4(tile: _Tile) -> None:
             scale = (((header & 0xFFC0) << 12) + (103 << 23)).convert("bitcast", F32)
             quarters = (header & 63).convert("sitofp", F32)
             for row, prepared in enumerate(inputs):
-                x_scale, x_offset = ((prepared + at).load(F32).splat() for at in (32, 36))
+                x_scale = (prepared + 32).load(F32).splat()
+                x_offset = (prepared + 36).load(F32).splat()
                 dot = dot_words(dots[row, panel].value, header.constant(vector(I16, 32), 1)).convert("sitofp", F32)
                 total = tile.output(row, panel)
                 total.store(dot.fma(x_scale, quarters * x_offset).fma(scale, total.load(_FLOATS)))
