@@ -46,7 +46,8 @@ for command in (
     reputation.reputation,
     fingerprint.fingerprint,
 ):
-    app.command(short_help=(command.__doc__ or "").partition(". ")[0].rstrip(".") + ".")(command)
+    first_sentence = (command.__doc__ or "").partition(". ")[0]
+    app.command(short_help=first_sentence.rstrip(".") + ".")(command)
 app.add_typer(cache.app, name="cache")
 
 
@@ -70,7 +71,8 @@ def _prepare_environment() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     for name in [name for name in os.environ if name.startswith("NUMBA_") and name not in _NUMBA_SETTINGS]:
         del os.environ[name]
-    if key_log := os.environ.get("SSLKEYLOGFILE"):  # virus scanners set it, and aiohttp opens it when imported
+    key_log = os.environ.get("SSLKEYLOGFILE")
+    if key_log:  # virus scanners set it, and aiohttp opens it when imported
         try:
             open(key_log, "ab").close()
         except OSError as error:
@@ -89,7 +91,8 @@ def run() -> None:
             log.info("%s is set in the environment.", name)
         sys.exit(f"Error: {error}")
     except ModuleNotFoundError as error:
-        if (package := (error.name or "").partition(".")[0]) == "matplotlib":
+        package = (error.name or "").partition(".")[0]
+        if package == "matplotlib":
             sys.exit(f"Error: {explain_missing_extra('Drawing', 'plot')}")
         if package not in _NODE_PACKAGES:
             raise

@@ -40,7 +40,8 @@ def _print_aside(text: str) -> None:
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text = "\n" * (line_is_open.is_set() and sys.stderr.isatty()) + self.format(record)
+        opening = "\n" if line_is_open.is_set() and sys.stderr.isatty() else ""
+        text = opening + self.format(record)
         line_is_open.clear()
         _print_aside(text)
 
@@ -63,7 +64,8 @@ def rich_console() -> "Console":
 @contextmanager
 def track(title: str, total_bytes: int) -> Iterator[Advance]:
     """Show a progress bar, or plain lines when standard error is not a terminal."""
-    with (_bar if sys.stderr.isatty() else _lines)(title, total_bytes) as advance:
+    display = _bar if sys.stderr.isatty() else _lines
+    with display(title, total_bytes) as advance:
         yield advance
 
 
@@ -71,16 +73,23 @@ def track(title: str, total_bytes: int) -> Iterator[Advance]:
 def _bar(title: str, total_bytes: int) -> Iterator[Advance]:
     from rich import progress
 
-    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
-    shown = progress.TextColumn("{task.description}"), *columns, progress.TimeRemainingColumn()
-    with progress.Progress(*shown, console=rich_console(), redirect_stdout=False) as bar:
+    columns = (
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=rich_console(), redirect_stdout=False) as bar:
         task = bar.add_task(title, total=total_bytes)
         yield lambda size_bytes: bar.advance(task, size_bytes)
 
 
 @contextmanager
 def _lines(title: str, total_bytes: int) -> Iterator[Advance]:
-    done_bytes, lock, over = 0, threading.Lock(), threading.Event()
+    done_bytes = 0
+    lock = threading.Lock()
+    over = threading.Event()
 
     def advance(size_bytes: int) -> None:
         nonlocal done_bytes

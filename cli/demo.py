@@ -25,6 +25,8 @@ from layerswarm.sim_net.processes import LocalSwarm, even_ranges
 
 @dataclass(frozen=True)
 class Demo:
+    """The swarm that the demonstration starts, and what it is asked."""
+
     model: str
     nodes: int
     precision: Precision
@@ -35,7 +37,9 @@ class Demo:
 
 def run_demo(demo: Demo, cache: Path, as_json: bool, keep: bool) -> None:
     read_options(demo.options, random.Random())  # refuse them before any process starts
-    model, nodes, show = demo.model, demo.nodes, _Narrator(quiet=as_json)
+    model = demo.model
+    nodes = demo.nodes
+    show = _Narrator(quiet=as_json)
     checkpoint = open_checkpoint(model, cache)
     count = checkpoint.spec.layer_count
     if nodes > 2 * count:
@@ -68,7 +72,7 @@ def _report(run: "_Run", reference: list[Token], show: "_Narrator", as_json: boo
     show.line(f"\n\n{len(run.tokens)} tokens at {run.tokens_per_second:.1f} tokens per second{pause}.")
     if not matches:
         raise SwarmError("The tokens differ from those of the undisturbed run.")
-    same_bits = ", and so do their log-probabilities, bit for bit" * (run.tokens == reference)
+    same_bits = ", and so do their log-probabilities, bit for bit" if run.tokens == reference else ""
     show.line(f"The tokens equal those of the undisturbed run{same_bits}.")
 
 
@@ -119,7 +123,9 @@ def _ask(swarm: Swarm, demo: Demo) -> Stream:
 
 def _run_disturbed(stream: Stream, local: LocalSwarm, kill_after: int, show: _Narrator) -> _Run:
     logging.getLogger("layerswarm.client").setLevel(logging.ERROR)  # the narrator tells of the failover
-    run, route, victim = _Run(stream, [], []), stream.route[:0], None
+    run = _Run(stream, [], [])
+    route = stream.route[:0]
+    victim = None
     for token in stream:
         run.tokens.append(token)
         run.times.append(time.perf_counter())

@@ -30,6 +30,8 @@ _LISTED = 5
 
 
 class Finding(NamedTuple):
+    """The outcome of one check, with what the user can do about it."""
+
     check: str
     verdict: Literal["ok", "warn", "FAIL", "skip"]
     text: str
@@ -45,21 +47,24 @@ async def check_swarm(
 ) -> AsyncIterator[Finding]:
     connection = Connection(client_host(home), join, secret)
     try:
-        first_problems = await _greet_all(connection, join)
+        bootstrap_problems = await _greet_all(connection, join)
         is_in = bool(len(connection.dht.table))
-        yield _judge_first_addresses(join, first_problems, is_in)
-        models, node_problems = await survey_with_problems(connection) if is_in else ([], {})
+        yield _judge_bootstrap_peers(join, bootstrap_problems, is_in)
         if is_in:
+            models, node_problems = await survey_with_problems(connection)
             yield await _check_reachability(connection, listen, announce)
         else:
+            models = []
+            node_problems = {}
             yield Finding("reachability", "skip", "there is no peer to ask")
-        problems = first_problems | {f"node {short(peer)}": problem for peer, problem in node_problems.items()}
+        problems = bootstrap_problems | {f"node {short(peer)}": problem for peer, problem in node_problems.items()}
         yield _judge_versions(problems, is_in)
         yield _judge_secret(problems, is_in, secret is not None)
-        for finding in (
-            _judge_coverage(models, node_problems) if is_in else [Finding("layer coverage", "skip", "not joined")]
-        ):
-            yield finding
+        if is_in:
+            for finding in _judge_coverage(models, node_problems):
+                yield finding
+        else:
+            yield Finding("layer coverage", "skip", "not joined")
     finally:
         await connection.close()
 
@@ -77,10 +82,11 @@ async def _greet_all(connection: Connection, join: Sequence[Address]) -> dict[st
 
 
 def _list(problems: Mapping[str, PeerError], kind: type[PeerError] = PeerError) -> str:
-    return "; ".join([f"{who} {problem}" for who, problem in problems.items() if isinstance(problem, kind)][:_LISTED])
+    lines = [f"{who} {problem}" for who, problem in problems.items() if isinstance(problem, kind)]
+    return "; ".join(lines[:_LISTED])
 
 
-def _judge_first_addresses(join: Sequence[Address], problems: Mapping[str, PeerError], is_in: bool) -> Finding:
+def _judge_bootstrap_peers(join: Sequence[Address], problems: Mapping[str, PeerError], is_in: bool) -> Finding:
     check = "first addresses"
     dead = {who: problem for who, problem in problems.items() if not isinstance(problem, VersionError | SecretError)}
     if not is_in and len(dead) == len(problems):
@@ -90,24 +96,29 @@ def _judge_first_addresses(join: Sequence[Address], problems: Mapping[str, PeerE
         return Finding(check, "warn", f"{_list(problems)}; joined through peers remembered from the last run", _FIND)
     if dead:
         return Finding(check, "warn", _list(dead), _FIND)
-    return Finding(check, "ok", f"a node answers at {', '.join(a.endpoint for a in join)}" if join else "found a node")
+    if join:
+        return Finding(check, "ok", f"a node answers at {', '.join(address.endpoint for address in join)}")
+    return Finding(check, "ok", "found a node")
 
 
 async def _check_reachability(connection: Connection, listen: Address | None, announce: Address | None) -> Finding:
     """Open the port for a moment and have peers dial it. If a node has it, ask that node."""
-    check, peers = "reachability", connection.peers
-    witnesses = (await list_neighbours(peers, connection.dht.table, connection.rng))[:WITNESSES]
+    check = "reachability"
+    peers = connection.peers
+    neighbours = await list_neighbours(peers, connection.dht.table, connection.rng)
+    dialers = neighbours[:WITNESSES]
     if listen is None:
-        is_local = all(each.locality == Locality.LOOPBACK for each in witnesses)
+        is_local = all(each.locality == Locality.LOOPBACK for each in dialers)
         listen = Address("127.0.0.1", 0) if is_local else Address("0.0.0.0", DEFAULT_PORT)
     try:
         port = await peers.listen(listen)
     except LocalError as error:
         try:
             link = await peers.dial(Address("127.0.0.1", listen.port) if is_wildcard(listen.host) else listen)
-            state = (await link.request(Describe(), Description)).reachability
+            description = await link.request(Describe(), Description)
         except PeerError:
             return Finding(check, "warn", "a node could not start here", str(error))
+        state = description.reachability
         if state in ("relayed", "unreachable"):
             return Finding(
                 check, "warn" if state == "relayed" else "FAIL", f"the node on port {listen.port} is {state}", _FORWARD
@@ -115,16 +126,18 @@ async def _check_reachability(connection: Connection, listen: Address | None, an
         news = "can be dialled" if state == "direct" else "has had no other node to test it"
         return Finding(check, "ok", f"the node on port {listen.port} {news}")
     addresses = [address.endpoint for address in offered_addresses(listen, port, announce)]
-    verdicts = await ask_to_dial_back(peers, addresses, witnesses)
+    verdicts = await ask_to_dial_back(peers, addresses, dialers)
     if not verdicts:
         return Finding(check, "skip", "no peer would dial back")
-    if reached := next((verdict.reached for verdict in verdicts if verdict.reached), None):
+    reached = next((verdict.reached for verdict in verdicts if verdict.reached), None)
+    if reached:
         return Finding(check, "ok", f"a peer dialled this machine at {reached}")
     return Finding(check, "warn", f"a peer that dialled {addresses[0]} reports that it {verdicts[0].problem}", _FORWARD)
 
 
 def _judge_versions(problems: Mapping[str, PeerError], is_in: bool) -> Finding:
-    if listed := _list(problems, VersionError):
+    listed = _list(problems, VersionError)
+    if listed:
         return Finding("protocol versions", "warn" if is_in else "FAIL", listed, VERSION_ADVICE)
     if not is_in and not _list(problems, SecretError):
         return Finding("protocol versions", "skip", "no peer answered")
@@ -132,7 +145,8 @@ def _judge_versions(problems: Mapping[str, PeerError], is_in: bool) -> Finding:
 
 
 def _judge_secret(problems: Mapping[str, PeerError], is_in: bool, has_secret: bool) -> Finding:
-    if listed := _list(problems, SecretError):
+    listed = _list(problems, SecretError)
+    if listed:
         return Finding("swarm secret", "warn" if is_in else "FAIL", listed, SECRET_ADVICE)
     if not is_in:
         return Finding("swarm secret", "skip", "no peer got that far")
@@ -145,11 +159,13 @@ def _judge_coverage(models: Sequence[ModelStatus], problems: Mapping[str, PeerEr
         yield Finding(check, "FAIL", "no node that answers serves a model", "Start one: layerswarm node MODEL")
     for model in models:
         name = printable(model.name, 100)
-        if not (missing := model.missing()):
+        missing = model.missing()
+        if not missing:
             yield Finding(check, "ok", f"{name} is complete, for streams of {model.context} tokens")
         else:
             advice = format_missing_memory(model) or "Start another node: layerswarm node MODEL"
             yield Finding(check, "FAIL", f"{name} lacks layers {format_ranges(*missing)}", advice)
-    if listed := _list({f"node {short(peer)}": problem for peer, problem in problems.items()}):
+    listed = _list({f"node {short(peer)}": problem for peer, problem in problems.items()})
+    if listed:
         advice = "A node that has just stopped stays on offer for two minutes. If it runs, run the doctor beside it."
         yield Finding(check, "warn", f"not counted: {listed}", advice)

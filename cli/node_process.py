@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 def run_node(settings: "Settings", home: Path, exit_with_stdin: bool) -> None:
     limits = settings.limits or settings.usual_limits
-    sys.setswitchinterval(0.0005)  # a pass takes the interpreter back several times, from however busy a loop
+    sys.setswitchinterval(0.0005)  # a batch takes the interpreter back several times, from however busy a loop
     _allow_open_files(2 * (limits.links + limits.handshakes) + 1024)
     asyncio.run(_serve(settings, home, exit_with_stdin))
 
@@ -39,7 +39,8 @@ def _allow_open_files(count: int) -> None:
 
 
 async def _serve(settings: "Settings", home: Path, exit_with_stdin: bool) -> None:
-    serving, loop = asyncio.create_task(_run_node(settings, home)), asyncio.get_running_loop()
+    serving = asyncio.create_task(_run_node(settings, home))
+    loop = asyncio.get_running_loop()
 
     def stop(*_: object) -> None:
         for each in (signal.SIGINT, signal.SIGTERM):
@@ -81,7 +82,8 @@ async def _run_as(identity: "Identity", settings: "Settings") -> None:
     from layerswarm.node.daemon import Node
     from layerswarm.protocol.host import real_host
 
-    host, display = real_host(identity), Tasks()
+    host = real_host(identity)
+    display = Tasks()
     try:
         running = Node(settings, host, track)
     except BaseException:
@@ -89,7 +91,8 @@ async def _run_as(identity: "Identity", settings: "Settings") -> None:
         raise
 
     def on_ready(ready: "Ready") -> None:
-        print(f"ready {ready.address}" + (f" layers {format_ranges(ready.layers)}" if ready.layers else ""), flush=True)
+        layers = f" layers {format_ranges(ready.layers)}" if ready.layers else ""
+        print(f"ready {ready.address}{layers}", flush=True)
         display.spawn(show_status_forever(running.describe))
 
     try:

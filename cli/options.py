@@ -15,10 +15,13 @@ def option(flag: str, help: str, metavar: str | None = None, **settings: Any) ->
 
 
 # The library's defaults, which `--help` must show without importing it. A test compares them.
-DEFAULT_AUDIT, DEFAULT_MAX_STREAMS = 0.05, 128
+DEFAULT_AUDIT = 0.05
+DEFAULT_MAX_STREAMS = 128
 
 
 class PrecisionName(StrEnum):
+    """The values of `--precision` and `--min-precision`."""
+
     bf16 = "bf16"
     int8 = "int8"
     int4 = "int4"
@@ -26,6 +29,8 @@ class PrecisionName(StrEnum):
 
 
 class WireName(StrEnum):
+    """The values of `--wire`."""
+
     bf16 = "bf16"
     int8 = "int8"
 
@@ -59,7 +64,9 @@ Seed = Annotated[int | None, option("--seed", "The same seed gives the same answ
 
 def read_draft(draft: str) -> str | None:
     named = draft.strip().lower()
-    return None if named in ("none", "off", "") else "ngram" if named == "ngram" else draft
+    if named in ("none", "off", ""):
+        return None
+    return "ngram" if named == "ngram" else draft
 
 
 def default_threads() -> int:

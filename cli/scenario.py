@@ -45,26 +45,27 @@ def run_scenario(
         Loader(checkpoint, precision, cache, track).prepare((0, checkpoint.spec.layer_count))
     logging.getLogger("layerswarm.client").setLevel(logging.ERROR)  # the report counts the failovers
 
-    play = ScenarioRunner(scenario, model, checkpoint.spec, cache)
-    with play.cast.local:
+    runner = ScenarioRunner(scenario, model, checkpoint.spec, cache)
+    with runner.cluster.local:
         log.info("Starting the nodes, for a run of %g s...", scenario.duration)
-        play.cast.start()
-        with _view(play, scenario) as show:
-            asyncio.run(play.run(show))
+        runner.cluster.start()
+        with _view(runner, scenario) as show:
+            asyncio.run(runner.run(show))
         if not keep:
-            play.cast.local.close()
+            runner.cluster.local.close()
         log.info("Comparing each answer with that of one undisturbed node...")
-        asyncio.run(play.compare_with_reference(options.default_threads()))
-        report = summarise(play.record, scenario.expect)
+        asyncio.run(runner.compare_with_reference(options.default_threads()))
+        report = summarise(runner.record, scenario.expect)
         print(json.dumps(report, indent=2) if as_json else "\n".join(describe(report)), flush=True)
         if page is not None:
             page.write_text(render_page(f"layerswarm sim: {name}", report), encoding="utf-8")
             log.info("The report is in %s.", page)
         if keep:
-            play.cast.end_lasting_events()
-            keep_up(model, play.cast.address)
+            runner.cluster.end_lasting_events()
+            keep_up(model, runner.cluster.address)
     if not report["held"]:
-        raise SwarmError(f"Not held: {', '.join(each['name'] for each in report['expectations'] if not each['held'])}.")
+        broken = [each["name"] for each in report["expectations"] if not each["held"]]
+        raise SwarmError(f"Not held: {', '.join(broken)}.")
 
 
 def keep_up(model: str, address: str) -> None:
@@ -79,13 +80,15 @@ def keep_up(model: str, address: str) -> None:
             time.sleep(1)
 
 
-def _progress(play: ScenarioRunner, scenario: Scenario) -> str:
-    streams, now_s = play.record.streams, play.elapsed_s()
-    finished, failed = sum(each.is_finished for each in streams), sum(each.error is not None for each in streams)
+def _progress(runner: ScenarioRunner, scenario: Scenario) -> str:
+    streams = runner.record.streams
+    now_s = runner.elapsed_s()
+    finished = sum(each.is_finished for each in streams)
+    failed = sum(each.error is not None for each in streams)
     since_s = now_s - _RATE_WINDOW_S
     recent = sum(len(each.times_s) - bisect.bisect(each.times_s, since_s) for each in streams)
     rate = recent / min(_RATE_WINDOW_S, max(now_s, 1))
-    share = play.record.coverage[-1][1]
+    share = runner.record.coverage[-1][1]
     served = "every layer is served" if share == 1 else f"OUTAGE, {1 - share:.0%} of the layers have no node"
     return (
         f"{min(now_s, scenario.duration):.0f} of {scenario.duration:g} s: {served}; "
@@ -95,17 +98,18 @@ def _progress(play: ScenarioRunner, scenario: Scenario) -> str:
 
 
 @contextmanager
-def _view(play: ScenarioRunner, scenario: Scenario) -> Iterator[Callable[[], None]]:
+def _view(runner: ScenarioRunner, scenario: Scenario) -> Iterator[Callable[[], None]]:
     """Yield what shows the present state: live at a terminal, and otherwise as a line now and then."""
-    told, due_s = 0, 0.0
+    told = 0
+    due_s = 0.0
 
     def tell() -> None:
         nonlocal told, due_s
-        for at_s, text in play.record.events[told:]:
+        for at_s, text in runner.record.events[told:]:
             log.info("%.1f s: %s", at_s, text)
-        told = len(play.record.events)
-        if not sys.stderr.isatty() and play.elapsed_s() >= due_s:
-            log.info("%s", _progress(play, scenario))
+        told = len(runner.record.events)
+        if not sys.stderr.isatty() and runner.elapsed_s() >= due_s:
+            log.info("%s", _progress(runner, scenario))
             due_s += _LOGGED_S
 
     if not sys.stderr.isatty():
@@ -116,8 +120,8 @@ def _view(play: ScenarioRunner, scenario: Scenario) -> Iterator[Callable[[], Non
 
     def draw() -> None:
         tell()
-        lines = [*map(format_model, play.status), _progress(play, scenario).replace("; ", "\n", 1)]
-        text = play.cast.with_names("\n".join(lines), width=max(len(node.name) for node in scenario.nodes))
+        lines = [*map(format_model, runner.status), _progress(runner, scenario).replace("; ", "\n", 1)]
+        text = runner.cluster.with_names("\n".join(lines), width=max(len(node.name) for node in scenario.nodes))
         display.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
 
     with Live(console=rich_console(), auto_refresh=False, redirect_stdout=False) as display:

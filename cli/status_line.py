@@ -13,11 +13,13 @@ from layerswarm.protocol.messages import Description
 
 log = logging.getLogger(__name__)
 
-LIVE_S, LOGGED_S = 1.0, 60.0
+LIVE_S = 1.0
+LOGGED_S = 60.0
 
 
 def format_work(live: Description) -> str:
-    if (offer := live.offer) is None:
+    offer = live.offer
+    if offer is None:
         return "no layers"
     state = "" if offer.state == "serving" else f" ({offer.state})"
     layers = f"layers {format_ranges((offer.start, offer.stop))} at {offer.precision}{state}"
@@ -35,7 +37,10 @@ async def show_status_forever(describe: Callable[[], Description]) -> None:
         shown = ""
         while True:
             await asyncio.sleep(LOGGED_S)
-            if shown != (shown := format_work(live := describe())):
+            live = describe()
+            work = format_work(live)
+            if work != shown:
+                shown = work
                 log.info("%s", line(live))
     from rich.live import Live
     from rich.text import Text

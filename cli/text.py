@@ -13,7 +13,10 @@ def print_answer(text: str) -> None:
     """The last hop chooses the tokens, so they may not steer a terminal."""
     print(_CONTROLS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
     if text and sys.stdout.isatty():
-        (line_is_open.clear if text.endswith("\n") else line_is_open.set)()
+        if text.endswith("\n"):
+            line_is_open.clear()
+        else:
+            line_is_open.set()
 
 
 def format_route(route: list[Hop]) -> str:

@@ -28,9 +28,12 @@ class _MemoryPipe:
     buffered_bytes = 0
 
     def __init__(self, machine: "Machine", remote: "Machine") -> None:
-        self.machine, self.remote, self.peer_id = machine, remote, remote.peer_id
+        self.machine = machine
+        self.remote = remote
+        self.peer_id = remote.peer_id
         self.origin = remote.origin
-        self.is_open, self.is_silenced = True, False
+        self.is_open = True
+        self.is_silenced = False
         self._inbox: deque[tuple[float, bytes | None]] = deque()  # None closes
         self._has_mail = asyncio.Event()
         machine.pipes[self] = None
@@ -46,7 +49,8 @@ class _MemoryPipe:
         if not self.is_open:
             raise PeerError("closed the connection")
         for payload in payloads:
-            if (tampered := self.machine.net.tamper(self.machine, self.remote, payload)) is not None:
+            tampered = self.machine.net.tamper(self.machine, self.remote, payload)
+            if tampered is not None:
                 self._post(tampered)
 
     async def receive(self) -> bytes:
@@ -75,19 +79,25 @@ class _MemoryPipe:
 class _PlainPipe:
     """Stands in for TLS over a circuit: each side names itself, and messages follow with their lengths."""
 
-    origin, buffered_bytes = "", 0
+    origin = ""
+    buffered_bytes = 0
 
     def __init__(self, carrier: Carrier, peer_id: str) -> None:
-        self._carrier, self.peer_id = carrier, peer_id
+        self._carrier = carrier
+        self.peer_id = peer_id
         self._received = bytearray()
 
     async def send(self, *payloads: bytes) -> None:
         await self._carrier.send(b"".join(len(payload).to_bytes(4) + payload for payload in payloads))
 
     async def receive(self) -> bytes:
-        while len(self._received) < (end := 4 + int.from_bytes(self._received[:4])):
+        while True:
+            end = 4 + int.from_bytes(self._received[:4])
+            if len(self._received) >= end:
+                break
             self._received += await self._carrier.receive()
-        payload, self._received = bytes(self._received[4:end]), self._received[end:]
+        payload = bytes(self._received[4:end])
+        self._received = self._received[end:]
         return payload
 
     async def close(self) -> None:
@@ -98,9 +108,13 @@ class Machine:
     """One host. A message takes its sender's `delay_s` plus its receiver's, and a piece of work takes `compute_s`."""
 
     def __init__(self, net: "MemoryNet", ip: str, identity: Identity, delay_s: float, compute_s: float) -> None:
-        self.net, self.ip, self.peer_id = net, ip, identity.peer_id
-        self.delay_s, self.compute_s = delay_s, compute_s
-        self.origin, self.limits = ip, Limits()  # hosts behind one router have the same origin
+        self.net = net
+        self.ip = ip
+        self.peer_id = identity.peer_id
+        self.delay_s = delay_s
+        self.compute_s = compute_s
+        self.origin = ip  # hosts behind one router have the same origin
+        self.limits = Limits()
         self.skew = Skew()  # of the tasks that `spawn` starts
         self.is_dead = False
         self.accepts_calls = True  # False drops them, as a home router does
@@ -156,8 +170,10 @@ class Machine:
             await asyncio.Event().wait()
         if self.is_dead or remote.is_dead or port not in remote._listeners:
             raise RefusedError("cannot be reached (Connection refused)")
-        near, far = _MemoryPipe(self, remote), _MemoryPipe(remote, self)
-        near.other, far.other = far, near
+        near = _MemoryPipe(self, remote)
+        far = _MemoryPipe(remote, self)
+        near.other = far
+        far.other = near
         skewed_context(remote.skew).run(remote._tasks.spawn, remote._serve(port, far))
         return near
 
@@ -169,11 +185,13 @@ class Machine:
         return _PlainPipe(carrier, (await carrier.receive()).decode())
 
     async def _serve(self, port: int, pipe: _MemoryPipe) -> None:
-        if (accept := self._listeners.get(port)) is not None:
+        accept = self._listeners.get(port)
+        if accept is not None:
             await accept(pipe)
 
     async def listen(self, host: str, port: int, accept: Accept) -> int:
-        if (port := port or 40000 + len(self._listeners)) in self._listeners:
+        port = port or 40000 + len(self._listeners)
+        if port in self._listeners:
             raise LocalError(f"Cannot listen on {host}:{port}: Address already in use.")
         self._listeners[port] = accept
         return port
@@ -185,6 +203,8 @@ class Machine:
 
 
 class MemoryNet:
+    """The machines of one simulated network, whose links can be cut or tampered with. One seed gives one run."""
+
     def __init__(self, seed: int = 0) -> None:
         self.rng = random.Random(seed)
         self.machines: dict[str, Machine] = {}
@@ -198,14 +218,16 @@ class MemoryNet:
         """Given the `ip` of a dead host, the new one takes its place."""
         ip = ip or str(ipaddress.ip_address("10.0.0.1") + len(self.machines))
         identity = identity or Identity(Ed25519PrivateKey.from_private_bytes(self.rng.randbytes(32)))
-        machine = self.machines[ip] = Machine(self, ip, identity, delay_s, compute_s)
+        machine = Machine(self, ip, identity, delay_s, compute_s)
+        self.machines[ip] = machine
         return machine
 
     def cut(self, one: Machine, other: Machine, *, silently: bool = False, lasting: bool = False) -> None:
         """Break the connections between two hosts. If `lasting`, new ones hang until `heal`."""
         for pipe in [pipe for pipe in one.pipes if pipe.remote is other]:
             if silently:
-                pipe.is_silenced = pipe.other.is_silenced = True
+                pipe.is_silenced = True
+                pipe.other.is_silenced = True
             else:
                 pipe.shut()
         if lasting:

@@ -34,7 +34,9 @@ class NodeProcess:
         environment: Mapping[str, str],
         module: Sequence[str] = _CLI,
     ) -> None:
-        self.layers, self.peer_id, self.address = layers, "", ""
+        self.layers = layers
+        self.peer_id = ""
+        self.address = ""
         self._log = log
         with log.open("wb") as errors:
             self.process: subprocess.Popen[bytes] = subprocess.Popen(  # type: ignore[call-overload]
@@ -50,14 +52,18 @@ class NodeProcess:
 
     def _read_ready_line(self, output: IO[bytes]) -> None:
         with output:
-            if match := _READY.match(output.readline().decode(errors="replace")):
-                self.peer_id, self.address = match["peer_id"], f"{match['peer_id']}@{match['endpoint']}"
+            match = _READY.match(output.readline().decode(errors="replace"))
+            if match:
+                self.peer_id = match["peer_id"]
+                self.address = f"{match['peer_id']}@{match['endpoint']}"
 
     def wait_until_ready(self, timeout_s: float = READY_TIMEOUT_S) -> Self:
         self._reader.join(timeout_s)
         if not self.address:
-            last_words = (self.log.strip().splitlines() or ["it said nothing"])[-1]
-            raise SwarmError(f"A node {'is not ready' if self._reader.is_alive() else 'did not start'}: {last_words}")
+            lines = self.log.strip().splitlines()
+            last_words = lines[-1] if lines else "it said nothing"
+            problem = "is not ready" if self._reader.is_alive() else "did not start"
+            raise SwarmError(f"A node {problem}: {last_words}")
         return self
 
     @property
@@ -124,23 +130,30 @@ class LocalSwarm:
 
         Without layers it is a DHT peer, or with `volunteer=True` chooses its own.
         """
-        number, serves = len(self.nodes), options.pop("volunteer", False) or layers
-        flags: dict[str, object] = {"listen": "127.0.0.1:0", "home": self.folder / f"node-{number}"}
-        flags |= {"join": self.addresses[:3], "cache": self.cache}
-        flags |= ({"layers": format_ranges(layers)} if layers else {}) | (
-            {"threads": 1, "device": "cpu"} if serves else {}
-        )
-        model, module = options.pop("model", self._model), cast(Sequence[str], options.pop("module", _CLI))
-        arguments = [
-            f"--{flag.replace('_', '-')}={each}"
-            for flag, value in (flags | options).items()
-            for each in (value if isinstance(value, list) else [value])
-        ]
+        number = len(self.nodes)
+        serves = options.pop("volunteer", False) or layers
+        flags: dict[str, object] = {
+            "listen": "127.0.0.1:0",
+            "home": self.folder / f"node-{number}",
+            "join": self.addresses[:3],
+            "cache": self.cache,
+        }
+        if layers:
+            flags["layers"] = format_ranges(layers)
+        if serves:
+            flags["threads"] = 1
+            flags["device"] = "cpu"
+        model = options.pop("model", self._model)
+        module = cast(Sequence[str], options.pop("module", _CLI))
+        arguments = []
+        for flag, value in (flags | options).items():
+            values = value if isinstance(value, list) else [value]
+            arguments += [f"--{flag.replace('_', '-')}={each}" for each in values]
+        if serves:
+            arguments += ["--", str(model)]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("LAYERSWARM_")}
-        arguments += ["--", str(model)] if serves else []
-        node = NodeProcess(
-            arguments, layers, self.folder / f"node-{number}.log", inherited | dict(environment or {}), module
-        )
+        log = self.folder / f"node-{number}.log"
+        node = NodeProcess(arguments, layers, log, inherited | dict(environment or {}), module)
         self.nodes.append(node)
         return node
 

@@ -37,14 +37,17 @@ class Wire:
     """Decides when bytes arrive in one direction between two ends, for all their connections together."""
 
     def __init__(self, rng: random.Random) -> None:
-        self.free_at = self.stalled_until = 0.0
-        self._rng, self._phase = rng, rng.random()
+        self.free_at = 0.0
+        self.stalled_until = 0.0
+        self._rng = rng
+        self._phase = rng.random()
 
     def arrival(self, shape: Shape, size_bytes: int, now: float) -> float:
         start = max(now, self.free_at, self.stalled_until)
         if shape.stall_s and shape.stall_every_s < math.inf:
             left_s = -(start + self._phase * shape.stall_every_s) % shape.stall_every_s
-            start += left_s if left_s < shape.stall_s else 0.0
+            if left_s < shape.stall_s:
+                start += left_s
         self.free_at = start + size_bytes / shape.bytes_per_s
         return self.free_at + shape.delay_s + shape.jitter_s * self._rng.random()
 
@@ -54,11 +57,14 @@ class ShapedSwarm(LocalSwarm):
 
     def __init__(self, model: str | Path, cache: Path | None = None, usual: Shape = Shape(), seed: int = 0) -> None:
         super().__init__(model, cache)
-        self.usual, self.sent_bytes = usual, Counter[tuple[End, End]]()
+        self.usual = usual
+        self.sent_bytes = Counter[tuple[End, End]]()
         self._shapes: dict[tuple[End, End], Shape] = {}
         rng = random.Random(seed)
         self._wires = defaultdict[tuple[End, End], Wire](lambda: Wire(rng))
-        self._loop, self._stop, self._tasks = asyncio.new_event_loop(), asyncio.Event(), Tasks()
+        self._loop = asyncio.new_event_loop()
+        self._stop = asyncio.Event()
+        self._tasks = Tasks()
         self._servers: list[asyncio.Server] = []
         self._thread = threading.Thread(target=self._run, name="layerswarm-shaping", daemon=True)
         self._thread.start()
@@ -87,10 +93,10 @@ class ShapedSwarm(LocalSwarm):
             self._tasks.spawn(self._connect(self.nodes[number], reader, writer))
 
         opening = asyncio.run_coroutine_threadsafe(asyncio.start_server(accept, "127.0.0.1", 0), self._loop)
-        self._servers.append(server := opening.result())
-        return super().launch(
-            layers, environment, announce=f"127.0.0.1:{server.sockets[0].getsockname()[1]}", **options
-        )
+        server = opening.result()
+        self._servers.append(server)
+        port = server.sockets[0].getsockname()[1]
+        return super().launch(layers, environment, announce=f"127.0.0.1:{port}", **options)
 
     def _run(self) -> None:
         async def main() -> None:
@@ -120,12 +126,16 @@ class ShapedSwarm(LocalSwarm):
         """Ask the system which of our nodes is calling, and where the one called listens."""
         if not callee.is_alive:  # the search below is slow, and would hold up the calls to live nodes
             raise ConnectionRefusedError
-        caller, port = None, None
+        caller = None
+        port = None
         for node in list(self.nodes):
+            if not node.is_alive:
+                continue
             with suppress(psutil.Error):
-                for each in psutil.Process(node.process.pid).net_connections("tcp") if node.is_alive else ():
+                for each in psutil.Process(node.process.pid).net_connections("tcp"):
                     if each.status == psutil.CONN_LISTEN:
-                        port = each.laddr.port if node is callee and each.laddr and port is None else port
+                        if node is callee and each.laddr and port is None:
+                            port = each.laddr.port
                     elif each.laddr and each.laddr.port == callers_port:
                         caller = node
         if port is None:
@@ -133,7 +143,9 @@ class ShapedSwarm(LocalSwarm):
         return caller, port
 
     async def _pump(self, ends: tuple[End, End], reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        under_way, wire, now = asyncio.Queue[tuple[float, bytes]](4096), self._wires[ends], self._loop.time
+        under_way = asyncio.Queue[tuple[float, bytes]](4096)
+        wire = self._wires[ends]
+        now = self._loop.time
 
         async def take() -> None:
             chunk = b"?"

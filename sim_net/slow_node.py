@@ -9,7 +9,8 @@ from layerswarm.engine.runner import Engine, Job, Outcome
 
 
 def main() -> None:
-    factor, run = float(sys.argv.pop(1)), Engine.run
+    factor = float(sys.argv.pop(1))
+    run = Engine.run
 
     def run_slowly(engine: Engine, jobs: Sequence[Job]) -> list[Outcome]:
         began = time.perf_counter()

@@ -20,6 +20,8 @@ from layerswarm.sim_net.memory import Machine, MemoryNet
 
 @dataclass(frozen=True)
 class VirtualNode:
+    """A running node of a `VirtualSwarm`, with the handles by which to stop or disturb it."""
+
     node: Node
     machine: Machine
     address: Address
@@ -41,12 +43,16 @@ class VirtualNode:
 
 
 class VirtualSwarm:
-    """Use it with `async with`, inside `run_in_virtual_time`. Newcomers join through the nodes that are still up."""
+    """Real nodes and clients of one model, in one process. Newcomers join through the nodes that are still up.
+
+    Use it with `async with`, inside `run_in_virtual_time`.
+    """
 
     def __init__(self, model: str | Path, home: Path, seed: int = 0) -> None:
         self.net = MemoryNet(seed)
         self.nodes: list[VirtualNode] = []
-        self._model, self._home = str(model), home
+        self._model = str(model)
+        self._home = home
         self._cleanup = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -55,7 +61,7 @@ class VirtualSwarm:
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()
 
-    def _first_addresses(self) -> list[Address]:
+    def _bootstrap_peers(self) -> list[Address]:
         return [each.address for each in self.nodes if each.machine.accepts_calls and not each.machine.is_dead][:3]
 
     def by_id(self, peer_id: str) -> VirtualNode:
@@ -82,7 +88,7 @@ class VirtualSwarm:
         machine.accepts_calls = accepts_calls
         served = replace(Serving(self._model, resolve_cache(None, self._home), layers), **serving)
         usual = Settings(served if layers or volunteer else None, Address(machine.ip, DEFAULT_PORT))
-        chosen = replace(usual, **{"join": self._first_addresses(), **(settings or {})})
+        chosen = replace(usual, **{"join": self._bootstrap_peers(), **(settings or {})})
         node = skewed_context(machine.skew).run(Node, chosen, machine.host)
         ready = asyncio.Future[Ready]()
         task = machine.spawn(node.run(ready.set_result))
@@ -93,7 +99,8 @@ class VirtualSwarm:
             raise
         if task.done():
             task.result()
-        self.nodes.append(added := VirtualNode(node, machine, ready.result().address, task))
+        added = VirtualNode(node, machine, ready.result().address, task)
+        self.nodes.append(added)
         self._cleanup.push_async_callback(added.stop)
         return added
 
@@ -101,5 +108,5 @@ class VirtualSwarm:
         self, machine: Machine | None = None, model: str | Path | None = None, **options: Any
     ) -> AsyncSwarm:
         host = (machine or self.net.add_machine()).host
-        swarm = AsyncSwarm(model or self._model, self._first_addresses(), home=self._home, host=host, **options)
+        swarm = AsyncSwarm(model or self._model, self._bootstrap_peers(), home=self._home, host=host, **options)
         return await self._cleanup.enter_async_context(swarm)

@@ -46,7 +46,11 @@ def remove(
     """Delete a model's layers. A node fetches them again when it needs them."""
     if (model is None) != everything:
         raise LocalError("Name one model to remove, or give --all. `layerswarm cache list` shows the names.")
-    names = {model, Path(model).resolve().name if Path(model).is_dir() else model} if model else None
+    names = None
+    if model:
+        names = {model}
+        if Path(model).is_dir():
+            names.add(Path(model).resolve().name)
     cached = list_cached(_existing_cache(cache, home))
     chosen = [m for m in cached if (names is None or m.name in names) and precision in (None, m.precision)]
     if model and not chosen:

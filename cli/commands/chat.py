@@ -93,7 +93,9 @@ class _Conversation:
         self, swarm: "Swarm", system: str | None, chosen: "Options", show_route: bool, parse_special: bool
     ) -> None:
         self._parse_special = parse_special
-        self._swarm, self._options, self._show_route = swarm, chosen, show_route
+        self._swarm = swarm
+        self._options = chosen
+        self._show_route = show_route
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages = list(self._opening)
         if not swarm.tokenizer.template.exists:
@@ -126,7 +128,9 @@ class _Conversation:
                 format_hop_times(stream.hop_times),
                 times[1] - times[0],
                 rate,
-                *(stream.guesses_accepted, stream.guesses_sent, stream.audited),
+                stream.guesses_accepted,
+                stream.guesses_sent,
+                stream.audited,
             )
 
     def hold_at_terminal(self) -> None:
@@ -169,7 +173,8 @@ async def _find_model(join: list[str], home: Path | None, secret_file: Path | No
         raise LocalError("No node that --trust names serves a model. `layerswarm status --json` lists the nodes' ids.")
     if not models:
         raise LocalError("The swarm serves no model. Start a node with: layerswarm node MODEL --join ADDRESS")
-    cache, served = resolve_cache(None, home), [each for each in models if not each.missing()] or models
+    cache = resolve_cache(None, home)
+    served = [each for each in models if not each.missing()] or models
     names = await run_stoppably(
         asyncio.to_thread,
         lambda: sorted({each.name for each in served[:20] if is_on_hub(each.name, each.fingerprint.config, cache)}),

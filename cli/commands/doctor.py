@@ -37,8 +37,10 @@ def doctor(
     from layerswarm.client.discovery.connection import read_join
     from layerswarm.protocol.identity.secret import read_secret
 
-    addresses, secret = read_join(join), read_secret(secret_file)
-    port, announced = (Address.parse(each) if each else None for each in (listen, announce))
+    addresses = read_join(join)
+    secret = read_secret(secret_file)
+    port = Address.parse(listen) if listen else None
+    announced = Address.parse(announce) if announce else None
     failed = []
 
     def show(finding: Finding) -> None:
@@ -71,7 +73,8 @@ def _check_machine(home: Path | None) -> "Iterator[Finding]":
 
     installed = f"layerswarm {metadata.version('layerswarm')} on Python {platform.python_version()}"
     try:
-        client_identity(folder := resolve_home(home))
+        folder = resolve_home(home)
+        client_identity(folder)
     except (LocalError, OSError) as error:
         yield Finding("install", "FAIL", installed, f"{error} Choose a folder that you may write to with --home.")
         return
@@ -108,4 +111,7 @@ def _check_gpus() -> "Iterator[Finding]":
         yield Finding("GPU", "warn", "a node here would compute on the CPU", findings.problem)
     for gpu in findings.gpus:
         memory = "shared memory" if gpu.free_bytes is None else f"{format_size(gpu.free_bytes)} free"
-        yield Finding("GPU", "warn" if gpu.remark else "ok", f"{gpu}, {memory}", gpu.remark and f"It {gpu.remark}.")
+        if gpu.remark:
+            yield Finding("GPU", "warn", f"{gpu}, {memory}", f"It {gpu.remark}.")
+        else:
+            yield Finding("GPU", "ok", f"{gpu}, {memory}")

@@ -88,7 +88,8 @@ def gateway(
                     await asyncio.Event().wait()
 
     async def serve_until_signalled() -> None:
-        serving, loop = asyncio.create_task(serve()), asyncio.get_running_loop()
+        serving = asyncio.create_task(serve())
+        loop = asyncio.get_running_loop()
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(serving.cancel))
         with suppress(asyncio.CancelledError):
             await serving

@@ -19,6 +19,8 @@ _LEAST_RELAY_BYTES_PER_S = 125_000
 
 
 class BackendName(StrEnum):
+    """The values of `--backend`."""
+
     kernels = "kernels"
     torch = "torch"
     triton = "triton"
@@ -74,7 +76,8 @@ def node(
     device = read_device(device)
     if model is None and layers is not None:
         raise LocalError("--layers needs a model: layerswarm node MODEL --layers A:B")
-    if (uplink_bytes_per_s := None if uplink is None else min(parse_rate(uplink), 1e12)) == 0:
+    uplink_bytes_per_s = None if uplink is None else min(parse_rate(uplink), 1e12)
+    if uplink_bytes_per_s == 0:
         raise LocalError("--uplink must be above 0, such as 20Mbit.")
     announced = Address.parse(announce) if announce else None
     if announced is not None and is_wildcard(announced.host):
@@ -95,7 +98,8 @@ def node(
             uplink_bytes_per_s=uplink_bytes_per_s,
             device=device,
         )
-    if (listening := Address.parse(listen)).scheme:
+    listening = Address.parse(listen)
+    if listening.scheme:
         raise LocalError("--listen takes HOST:PORT. Give the reverse proxy's URL to --announce.")
     relay_bytes_per_s = 0 if relay_limit.strip() == "0" else parse_rate(relay_limit)
     if 0 < relay_bytes_per_s < _LEAST_RELAY_BYTES_PER_S:
@@ -111,4 +115,5 @@ def node(
         relay_bytes_per_s=relay_bytes_per_s,
         metrics=Address.parse(metrics) if metrics else None,
     )
-    run_node(replace(settings, limits=settings.usual_limits.changed(limit or ())), resolve_home(home), exit_with_stdin)
+    settings = replace(settings, limits=settings.usual_limits.changed(limit or ()))
+    run_node(settings, resolve_home(home), exit_with_stdin)

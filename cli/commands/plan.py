@@ -39,7 +39,8 @@ def plan(
     from layerswarm.sim_net.plan.machines import read_machines
     from layerswarm.sim_net.plan.planning import make_plan
 
-    links, machines = Links(parse_duration(rtt), parse_rate(bandwidth)), read_machines(machine)
+    links = Links(parse_duration(rtt), parse_rate(bandwidth))
+    machines = read_machines(machine)
     if links.bytes_per_s < 1:
         raise LocalError("--bandwidth must be above 0, such as 100Mbit.")
     name, spec = built_in(model) or (model, open_spec(model, resolve_cache(None, home)))
@@ -51,45 +52,67 @@ def plan(
         from layerswarm.sim_net.plan.plots import plot_speed
 
         plot_speed({f"{printable(name, 60)} at {made.precision}": made}, links, plot)
-    note = "\n\nThe GPU path has not been measured: the figures for GPUs are what their hardware would allow."
-    print(json.dumps(facts, indent=2) if as_json else _format(facts) + note * any(each.is_gpu for each in machines))
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    text = _format(facts)
+    if any(each.is_gpu for each in machines):
+        text += "\n\nThe GPU path has not been measured: the figures for GPUs are what their hardware would allow."
+    print(text)
 
 
 def _format(facts: dict[str, Any]) -> str:
-    model, machines = f"{printable(facts['model'])} ({facts['layers']} layers)", facts["machines"]
-    room = f"at {facts['precision']}, with a context of {facts['context']} tokens"
+    model = f"{printable(facts['model'])} ({facts['layers']} layers)"
+    terms = f"at {facts['precision']}, with a context of {facts['context']} tokens"
     if not facts["fits"]:
-        more = ", ".join(
-            f"{format_size(size)} at {name}" for name, size in facts["missing_memory_bytes"].items() if size
-        )
-        lines = [f"{model} does not fit {room}: layers {format_ranges(*facts['missing'])} are left over."]
-        lines += [f"It fits at {', '.join(facts['fits_at'])}."] * bool(facts["fits_at"])
+        verdict = f"{model} does not fit {terms}: layers {format_ranges(*facts['missing'])} are left over."
+        return "\n".join([verdict, *_remedies(facts)])
+    hops = [f"{hop['machine'] + 1} ({format_ranges(hop['layers'])})" for hop in facts["route"]]
+    lines = [
+        f"{model} fits {terms}.\n",
+        *_machine_table(facts["machines"]),
+        f"\nRoute: machine {' -> '.join(hops)}. Each cut carries {facts['bytes_per_cut']:,} bytes a token.",
+        "\nEstimates, without speculation:",
+        *_estimates(facts["estimates"]),
+        "\nCommands:",
+    ]
+    for number, machine in enumerate(facts["machines"], 1):
+        if machine["layers"]:
+            lines.append(f"  {number}: {machine['command']}")
+    return "\n".join(lines)
+
+
+def _remedies(facts: dict[str, Any]) -> list[str]:
+    """Return a line for each way to make a model fit."""
+    lines = []
+    if facts["fits_at"]:
+        lines.append(f"It fits at {', '.join(facts['fits_at'])}.")
+    if len(facts["missing"]) > 1:
         each_gap = ", ".join(map(format_size, facts["gap_memory_bytes"]))
-        lines += [f"A further machine for each of those ranges would need {each_gap}."] * (len(facts["missing"]) > 1)
-        return "\n".join(
-            [*lines, *[f"One more machine would need {more}. A shorter --context needs less."] * bool(more)]
-        )
-    rows = [("machine", "memory", "layers", "download", "disk", "KV cache")]
+        lines.append(f"A further machine for each of those ranges would need {each_gap}.")
+    sizes = [f"{format_size(size)} at {name}" for name, size in facts["missing_memory_bytes"].items() if size]
+    if sizes:
+        lines.append(f"One more machine would need {', '.join(sizes)}. A shorter --context needs less.")
+    return lines
+
+
+def _machine_table(machines: list[dict[str, Any]]) -> list[str]:
+    rows = [["machine", "memory", "layers", "download", "disk", "KV cache"]]
     for number, each in enumerate(machines, 1):
         sizes = [format_size(each[key]) if key in each else "" for key in ("download_bytes", "disk_bytes", "kv_bytes")]
         layers = format_ranges(each["layers"]) if each["layers"] else "none"
-        rows.append((f"{number} {each['name']}", format_size(each["memory_bytes"]), layers, *sizes))  # type: ignore[arg-type]
+        rows.append([f"{number} {each['name']}", format_size(each["memory_bytes"]), layers, *sizes])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    speed, hops = facts["estimates"], (f"{h['machine'] + 1} ({format_ranges(h['layers'])})" for h in facts["route"])
-    return "\n".join(
-        [
-            f"{model} fits {room}.\n",
-            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
-            f"\nRoute: machine {' -> '.join(hops)}. Each cut carries {facts['bytes_per_cut']:,} bytes a token.",
-            "\nEstimates, without speculation:",
-            f"  first token: {speed['first_token_s']:.2f} s after {speed['prompt_tokens']} tokens of prompt, "
-            f"limited by {speed['first_token_limited_by']}",
-            f"  one stream: {speed['tokens_per_second']:.1f} tokens/s, "
-            f"limited by {speed['tokens_per_second_limited_by']}; "
-            f"{speed['tokens_per_second_at_context']:.1f} at the full context",
-            f"  this route's full pipeline: {speed['pipeline_tokens_per_second']:.0f} tokens/s with enough streams, "
-            f"limited by {speed['pipeline_limited_by']}",
-            "\nCommands:",
-            *(f"  {number}: {each['command']}" for number, each in enumerate(machines, 1) if each["layers"]),
-        ]
-    )
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _estimates(speed: dict[str, Any]) -> list[str]:
+    return [
+        f"  first token: {speed['first_token_s']:.2f} s after {speed['prompt_tokens']} tokens of prompt, "
+        f"limited by {speed['first_token_limited_by']}",
+        f"  one stream: {speed['tokens_per_second']:.1f} tokens/s, "
+        f"limited by {speed['tokens_per_second_limited_by']}; "
+        f"{speed['tokens_per_second_at_context']:.1f} at the full context",
+        f"  this route's full pipeline: {speed['pipeline_tokens_per_second']:.0f} tokens/s with enough streams, "
+        f"limited by {speed['pipeline_limited_by']}",
+    ]

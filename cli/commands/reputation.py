@@ -32,5 +32,9 @@ def reputation(
         return
     now = time.time()
     standings = {peer: each.aged(now) for peer, each in read_standings(path_beside(identity_file)).items()}
-    lines = [f"{peer}  {remarks}" for peer, each in sorted(standings.items()) if (remarks := each.describe())]
+    lines = []
+    for peer, standing in sorted(standings.items()):
+        remarks = standing.describe()
+        if remarks:
+            lines.append(f"{peer}  {remarks}")
     print("\n".join(lines) or "Nothing is held against any node.")

@@ -18,5 +18,6 @@ def secret(file: Annotated[Path, typer.Argument(metavar="FILE", help="The file t
     write_new_secret(Path(os.path.expanduser(file)))
     log.info(
         "Wrote %s. Send a copy to each member, privately, and add this to every command: --secret-file %s",
-        *(file, shlex.quote(str(file))),
+        file,
+        shlex.quote(str(file)),
     )

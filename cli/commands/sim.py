@@ -47,7 +47,8 @@ def sim(
         if context and any(getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE" for name in names):
             raise LocalError("A scenario sets its own nodes and load. Beside it, give only --model and --seed.")
         script = read_scenario(scenario)
-        script.seed = script.seed if seed is None else seed
+        if seed is not None:
+            script.seed = seed
         from layerswarm.cli.scenario import run_scenario
 
         chosen_model = model or _beside(scenario, script.model) or DEFAULT_MODEL
@@ -66,4 +67,7 @@ def sim(
 
 def _beside(scenario: str, model: str | None) -> str | None:
     """A folder that a scenario names is looked for beside its file."""
-    return str(folder) if model and (folder := Path(scenario).parent / model).is_dir() else model
+    if not model:
+        return model
+    folder = Path(scenario).parent / model
+    return str(folder) if folder.is_dir() else model

@@ -73,7 +73,9 @@ def _as_json(model: "ModelStatus") -> dict[str, Any]:
 
 
 def _bar(ranges: list[Range], layer_count: int, *, marks_gaps: bool = False) -> str:
-    full, empty = "█·" if (sys.stdout.encoding or "").lower().startswith("utf") else "#."
+    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    full = "█" if is_unicode else "#"
+    empty = "·" if is_unicode else "."
     width = min(layer_count, _BAR_WIDTH)
     cells = [(layer_count * cell // width, layer_count * (cell + 1) // width) for cell in range(width)]
     touched = [any(start < end and begin < stop for start, stop in ranges) for begin, end in cells]
@@ -81,8 +83,9 @@ def _bar(ranges: list[Range], layer_count: int, *, marks_gaps: bool = False) -> 
 
 
 def _remarks(offer: Offer) -> str:
-    remarks = ", through a relay" * (offer.relay_round_trip_s > 0)
-    if offer.placing and (target := offer.placing.target) != Share(offer.start, offer.stop, offer.precision):
+    remarks = ", through a relay" if offer.relay_round_trip_s > 0 else ""
+    if offer.placing and offer.placing.target != Share(offer.start, offer.stop, offer.precision):
+        target = offer.placing.target
         remarks += f", moving to {format_ranges((target.start, target.stop))} at {target.precision}"
     return remarks
 
@@ -90,20 +93,25 @@ def _remarks(offer: Offer) -> str:
 def format_model(model: "ModelStatus") -> str:
     from layerswarm.client.discovery.survey import format_missing_memory
 
-    missing, count = model.missing(), model.layer_count
+    missing = model.missing()
+    count = model.layer_count
     verdict = f"missing layers {format_ranges(*missing)}" if missing else f"complete, context {model.context} tokens"
     lines = [
         f"{printable(model.name)} ({count} layers, weights {model.fingerprint.weights[:12]})",
         f"  {_bar(missing, count, marks_gaps=True)}  {verdict}",
     ]
     for node in model.nodes:
-        offer, live = node.offer, node.live
+        offer = node.offer
+        live = node.live
         load = f"{live.sessions} sessions, {format_size(offer.free_cache_bytes)} free"
+        layers = (offer.start, offer.stop)
+        address = printable(next(iter(offer.addresses), ""), 60)
+        state = load if offer.state == "serving" else offer.state
         lines.append(
-            f"  {_bar([(offer.start, offer.stop)], count)}  {format_ranges((offer.start, offer.stop)):>7}  "
-            f"{short(node.peer_id)}  {printable(next(iter(offer.addresses), ''), 60)}  {offer.precision}  "
-            f"{load if offer.state == 'serving' else offer.state}{_remarks(offer)}"
+            f"  {_bar([layers], count)}  {format_ranges(layers):>7}  "
+            f"{short(node.peer_id)}  {address}  {offer.precision}  {state}{_remarks(offer)}"
         )
-    if shortage := format_missing_memory(model):
+    shortage = format_missing_memory(model)
+    if shortage:
         lines.append(f"  {shortage}")
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Machines as people describe them to the planner."""
+"""Machines as people describe them to `layerswarm plan`."""
 
 import re
 import time
@@ -38,10 +38,13 @@ def read_machines(specs: list[str]) -> list[Machine]:
     machines: list[Machine] = []
     for spec in specs:
         try:
-            parts, count = [part.strip() for part in spec.split(",") if part.strip()], 1
+            parts = [part.strip() for part in spec.split(",") if part.strip()]
+            count = 1
             for index, part in enumerate(parts):
-                if (counted := _COUNTED.fullmatch(part)) and not part.lower().startswith("name"):
-                    parts[index], count = counted[1], count * int(counted[2])
+                counted = _COUNTED.fullmatch(part)
+                if counted and not part.lower().startswith("name"):
+                    parts[index] = counted[1]
+                    count *= int(counted[2])
             if not parts or not 1 <= count <= MAX_MACHINES - len(machines):
                 raise LocalError(f"Give 1 to {MAX_MACHINES} machines in all, {_EXAMPLE}.")
             machines += [_read_one(parts)] * count
@@ -52,8 +55,12 @@ def read_machines(specs: list[str]) -> list[Machine]:
 
 def _read_one(parts: list[str]) -> Machine:
     base = _preset(parts.pop(0)) if parts and "=" not in parts[0] else None
-    given = {key.strip().lower(): value for key, _, value in (part.partition("=") for part in parts)}
-    if unknown := next((key for key in given if key not in _KEYS), None):
+    given = {}
+    for part in parts:
+        key, _, value = part.partition("=")
+        given[key.strip().lower()] = value
+    unknown = next((key for key in given if key not in _KEYS), None)
+    if unknown:
         raise LocalError(f"There is no key '{printable(unknown, 40)}'. {suggest(unknown, _KEYS)}")
     if base is None:
         if not {"memory", "bandwidth"} <= set(given):
@@ -74,9 +81,11 @@ def _read_one(parts: list[str]) -> Machine:
 
 
 def _preset(text: str) -> Machine:
-    if (name := re.sub(r"[\s_-]|nvidia|geforce", "", text.lower())) == "this":
+    name = re.sub(r"[\s_-]|nvidia|geforce", "", text.lower())
+    if name == "this":
         return measure_this_machine()
-    if (name := f"rtx{name}" if name.isdigit() else name) not in _GPUS:
+    name = f"rtx{name}" if name.isdigit() else name
+    if name not in _GPUS:
         raise LocalError(f"There is no such preset. {suggest(name, [*_GPUS, 'this'])}")
     gibibytes, gigabytes_per_s, tflops = _GPUS[name]
     return Machine(name, (gibibytes << 30) - _CARD_RESERVE_BYTES, gigabytes_per_s * 1e9, tflops * 1e12 / 2, is_gpu=True)
@@ -86,7 +95,8 @@ def measure_this_machine() -> Machine:
     """Read a block larger than any cache, and multiply matrices, on every core. It takes about a second."""
     cores = usable_cores()
     memory_bytes = int(DEFAULT_SHARE * usable_memory().free_bytes)
-    blocks = np.array_split(np.ones(max(1 << 20, min(1 << 29, memory_bytes // 2)) // 8, np.uint64), cores)
+    total_bytes = max(1 << 20, min(1 << 29, memory_bytes // 2))
+    blocks = np.array_split(np.ones(total_bytes // 8, np.uint64), cores)
     square = np.ones((768, 768), np.float32)
     with ThreadPoolExecutor(cores) as pool:
 
@@ -99,4 +109,5 @@ def measure_this_machine() -> Machine:
             return min(times)
 
         bandwidth = sum(block.nbytes for block in blocks) / best_s(np.max)
-        return Machine("this", memory_bytes, bandwidth, cores * len(square) ** 3 / best_s(lambda _: square @ square))
+        multiply_adds_per_s = cores * len(square) ** 3 / best_s(lambda _: square @ square)
+        return Machine("this", memory_bytes, bandwidth, multiply_adds_per_s)

@@ -25,6 +25,8 @@ def _footprint(spec: ModelSpec, precision: Precision, context: int) -> Footprint
 
 @dataclass(frozen=True)
 class Plan:
+    """A model laid out over some machines at one precision, with the layers for which they have no memory."""
+
     model: str
     spec: ModelSpec
     precision: Precision
@@ -52,17 +54,19 @@ class Plan:
             "bytes_per_cut": cut_bytes(self.spec, self.precision),
             "machines": [self._describe(index) for index in range(len(self.held))],
             "route": route,
-            "estimates": speed
-            and {
-                "prompt_tokens": min(PROMPT_TOKENS, self.context),
-                "first_token_s": speed.first_token_s.value,
-                "first_token_limited_by": speed.first_token_s.limited_by,
-                "tokens_per_second": speed.tokens_per_s.value,
-                "tokens_per_second_limited_by": speed.tokens_per_s.limited_by,
-                "tokens_per_second_at_context": speed.tokens_per_s_at_context,
-                "pipeline_tokens_per_second": speed.pipeline_tokens_per_s.value,
-                "pipeline_limited_by": speed.pipeline_tokens_per_s.limited_by,
-            },
+            "estimates": self._describe_speed(speed) if speed else None,
+        }
+
+    def _describe_speed(self, speed: Estimate) -> dict[str, Any]:
+        return {
+            "prompt_tokens": min(PROMPT_TOKENS, self.context),
+            "first_token_s": speed.first_token_s.value,
+            "first_token_limited_by": speed.first_token_s.limited_by,
+            "tokens_per_second": speed.tokens_per_s.value,
+            "tokens_per_second_limited_by": speed.tokens_per_s.limited_by,
+            "tokens_per_second_at_context": speed.tokens_per_s_at_context,
+            "pipeline_tokens_per_second": speed.pipeline_tokens_per_s.value,
+            "pipeline_limited_by": speed.pipeline_tokens_per_s.limited_by,
         }
 
     def _memory_needed(self, layers: Range) -> int:
@@ -71,14 +75,16 @@ class Plan:
 
     def _missing_memory(self) -> dict[Precision, int]:
         sizes = {each: _footprint(self.spec, each, self.context) for each in LADDER}
-        count, machines = self.spec.layer_count, [machine for machine, _ in self.held]
+        count = self.spec.layer_count
         holders = [
-            Holder(f"{n:06}", count, None, None, each.memory_bytes, sizes, True) for n, each in enumerate(machines)
+            Holder(f"{index:06}", count, None, memory_bytes=machine.memory_bytes, footprints=sizes, is_new=True)
+            for index, (machine, _) in enumerate(self.held)
         ]
         return missing_memory(holders, sizes)
 
     def _describe(self, index: int) -> dict[str, Any]:
-        (machine, layers), spec = self.held[index], self.spec
+        machine, layers = self.held[index]
+        spec = self.spec
         described = {"name": machine.name, "memory_bytes": machine.memory_bytes, "layers": layers}
         if layers is None:
             return described

@@ -21,7 +21,8 @@ def plot_speed(plans: Mapping[str, Plan], links: Links, path: Path) -> None:
     if path.suffix[1:].lower() not in _KINDS:
         raise LocalError(f"--plot takes a file name that ends in one of: {', '.join(f'.{kind}' for kind in _KINDS)}.")
     with matplotlib.rc_context(STYLE):
-        axes = (figure := Figure(figsize=(7, 3.6), layout="constrained")).subplots()
+        figure = Figure(figsize=(7, 3.6), layout="constrained")
+        axes = figure.subplots()
         round_trips_ms = np.geomspace(0.1, 300, 16)
         for plan in plans.values():
             speeds = (plan.speed(links._replace(round_trip_s=each / 1000)) for each in round_trips_ms)

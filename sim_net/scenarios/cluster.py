@@ -47,7 +47,10 @@ class _Network(ShapedSwarm):
 
 
 class Cluster:
-    """A node without a model is always there as well, to be joined and to relay."""
+    """Starts a scenario's nodes, and applies its events to them.
+
+    A node without a model is always there as well, as bootstrap peer and relay.
+    """
 
     def __init__(
         self,
@@ -61,7 +64,8 @@ class Cluster:
         self.local = _Network(scenario, model, cache)
         self.running: dict[str, NodeProcess] = {}
         self.serving: dict[str, Range] = {}  # by peer id, as the last survey found them
-        self._scenario, self._note = scenario, note
+        self._scenario = scenario
+        self._note = note
         self._specs = {spec.name: spec for spec in scenario.nodes}
         self._undoings: list[tuple[str, list[str]]] = []
         self._rng = random.Random(f"events {scenario.seed}")
@@ -130,12 +134,14 @@ class Cluster:
         memory = None if spec.memory is None else f"{spec.memory / 1000:.3f}kB"
         given = {"precision": spec.precision or self._scenario.precision, "memory": memory, "context": spec.context}
         options: dict[str, object] = {flag: value for flag, value in given.items() if value is not None}
-        options |= {"module": ["layerswarm.sim_net.slow_node", str(spec.slowdown)]} if spec.slowdown > 1 else {}
+        if spec.slowdown > 1:
+            options["module"] = ["layerswarm.sim_net.slow_node", str(spec.slowdown)]
         layers = (spec.layers[0], spec.layers[1]) if spec.layers else None
         options["home"] = self._make_home(spec.name)
         self._seen[spec.name] = NodeState("starting", layers)
         self._halted.pop(spec.name, None)
-        node = self.running[spec.name] = self.local.launch(layers, None, volunteer=True, join=[self.address], **options)
+        node = self.local.launch(layers, None, volunteer=True, join=[self.address], **options)
+        self.running[spec.name] = node
         self.local.names[node] = spec.name
         return node
 
@@ -153,7 +159,9 @@ class Cluster:
             return
         self._apply(event.action, event.names)
         if event.lasting is not None:
-            self._undoings.append(undoing := ("join" if event.action in ("kill", "leave") else "heal", event.names))
+            opposite = "join" if event.action in ("kill", "leave") else "heal"
+            undoing = (opposite, event.names)
+            self._undoings.append(undoing)
             await asyncio.sleep(event.lasting)
             self._undoings.remove(undoing)
             self._apply(*undoing)
@@ -164,13 +172,17 @@ class Cluster:
 
     def notice_exits(self) -> None:
         for name in [name for name, node in self.running.items() if not node.is_alive]:
-            last_words = (self.running.pop(name).log.strip().splitlines() or ["it said nothing"])[-1]
+            lines = self.running.pop(name).log.strip().splitlines()
+            last_words = lines[-1] if lines else "it said nothing"
             self._halted[name] = "crashed"
             self._note(f"{name} ended by itself: {printable(self.with_names(last_words))}")
 
     def _apply(self, action: str, names: Sequence[str]) -> None:
         idle = [name for name in names if (name in self.running) == (action == "join") and action != "heal"]
-        self._note(f"{action} {', '.join(names)}".strip() + f" (no effect on {', '.join(idle)})" * bool(idle))
+        text = f"{action} {', '.join(names)}".strip()
+        if idle:
+            text += f" (no effect on {', '.join(idle)})"
+        self._note(text)
         if action == "partition":
             self.local.islands = [*self.local.islands, set(names)]
         elif action == "heal":
@@ -204,11 +216,14 @@ class Cluster:
                 while True:
                     due += (event.every or 0) * self._rng.uniform(0.5, 1.5)
                     await asyncio.sleep(due - now())
-                    if not self._spares(event.names, layer_count):
+                    spares = self._spares(event.names, layer_count)
+                    if not spares:
                         self._note("churn waits for a node with a spare")
-                    while not (spares := self._spares(event.names, layer_count)):
+                    while not spares:
                         await asyncio.sleep(_LOOK_S)
-                    self._apply("kill", [victim := self._rng.choice(spares)])
+                        spares = self._spares(event.names, layer_count)
+                    victim = self._rng.choice(spares)
+                    self._apply("kill", [victim])
                     self._launch(self._specs[victim])
                     self._on_change()
 

@@ -131,7 +131,7 @@ def _split_token_time(streams: Sequence[StreamRecord]) -> dict[str, float]:
         spent_s = stream.times_s[-1] - stream.times_s[0] - sum(stream.pauses_s)
         network_s = count * statistics.fmean(trip.network_s for trip in trips)
         nodes_s = count * statistics.fmean(trip.nodes_s for trip in trips)
-        # Tokens that were guessed ahead share a trip, so the trips can add up to more than the time spent.
+        # Draft tokens share a trip, so the trips can add up to more than the time spent.
         scale = min(1.0, spent_s / max(network_s + nodes_s, 1e-9))
         totals_s["network"] += scale * network_s
         totals_s["nodes"] += scale * nodes_s
@@ -162,8 +162,11 @@ def _count_running(streams: Sequence[StreamRecord]) -> list[tuple[float, int]]:
 
 
 def _node_courses(record: Record, duration_s: float) -> dict[str, list[dict[str, Any]]]:
+    if not record.node_states:
+        return {}
     courses = {}
-    for name in record.node_states[0][1] if record.node_states else ():
+    _, first_states = record.node_states[0]
+    for name in first_states:
         spans = spans_of(((at_s, states[name]) for at_s, states in record.node_states), duration_s)
         courses[name] = [{"start_s": span.start_s, "end_s": span.end_s, **span.value._asdict()} for span in spans]
     return courses
@@ -177,7 +180,9 @@ def summarise(record: Record, expect: Expectations) -> dict[str, Any]:
     outage_s = sum(outage.end_s - outage.start_s for outage in outages)
     times = [at for stream in streams for at in stream.times_s]
     counts, edges = np.histogram(times, max(1, min(_BINS, int(duration_s / 2))), (0, duration_s))
-    stalls = [each.ended_s - each.times_s[-1] for each in streams if each.tokens and not each.is_finished]
+    gaps_s = [later - earlier for each in streams for earlier, later in itertools.pairwise(each.times_s)]
+    stalls_s = [each.ended_s - each.times_s[-1] for each in streams if each.tokens and not each.is_finished]
+    speeds = np.append(counts, counts[-1]) / edges[1]
     matches = [stream.matches_reference for stream in streams if stream.matches_reference is not None]
     report: dict[str, Any] = {
         "format": REPORT_FORMAT,
@@ -193,13 +198,13 @@ def summarise(record: Record, expect: Expectations) -> dict[str, Any]:
         "tokens": len(times),
         "tokens_per_second": len(times) / duration_s,
         "first_token_s": _percentiles(_first_token_times_s(streams)),
-        "token_s": _percentiles([b - a for each in streams for a, b in itertools.pairwise(each.times_s)] + stalls),
+        "token_s": _percentiles(gaps_s + stalls_s),
         "failovers": sum(stream.failovers for stream in streams),
         "failover_pauses_s": sorted(pause for stream in streams for pause in stream.pauses_s),
         "token_time_s": _split_token_time(streams),
         "covered": max(0.0, (duration_s - outage_s) / duration_s) if record.coverage else 0.0,
         "coverage": record.coverage,
-        "throughput": list(zip(edges.tolist(), (np.append(counts, counts[-1]) / edges[1]).tolist(), strict=True)),
+        "throughput": list(zip(edges.tolist(), speeds.tolist(), strict=True)),
         "events": [{"at_s": at, "text": text} for at, text in record.events],
         "running": _count_running(streams),
         "outages": [outage._asdict() for outage in outages],
@@ -220,7 +225,8 @@ def _judge(report: dict[str, Any], first_token_p95: float | None, expect: Expect
     most = {"first_token_p95": first_token_p95, "longest_pause": report["token_s"].get("max")}
     checks = []
     for name, got in (least | most).items():
-        if (wanted := getattr(expect, name)) is not None and wanted is not False:
+        wanted = getattr(expect, name)
+        if wanted is not None and wanted is not False:
             held = got is not None and (got >= wanted if name in least else got <= wanted)
             bound = "at least" if name in least else "at most"
             checks.append(

@@ -237,7 +237,8 @@ def _tell_node(node: Mapping[str, Any]) -> str:
 
 
 def _tell_link(link: Mapping[str, Any]) -> str:
-    which = ("Links", "Links of {}", "Link between {} and {}")[len(link["between"])].format(*link["between"])
+    forms = ("Links", "Links of {}", "Link between {} and {}")
+    which = forms[len(link["between"])].format(*link["between"])
     traits = [f"{format_time(link['delay_s'])} of delay each way"]
     if link["jitter_s"]:
         traits.append(f"up to {format_time(link['jitter_s'])} more at random")

@@ -30,15 +30,18 @@ _REFERENCE_STREAMS = 16
 def check_against(scenario: Scenario, spec: ModelSpec, free_bytes: int) -> None:
     """Refuse what this model or this machine rules out."""
     for number, node in enumerate(scenario.nodes, 1):
-        layers, precision = node.layers and (node.layers[0], node.layers[1]), node.precision or scenario.precision
+        layers = node.layers and (node.layers[0], node.layers[1])
+        precision = node.precision or scenario.precision
         serving = Serving("", Path(), layers or None, None, precision, None, node.memory, node.context)
         try:
-            (sizing := Sizing(spec, serving, free_bytes)).budget(sizing.first_share()[0])
+            sizing = Sizing(spec, serving, free_bytes)
+            sizing.budget(sizing.first_share()[0])
         except LocalError as error:
             raise LocalError(f"nodes {number} ({node.name}): {error}") from None
-    if (
-        longest := sum(_bounds(each)[1] for each in (scenario.load.prompt_tokens, scenario.load.answer_tokens))
-    ) > spec.context:
+    _, longest_prompt = _bounds(scenario.load.prompt_tokens)
+    _, longest_answer = _bounds(scenario.load.answer_tokens)
+    longest = longest_prompt + longest_answer
+    if longest > spec.context:
         raise LocalError(
             f"load: a prompt and its answer may have {longest} tokens, and the model's context is {spec.context}."
         )
@@ -58,28 +61,35 @@ class ScenarioRunner:
     def __init__(self, scenario: Scenario, model: str, spec: ModelSpec, cache: Path) -> None:
         self.record = Record(setup=setup_of(scenario, model, spec.layer_count))
         self.status: list[ModelStatus] = []
-        self.cast = Cluster(scenario, model, cache, self._note_event, self._note_coverage)
-        self._scenario, self._model, self._spec, self._cache = scenario, model, spec, cache
+        self.cluster = Cluster(scenario, model, cache, self._note_event, self._note_coverage)
+        self._scenario = scenario
+        self._model = model
+        self._spec = spec
+        self._cache = cache
         self._began = 0.0
 
     def elapsed_s(self) -> float:
         return time.monotonic() - self._began
 
     async def run(self, on_look: Callable[[], None]) -> None:
-        """Call once the cast has started."""
-        scenario, folder, load = self._scenario, self.cast.local.folder, self._scenario.load
+        """Call once the cluster has started."""
+        scenario = self._scenario
+        folder = self.cluster.local.folder
+        load = scenario.load
         async with AsyncExitStack() as stack:
-            homes = (folder / f"client-{number}" for number in range(load.clients))
-            swarms = (
-                AsyncSwarm(self._model, self.cast.address, wait=load.wait, home=h, cache=self._cache, audit=0)
-                for h in homes
-            )
-            clients = [await stack.enter_async_context(swarm) for swarm in swarms]
-            observer = await stack.enter_async_context(joined(self.cast.address, folder / "observer"))
+            clients = []
+            for number in range(load.clients):
+                home = folder / f"client-{number}"
+                swarm = AsyncSwarm(
+                    self._model, self.cluster.address, wait=load.wait, home=home, cache=self._cache, audit=0
+                )
+                clients.append(await stack.enter_async_context(swarm))
+            observer = await stack.enter_async_context(joined(self.cluster.address, folder / "observer"))
             await self._survey(observer)
-            stack.push_async_callback((tasks := Tasks()).close)
+            tasks = Tasks()
+            stack.push_async_callback(tasks.close)
             self._began = time.monotonic()
-            tasks.spawn(self._watch_forever(observer, on_look))
+            tasks.spawn(self._survey_forever(observer, on_look))
             for event in scenario.events:
                 tasks.spawn(self._play_at_its_time(event))
             askers = [tasks.spawn(self._keep_asking(number, client)) for number, client in enumerate(clients)]
@@ -87,15 +97,16 @@ class ScenarioRunner:
             self.record.duration_s = self.elapsed_s()
         for stream in self.record.streams:
             if not stream.is_finished and stream.error is None:
-                stream.error, stream.ended_s = "It had not ended when the run did.", self.record.duration_s
+                stream.error = "It had not ended when the run did."
+                stream.ended_s = self.record.duration_s
 
     async def _play_at_its_time(self, event: Event) -> None:
         await asyncio.sleep(event.at - self.elapsed_s())
-        await self.cast.play(event, self._spec.layer_count)
+        await self.cluster.play(event, self._spec.layer_count)
 
-    async def _watch_forever(self, observer: Connection, on_look: Callable[[], None]) -> None:
+    async def _survey_forever(self, observer: Connection, on_look: Callable[[], None]) -> None:
         while True:
-            self.cast.notice_exits()
+            self.cluster.notice_exits()
             self._note_coverage()
             on_look()
             await asyncio.sleep(WATCH_S)
@@ -104,7 +115,7 @@ class ScenarioRunner:
             self._backdate_silence(asked_s)
 
     def _backdate_silence(self, asked_s: float) -> None:
-        amended = backdate_silence(self.record.node_states, self.cast.states(), asked_s)
+        amended = backdate_silence(self.record.node_states, self.cluster.states(), asked_s)
         for samples in (self.record.coverage, self.record.node_states):
             while samples and samples[-1][0] > asked_s:
                 samples.pop()
@@ -113,13 +124,13 @@ class ScenarioRunner:
 
     async def _survey(self, observer: Connection) -> None:
         self.status = await survey(observer)
-        self.cast.note_survey({node.peer_id: node.offer for model in self.status for node in model.nodes})
+        self.cluster.note_survey({node.peer_id: node.offer for model in self.status for node in model.nodes})
 
     def _note_event(self, text: str) -> None:
         self.record.events.append((self.elapsed_s(), text))
 
     def _note_coverage(self) -> None:
-        self._note_states(self.elapsed_s(), self.cast.states())
+        self._note_states(self.elapsed_s(), self.cluster.states())
 
     def _note_states(self, at_s: float, states: dict[str, NodeState]) -> None:
         missing = sum(stop - start for start, stop in unserved(states, self._spec.layer_count))
@@ -128,7 +139,9 @@ class ScenarioRunner:
             self.record.node_states.append((at_s, states))
 
     async def _keep_asking(self, number: int, client: AsyncSwarm) -> None:
-        load, rng, due_s = self._scenario.load, random.Random(f"client {number} {self._scenario.seed}"), 0.0
+        load = self._scenario.load
+        rng = random.Random(f"client {number} {self._scenario.seed}")
+        due_s = 0.0
         async with asyncio.TaskGroup() as streams:
             while True:
                 if load.arrivals_per_second:
@@ -136,17 +149,17 @@ class ScenarioRunner:
                 await asyncio.sleep(min(due_s, self._scenario.duration) - self.elapsed_s())
                 if max(due_s, self.elapsed_s()) >= self._scenario.duration:
                     return
-                prompt = [
-                    rng.randrange(self._spec.vocab_size) for _ in range(rng.randint(*_bounds(load.prompt_tokens)))
-                ]
-                stream = StreamRecord(
-                    prompt, rng.randint(*_bounds(load.answer_tokens)), rng.getrandbits(32), self.elapsed_s()
-                )
+                prompt_tokens = rng.randint(*_bounds(load.prompt_tokens))
+                prompt = [rng.randrange(self._spec.vocab_size) for _ in range(prompt_tokens)]
+                answer_tokens = rng.randint(*_bounds(load.answer_tokens))
+                stream = StreamRecord(prompt, answer_tokens, seed=rng.getrandbits(32), began_s=self.elapsed_s())
                 self.record.streams.append(stream)
                 following = streams.create_task(self._follow(client, stream))
                 if not load.arrivals_per_second:
                     await following
-                    due_s = self.elapsed_s() + (stream.error is not None)
+                    due_s = self.elapsed_s()
+                    if stream.error is not None:
+                        due_s += 1  # so that a client does not spin on a swarm that refuses at once
 
     async def _follow(self, client: AsyncSwarm, record: StreamRecord) -> None:
         async with _ask(client, record) as stream:
@@ -158,22 +171,23 @@ class ScenarioRunner:
                         record.trips.append(self._trip_of(stream))
                     record.tokens.append(token)
                     record.times_s.append(self.elapsed_s())
-                    record.failovers, record.hop_times = stream.failovers, stream.hop_times
+                    record.failovers = stream.failovers
+                    record.hop_times = stream.hop_times
                     record.precisions |= {hop.precision for hop in stream.route}
             except SwarmError as error:
                 # Advice on starting a node is of no use in a simulated swarm.
-                record.error = self.cast.with_names(str(error)).partition(" To add one:")[0]
+                record.error = self.cluster.with_names(str(error)).partition(" To add one:")[0]
             record.ended_s = self.elapsed_s()
             if not record.is_finished and record.error is None:
                 record.error = "No route had the context for the whole answer."
 
     def _trip_of(self, stream: AsyncStream) -> TokenTrip:
         """The network's part comes from the scenario's links, since a measured round trip includes queueing."""
-        names = [self.cast.name_of(hop.peer_id) for hop in stream.route]
-        network_s = self.cast.link_time_s(names[-1], names[0], 0)  # the ring carries only the token's id
+        names = [self.cluster.name_of(hop.peer_id) for hop in stream.route]
+        network_s = self.cluster.link_time_s(names[-1], names[0], 0)  # the ring carries only the token's id
         for hop, sender, receiver in zip(stream.route, names, names[1:], strict=False):
             row_bytes = self._spec.hidden_size * (4 if hop.precision == "float32" else 2)
-            network_s += self.cast.link_time_s(sender, receiver, row_bytes)
+            network_s += self.cluster.link_time_s(sender, receiver, row_bytes)
         return TokenTrip(network_s, sum(hop.compute_s for hop in stream.hop_times))
 
     async def compare_with_reference(self, threads: int) -> None:

@@ -23,19 +23,19 @@ _MAX_FILE_BYTES = 1 << 20
 
 
 class Seconds(float):
-    pass
+    """A time, which the file writes with a unit, such as "20ms"."""
 
 
 class Rate(float):
-    pass
+    """Bytes per second, which the file writes with a unit, such as "20Mbit"."""
 
 
 class Size(int):
-    pass
+    """Bytes, which the file writes with a unit, such as "8GB"."""
 
 
 class Layers(tuple[int, ...]):
-    pass
+    """A range of layers, which the file writes as "0:10"."""
 
 
 _PARSERS: dict[type, Callable[[str], Any]] = {
@@ -55,6 +55,8 @@ class _Table(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class NodeSpec(_Table, kw_only=True):
+    """A `[[nodes]]` table: one node's machine, and its layers unless it chooses its own."""
+
     name: Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,31}\Z")]
     layers: Layers | None = None
     memory: Size | None = None
@@ -65,6 +67,8 @@ class NodeSpec(_Table, kw_only=True):
 
 
 class LinkSpec(_Table, kw_only=True):
+    """A `[[links]]` table: the delay and bandwidth of some links, in each direction."""
+
     between: Annotated[list[str], Meta(max_length=2)] = []  # none is every link, and one every link of that end
     delay: Seconds = Seconds(0)
     jitter: Seconds = Seconds(0)
@@ -72,6 +76,8 @@ class LinkSpec(_Table, kw_only=True):
 
 
 class Load(_Table, kw_only=True):
+    """The `[load]` table: how many clients ask, how often, and at what length."""
+
     clients: Annotated[int, Meta(ge=1, le=64)] = 1
     arrivals_per_second: Annotated[float, Meta(gt=0, le=100)] | None = None  # None: each asks again when it is done
     prompt_tokens: Tokens | list[Tokens] = 32
@@ -80,6 +86,8 @@ class Load(_Table, kw_only=True):
 
 
 class Event(_Table, kw_only=True):
+    """An `[[events]]` table: what happens to some nodes, and when."""
+
     at: Seconds
     action: Action
     node: str | None = None
@@ -93,6 +101,8 @@ class Event(_Table, kw_only=True):
 
 
 class Expectations(_Table, kw_only=True):
+    """The `[expect]` table: what a run must reach to pass. What is None is not checked."""
+
     finished: Share = 1.0
     matches_reference: bool = True
     covered: Share | None = None
@@ -106,6 +116,8 @@ class _Versioned(Struct):
 
 
 class Scenario(_Table, kw_only=True):
+    """A whole scenario file: a swarm, its load, what befalls it, and what is expected of it."""
+
     format: Literal[1] = 1
     model: str | None = None
     precision: Precision | None = None
@@ -123,18 +135,27 @@ class Scenario(_Table, kw_only=True):
         return bool(own) and own[0].action == "join"
 
 
-_TABLES: dict[str, type[Struct]] = {"": Scenario, "nodes": NodeSpec, "links": LinkSpec, "load": Load}
-_TABLES |= {"events": Event, "expect": Expectations}
+_TABLES: dict[str, type[Struct]] = {
+    "": Scenario,
+    "nodes": NodeSpec,
+    "links": LinkSpec,
+    "load": Load,
+    "events": Event,
+    "expect": Expectations,
+}
 _KEYS = {name: table.__struct_fields__ for name, table in _TABLES.items()}
 _CHOICES = {"action": get_args(Action), "precision": get_args(Precision)}
 
 
 def read_scenario(name: str) -> Scenario:
-    shown, path = printable(name), Path(name)
+    shown = printable(name)
+    path = Path(name)
     is_shipped = name in SHIPPED and not path.is_file()
     try:
-        with (resources.files(__package__) / f"{name}.toml" if is_shipped else path).open("rb") as file:
-            if len(content := file.read(_MAX_FILE_BYTES + 1)) > _MAX_FILE_BYTES:
+        source = resources.files(__package__) / f"{name}.toml" if is_shipped else path
+        with source.open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+            if len(content) > _MAX_FILE_BYTES:
                 raise LocalError("it is larger than 1 MiB.")
         text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
         scenario = _convert(tomllib.loads(text))
@@ -183,7 +204,8 @@ def _check(scenario: Scenario) -> None:
     for number, event in enumerate(scenario.events, 1):
         _check_event(f"events {number}", event, names, scenario.duration)
     for key in ("prompt_tokens", "answer_tokens"):
-        if isinstance(lengths := getattr(scenario.load, key), list) and (len(lengths) != 2 or lengths[0] > lengths[1]):
+        lengths = getattr(scenario.load, key)
+        if isinstance(lengths, list) and (len(lengths) != 2 or lengths[0] > lengths[1]):
             raise LocalError(f"load, {key}: {explain_value(key, lengths)}")
 
 
@@ -218,5 +240,6 @@ def _check_event(place: str, event: Event, names: list[str], duration_s: float) 
 
 
 def _check_names(place: str, given: list[str], known: list[str]) -> None:
-    if (unknown := next((name for name in given if name not in known), None)) is not None:
+    unknown = next((name for name in given if name not in known), None)
+    if unknown is not None:
         raise LocalError(f"{place}: there is no node '{printable(unknown, 40)}'. {suggest(unknown, known)}")

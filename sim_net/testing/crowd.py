@@ -42,6 +42,8 @@ _REPUBLISH_S = 90.0  # a third as often as a real node, which would take most of
 
 @dataclass(frozen=True)
 class Member:
+    """One peer of a crowd: its host, its links and its part of the DHT."""
+
     machine: Machine
     peers: Peers
     dht: Dht
@@ -51,9 +53,11 @@ class PaperNode:
     """Offers layers as a node does, and takes `fetch_layer_s` to get each one that it lacks. It computes nothing."""
 
     def __init__(self, offer: Offer, layers_per_s: float, fetch_layer_s: float, tasks: Tasks) -> None:
-        self.fetch_layer_s, self.layers_per_s = fetch_layer_s, layers_per_s
+        self.fetch_layer_s = fetch_layer_s
+        self.layers_per_s = layers_per_s
         self.moves = -1  # its first choice is none
-        self._offer, self._tasks = offer, tasks
+        self._offer = offer
+        self._tasks = tasks
         self._fetching: asyncio.Task[None] | None = None
         self._on_disk: set[tuple[int, Precision]] = set()
 
@@ -73,14 +77,15 @@ class PaperNode:
 
     async def _fetch(self, share: Share) -> None:
         for layer in range(share.start, share.stop):
-            await asyncio.sleep(self.fetch_layer_s * ((layer, share.precision) not in self._on_disk))
+            is_on_disk = (layer, share.precision) in self._on_disk
+            await asyncio.sleep(0 if is_on_disk else self.fetch_layer_s)
             self._on_disk.add((layer, share.precision))
         held = {"start": share.start, "stop": share.stop, "precision": share.precision}
         self._offer = replace(self._offer, state="serving", layer_s=1 / self.layers_per_s, **held)
 
 
 class Crowd:
-    """Use it with `async with`, inside `run_in_virtual_time`."""
+    """Many peers in one DHT, which can vanish or turn hostile. Use it with `async with`, in `run_in_virtual_time`."""
 
     def __init__(self, seed: int = 0) -> None:
         self.net = MemoryNet(seed)
@@ -106,12 +111,14 @@ class Crowd:
 
     async def add(self, *, listens: bool = True) -> Member:
         """Add a peer, 2 to 40 ms from the middle of the network, that joins through a random one."""
-        machine, alive = self.net.add_machine(delay_s=self.net.rng.uniform(0.002, 0.04)), self.alive
+        machine = self.net.add_machine(delay_s=self.net.rng.uniform(0.002, 0.04))
+        alive = self.alive
         peers = Peers(machine.host.identity, machine)
         member = Member(machine, peers, Dht(peers, machine.host.rng))
         await peers.widen_reach([machine.ip])
         if listens:
-            peers.addresses = (Address(machine.ip, await peers.listen(Address(machine.ip, DEFAULT_PORT))).endpoint,)
+            port = await peers.listen(Address(machine.ip, DEFAULT_PORT))
+            peers.addresses = (Address(machine.ip, port).endpoint,)
         if alive:
             await member.dht.join([Address(self.net.rng.choice(alive).machine.ip, DEFAULT_PORT)])
         self.members.append(member)
@@ -127,11 +134,13 @@ class Crowd:
         layers_per_s: float,
         fetch_layer_s: float,
     ) -> Member:
-        member, precisions = await self.add(), tuple(footprints)
+        member = await self.add()
+        precisions = tuple(footprints)
         placing = Placing(memory_bytes, precisions, Share(0, 1, precisions[0]), is_new=True)
         offer = Offer("paper", FINGERPRINT, layer_count, 0, 1, precisions[0], "", "loading", member.peers.addresses, 1)
         offer = replace(offer, footprints=dict(footprints), placing=placing)
-        node = self.volunteers[member] = PaperNode(offer, layers_per_s, fetch_layer_s, self._tasks)
+        node = PaperNode(offer, layers_per_s, fetch_layer_s, self._tasks)
+        self.volunteers[member] = node
         member.peers.handle(Describe, lambda _link, _message: Description(node.current_offer()))
         self._duties[member] = self._tasks.spawn(self._volunteer(member, node))
         return member

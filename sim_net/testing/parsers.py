@@ -28,7 +28,8 @@ _MAX_PLACED_LAYERS = 64  # more would only slow the search down
 
 
 def take_message(payload: bytes) -> None:
-    if (message := codec.decode(payload).message) is None:
+    message = codec.decode(payload).message
+    if message is None:
         return
     codec.decode(codec.encode(message))
     if isinstance(message, m.NarrowStep):
@@ -52,13 +53,15 @@ def take_record(value: bytes) -> None:
     if value[:1] == b"\x83":
         verify(codec.decode_as(m.Record, value))
     record = codec.decode_as(m.Record, msgspec.msgpack.encode(sign(_SIGNER, "0" * 64, 1, value).record))
-    RecordStore().put(entry := verify(record), 0.0)
+    entry = verify(record)
+    RecordStore().put(entry, 0.0)
     take_offer(codec.decode_as(m.Offer, entry.value))
 
 
 def take_offer(offer: m.Offer) -> None:
     servers = [Server(peer, offer, 0.01) for peer in "ab"]
-    if route := choose_route(servers, (offer.start, offer.stop), need=Need(9, 9, 9, ring=True)):
+    route = choose_route(servers, (offer.start, offer.stop), need=Need(9, 9, 9, ring=True))
+    if route:
         answer_s(route, 9, (), 9)
     if offer.layer_count <= _MAX_PLACED_LAYERS:
         format_missing_memory(group_by_model([NodeStatus("a", offer, m.Description(), 0.0)])[0])
@@ -77,7 +80,8 @@ PARSERS: dict[str, Callable[[bytes], None]] = {"message": take_message, "record"
 
 def samples(parser: str) -> list[bytes]:
     """Return sound inputs to start from."""
-    key, fingerprint = m.HopKey("a" * 64, b"s" * 16, 1, 2), m.Fingerprint("b" * 64, "c" * 64)
+    key = m.HopKey("a" * 64, b"s" * 16, 1, 2)
+    fingerprint = m.Fingerprint("b" * 64, "c" * 64)
     addresses = ("10.0.0.1:1", f"relay:{'d' * 64}@wss://[::1]:2/a")
     offer = m.Offer("name", fingerprint, 8, 1, 4, "int8", "x", "serving", addresses, 9, 9, 0.1, {"e" * 64: 0.1}, 0.1)
     placing = m.Placing(150, ("bf16", "int4"), m.Share(2, 5, "int4"), True)
@@ -89,14 +93,20 @@ def samples(parser: str) -> list[bytes]:
         tensor = {"dtype": "BF16", "shape": [1, 2], "data_offsets": [0, 4]}
         header = msgspec.json.encode({"__metadata__": {"a": "b"}, "t": tensor, "u": tensor | {"data_offsets": [4, 8]}})
         return [len(header).to_bytes(8, "little") + header + bytes(8)]
-    onward, sampling = m.Successor(m.Contact("f" * 64, addresses), 3), m.Sampling(1, 2, 0.5, logit_bias=((1, 1.0),))
+    onward = m.Successor(m.Contact("f" * 64, addresses), 3)
+    sampling = m.Sampling(1, 2, 0.5, logit_bias=((1, 1.0),))
     messages = [
         m.Open(key, 1, fingerprint, "generate", (1, 2), "f" * 64, onward, 1, 2, sampling, ring=onward),
         m.Step(key, 1, 2, (3,), m.Tensor("bf16", (1, 4), bytes(8)), seals=(bytes(96),)),
         m.NarrowStep(bytes(32), bytes(16), 1, 2, 3, 4, (5,), bytes(4), bytes(2)),
         m.Results(key, 1, 2, (3,), (-1.0,), (((3, -1.0),),)),
         m.Found((onward.contact,), addresses, (record,)),
-        *(m.Store(record), m.Description(offer), m.Find("0" * 64, addresses), m.Piece(1, b"x", "y")),
-        *(m.Progress(key, 1, 2, 3, 4, 5, 0.1), m.Failed(key, 1, "full", "why"), m.Mask(key, 1, 2, b"x")),
+        m.Store(record),
+        m.Description(offer),
+        m.Find("0" * 64, addresses),
+        m.Piece(1, b"x", "y"),
+        m.Progress(key, 1, 2, 3, 4, 5, 0.1),
+        m.Failed(key, 1, "full", "why"),
+        m.Mask(key, 1, 2, b"x"),
     ]
     return [codec.encode(message, request=1) for message in messages]

@@ -22,12 +22,16 @@ _RECORDS = 10
 
 
 class Lookups(NamedTuple):
+    """How well a crowd's DHT found stored records, and at what cost."""
+
     found_share: float
     queries: float  # in a lookup, on average
     seconds: float  # the median
 
 
 class Settling(NamedTuple):
+    """How near a crowd's placement came to the best possible throughput, and how soon it stopped moving."""
+
     share_of_bound: float
     moves: int
     last_move_s: float  # after the last volunteer came
@@ -35,13 +39,17 @@ class Settling(NamedTuple):
 
 
 async def grow(crowd: Crowd, size: int) -> None:
-    while (lacking := size - len(crowd.alive)) > 0:
-        await asyncio.gather(*(crowd.add() for _ in range(min(lacking, _AT_ONCE, len(crowd.alive) or 1))))
+    while len(crowd.alive) < size:
+        alive = len(crowd.alive)
+        newcomers = min(size - alive, _AT_ONCE, alive or 1)
+        await asyncio.gather(*(crowd.add() for _ in range(newcomers)))
 
 
 async def try_lookups(crowd: Crowd, count: int, vanishing_share: float = 0.0) -> Lookups:
     """Store records, let a share of all peers fall silent, and have random survivors look the records up."""
-    rng, now, queries = crowd.net.rng, asyncio.get_running_loop().time, 0
+    rng = crowd.net.rng
+    now = asyncio.get_running_loop().time
+    queries = 0
     signers = {f"{rng.getrandbits(256):064x}": rng.choice(crowd.alive) for _ in range(max(_RECORDS, count // 10))}
     await asyncio.gather(*(signer.dht.put(key, b"here") for key, signer in signers.items()))
     for member in rng.sample(crowd.alive, round(vanishing_share * len(crowd.alive))):
@@ -49,7 +57,8 @@ async def try_lookups(crowd: Crowd, count: int, vanishing_share: float = 0.0) ->
 
     def count_queries(_sender: Machine, _receiver: Machine, payload: bytes) -> bytes:
         nonlocal queries
-        queries += b"\xa4find" in payload[:16]
+        if b"\xa4find" in payload[:16]:
+            queries += 1
         return payload
 
     async def look_up(number: int, reader: Member, key: str) -> tuple[bool, float]:
@@ -57,7 +66,9 @@ async def try_lookups(crowd: Crowd, count: int, vanishing_share: float = 0.0) ->
         began = now()
         return signers[key].peers.peer_id in await reader.dht.get(key), now() - began
 
-    crowd.net.tamper, alive, keys = count_queries, crowd.alive, list(signers)
+    crowd.net.tamper = count_queries
+    alive = crowd.alive
+    keys = list(signers)
     results = await asyncio.gather(*(look_up(n, rng.choice(alive), rng.choice(keys)) for n in range(count)))
     found, seconds = zip(*results, strict=True)
     return Lookups(sum(found) / count, queries / count, statistics.median(seconds))
@@ -72,7 +83,8 @@ async def count_offers_found(crowd: Crowd, count: int) -> int:
         await member.dht.put(FINGERPRINT.config, msgspec.msgpack.encode(offer))
 
     await asyncio.gather(*(store(*each) for each in enumerate(crowd.alive[:count])))
-    return len(await find_offers((await crowd.add(listens=False)).dht, FINGERPRINT.config))
+    client = await crowd.add(listens=False)
+    return len(await find_offers(client.dht, FINGERPRINT.config))
 
 
 async def try_placement(crowd: Crowd, count: int, limit_s: float = 7200.0, quiet_s: float = QUIET_S) -> Settling:
@@ -80,15 +92,22 @@ async def try_placement(crowd: Crowd, count: int, limit_s: float = 7200.0, quiet
 
     No placement can pass the bound, which is all nodes' layers per second, spread evenly over the layers.
     """
-    rng, now = crowd.net.rng, asyncio.get_running_loop().time
+    rng = crowd.net.rng
+    now = asyncio.get_running_loop().time
     for _ in range(count):
-        speed, fetch_layer_s = 20 * 20 ** rng.random(), 4 * 10 ** rng.random()
+        speed = 20 * 20 ** rng.random()
+        fetch_layer_s = 4 * 10 ** rng.random()
         await crowd.add_volunteer(LAYERS, {"int4": FOOTPRINT}, rng.choice(MEMORY_GB) * 10**9, speed, fetch_layer_s)
-    nodes, began = crowd.volunteers.values(), now()
-    moves, moved_at, busy_at = 0, began, began
+    nodes = crowd.volunteers.values()
+    began = now()
+    moves = 0
+    moved_at = began
+    busy_at = began
     while now() < min(max(moved_at + quiet_s, busy_at + 1), began + limit_s):
         await asyncio.sleep(10)
-        if moves != (moves := sum(max(0, node.moves) for node in nodes)):
+        moves_so_far = sum(max(0, node.moves) for node in nodes)
+        if moves_so_far != moves:
+            moves = moves_so_far
             moved_at = now()
         if not all(_has_arrived(node.current_offer()) for node in nodes):
             busy_at = now()
