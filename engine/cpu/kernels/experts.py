@@ -36,8 +36,9 @@ def _choose_for_row(step: Any, row: int) -> None:
         for expert in range(step.experts):
             if shares[expert] > shares[best]:
                 best = expert
+        share_bits = bits_of(shares[best])
         picks[3 * rank] = best
-        picks[3 * rank + 2] = bits_of(shares[best])
+        picks[3 * rank + 2] = share_bits
         chosen += shares[best]
         shares[best] = -1.0
     for rank in range(step.fanout):

@@ -59,8 +59,10 @@ def quantize_int4(groups: Any, importance: Any, levels: Any, headers: Any) -> No
             weight = importance[g, k]
             total += weight
             for n in range(_LANES):
-                low[n] = min(low[n], x[k, n])
-                high[n] = max(high[n], x[k, n])
+                lowest = min(low[n], x[k, n])
+                highest = max(high[n], x[k, n])
+                low[n] = lowest
+                high[n] = highest
                 sum_x[n] += weight * x[k, n]
         for span in _SPANS:
             for anchor in (ZERO, HALF, ONE):  # which part of the range keeps its place as the levels close up

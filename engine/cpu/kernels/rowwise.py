@@ -65,8 +65,10 @@ def rotate(step: Any, row: int, position: int, scratch: int) -> None:
     sin = floats(scratch + 4 * half)
     for i in range(half):
         c, s = cos_sin(np.float64(np.float32(position) * frequencies[i]))  # models learnt the float32 angle
-        cos[i] = np.float32(c) * step.scalar
-        sin[i] = np.float32(s) * step.scalar
+        scaled_cos = np.float32(c) * step.scalar
+        scaled_sin = np.float32(s) * step.scalar
+        cos[i] = scaled_cos
+        sin[i] = scaled_sin
     for first in range(0, step.width, step.head_dim):
         head = step.x + row * step.x_stride + 4 * first
         low = floats(head)
