@@ -13,6 +13,7 @@ from layerswarm.client.stream import AsyncStream
 from layerswarm.client.swarm import Stream, Swarm
 from layerswarm.common.errors import LocalError, SwarmError
 from layerswarm.dht.kademlia import JoinError
+from layerswarm.grammar.rules import GrammarError
 from layerswarm.routing.route import Hop, HopTime
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "AuditError",
     "BusyError",
     "ContextLengthError",
+    "GrammarError",
     "Hop",
     "HopTime",
     "InvalidAnswerError",

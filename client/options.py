@@ -9,20 +9,25 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import numpy as np
+from msgspec.structs import replace
 
 from layerswarm.client.errors import ContextLengthError
 from layerswarm.common.errors import LocalError, printable
+from layerswarm.common.units import Range, check_range
 from layerswarm.grammar.matcher import BaseMatcher
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.messages import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS, Sampling
 from layerswarm.protocol.tensors import Floats
 
 DEFAULT_TEMPERATURE = 0.7
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 _LARGEST_BF16 = 3.3895e38
 
 
 class Options(TypedDict, total=False):
+    """The keyword arguments of `generate` and `chat`. None stands for the default."""
+
     max_tokens: int | None  # None runs to an end token, or to the end of the route's context
     temperature: float | None  # 0 is greedy
     top_p: float | None
@@ -41,6 +46,8 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Ending:
+    """The options that say where an answer ends, which only the client needs to know."""
+
     max_tokens: int | None
     stops: tuple[str, ...]
     ignore_eos: bool
@@ -49,15 +56,24 @@ class Ending:
 def check_number(name: str, value: Any, low: float, high: float, *, whole: bool = False) -> Any:
     is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
     if not is_number or not low <= value <= high:
-        bounds = (
-            "" if low == -math.inf else f" of at least {low:g}" if high == math.inf else f" from {low:g} to {high:g}"
-        )
-        raise LocalError(f"{name} must be a {'whole ' * whole}number{bounds}, not {printable(repr(value), 40)}.")
-    return int(value) if whole else math.inf if value > sys.float_info.max else float(value)
+        raise LocalError(f"{name} must be {_describe_number(low, high, whole)}, not {printable(repr(value), 40)}.")
+    if whole:
+        return int(value)
+    return math.inf if value > sys.float_info.max else float(value)
+
+
+def _describe_number(low: float, high: float, whole: bool) -> str:
+    kind = "a whole number" if whole else "a number"
+    if low == -math.inf:
+        return kind
+    if high == math.inf:
+        return f"{kind} of at least {low:g}"
+    return f"{kind} from {low:g} to {high:g}"
 
 
 def read_options(options: Options, rng: random.Random) -> tuple[Sampling, Ending]:
-    if unknown := sorted(set(options) - set(Options.__annotations__)):
+    unknown = sorted(set(options) - set(Options.__annotations__))
+    if unknown:
         raise LocalError(f"There is no option {unknown[0]}. The options are {', '.join(Options.__annotations__)}.")
 
     def number(name: str, default: Any, low: float, high: float, whole: bool = False) -> Any:
@@ -75,12 +91,30 @@ def read_options(options: Options, rng: random.Random) -> tuple[Sampling, Ending
         logit_bias=_read_bias(options.get("logit_bias")),
         top_logprobs=number("top_logprobs", 0, 0, MAX_TOP_LOGPROBS, whole=True),
     )
-    stop = options.get("stop")
-    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple) else (stop,)
-    texts = tuple(each for each in stops if isinstance(each, str) and 0 < len(each) <= MAX_STOP_LENGTH)
-    if len(texts) < len(stops) or len(stops) > MAX_STOPS:
+    stops = _read_stops(options.get("stop"))
+    max_tokens = number("max_tokens", None, 1, math.inf, whole=True)
+    return sampling, Ending(max_tokens, stops, bool(options.get("ignore_eos")))
+
+
+def fit_sampling(sampling: Sampling, prompt_tokens: int, spec: ModelSpec) -> Sampling:
+    """Check the options against the model, and tell the penalties where the answer begins."""
+    if sampling.logit_bias:
+        token, _ = sampling.logit_bias[-1]  # they are sorted
+        if token >= spec.vocab_size:
+            raise LocalError(f"logit_bias names token {token}, which is outside the vocabulary of {spec.vocab_size}.")
+    if sampling.has_penalties:
+        return replace(sampling, prompt_tokens=prompt_tokens)
+    return sampling
+
+
+def _read_stops(stop: Any) -> tuple[str, ...]:
+    if stop is None:
+        return ()
+    stops = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+    are_texts = all(isinstance(each, str) and 0 < len(each) <= MAX_STOP_LENGTH for each in stops)
+    if not are_texts or len(stops) > MAX_STOPS:
         raise LocalError(f"stop must be up to {MAX_STOPS} strings, each of 1 to {MAX_STOP_LENGTH} characters.")
-    return sampling, Ending(number("max_tokens", None, 1, math.inf, whole=True), texts, bool(options.get("ignore_eos")))
+    return stops
 
 
 def _read_bias(bias: Any) -> tuple[tuple[int, float], ...]:
@@ -113,6 +147,18 @@ def read_ids(prompt: Any, spec: ModelSpec) -> list[int]:
         if not 0 <= int(token) < spec.vocab_size:
             raise LocalError(f"The token id {token} is outside the vocabulary, which has 0 to {spec.vocab_size - 1}.")
     return [int(token) for token in ids]
+
+
+def read_layers(layers: Any, spec: ModelSpec) -> Range:
+    """None stands for all of them."""
+    if layers is None:
+        return 0, spec.layer_count
+    if not isinstance(layers, tuple | list) or len(layers) != 2:
+        raise LocalError("layers must be a pair, such as (0, 10).")
+    start = check_number("A layer", layers[0], -math.inf, math.inf, whole=True)
+    stop = check_number("A layer", layers[1], -math.inf, math.inf, whole=True)
+    check_range((start, stop), spec.layer_count)
+    return start, stop
 
 
 def read_activations(x: Any, spec: ModelSpec) -> Floats:

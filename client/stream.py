@@ -6,21 +6,20 @@ from contextlib import suppress
 from typing import Any, Self
 
 from layerswarm.client.audit.verdict import Grade
-from layerswarm.client.decoding.generation import READ_AHEAD, FinishReason, Generation, Token
+from layerswarm.client.decoding.generation import FinishReason, Generation, Token
 from layerswarm.common.errors import SwarmError
 from layerswarm.routing.route import Hop, HopTime
-
-__all__ = ["READ_AHEAD", "AsyncStream", "FinishReason", "Generation", "Token"]
 
 
 class AsyncStream:
     """Iterate over it for tokens. Awaiting it waits for the first token, and raises if there will be none."""
 
     def __init__(self, generation: Generation, task: asyncio.Task[None]) -> None:
-        self._generation, self._task = generation, task
+        self._generation = generation
+        self._task = task
         self._texts: list[str] = []
         self._closed = False
-        task.add_done_callback(lambda _: generation.has_news.set())
+        task.add_done_callback(lambda _: generation.wake_reader())
 
     @property
     def text(self) -> str:
@@ -29,11 +28,15 @@ class AsyncStream:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        return "closed" if self._closed else None if self._generation.unread else self._generation.finish_reason
+        if self._closed:
+            return "closed"
+        if self._generation.has_unread:
+            return None
+        return self._generation.finish_reason
 
     @property
     def failovers(self) -> int:
-        return self._generation.session.failovers
+        return self._generation.failovers
 
     @property
     def audited(self) -> Grade:
@@ -51,15 +54,19 @@ class AsyncStream:
 
     @property
     def guesses_sent(self) -> int:
-        return speculation.sent if (speculation := self._generation.session.request.speculation) else 0
+        """How many draft tokens have gone to the nodes."""
+        speculation = self._generation.session.speculation
+        return speculation.sent if speculation else 0
 
     @property
     def guesses_accepted(self) -> int:
-        return speculation.accepted if (speculation := self._generation.session.request.speculation) else 0
+        """How many of those were right."""
+        speculation = self._generation.session.speculation
+        return speculation.accepted if speculation else 0
 
     @property
     def seed(self) -> int:
-        return self._generation.session.request.sampling.seed
+        return self._generation.session.transcript.request.sampling.seed
 
     @property
     def prompt_tokens(self) -> int:
@@ -72,7 +79,7 @@ class AsyncStream:
 
     async def wait_until_admitted(self) -> None:
         """Return once every hop of a route has taken the stream, which can be long before its first token."""
-        admission = asyncio.create_task(self._generation.session.request.is_admitted.wait())
+        admission = asyncio.create_task(self._generation.session.wait_until_admitted())
         try:
             await asyncio.wait([admission, self._task], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -82,10 +89,9 @@ class AsyncStream:
 
     async def _wait_for_token(self) -> Self:
         generation = self._generation
-        while not generation.unread and not self._task.done():
-            generation.has_news.clear()
-            await generation.has_news.wait()
-        if not generation.unread and self.finish_reason is None:
+        while not generation.has_unread and not self._task.done():
+            await generation.wait_for_news()
+        if not generation.has_unread and self.finish_reason is None:
             raise generation.error or SwarmError("The swarm was closed before the answer ended.")
         return self
 
@@ -97,20 +103,19 @@ class AsyncStream:
 
     async def __anext__(self) -> Token:
         await self._wait_for_token()
-        if not self._generation.unread:
+        if not self._generation.has_unread:
             raise StopAsyncIteration
-        token = self._generation.unread.popleft()
+        token = self._generation.read()
         self._texts.append(token.text)
-        self._generation.go_on()
         return token
 
     async def close(self) -> None:
         """Stop generating, and free the nodes."""
         self._closed = self.finish_reason in (None, "closed")
-        self._generation.session.request.is_finished = True
+        self._generation.stop()
         self._task.cancel()
         await asyncio.wait([self._task])
-        self._generation.unread.clear()
+        self._generation.discard_unread()
 
     async def __aenter__(self) -> Self:
         return self

@@ -8,12 +8,13 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
-from layerswarm.client.async_swarm import DEFAULT_AUDIT, AsyncSwarm, Prompt
+from layerswarm.client.async_swarm import DEFAULT_AUDIT, AsyncSwarm
 from layerswarm.client.audit.verdict import Grade
 from layerswarm.client.decoding.generation import FinishReason, Token
 from layerswarm.client.discovery.connection import Join
 from layerswarm.client.discovery.trust import Trust
 from layerswarm.client.options import Options
+from layerswarm.client.prompts import Prompt
 from layerswarm.client.session.failure_detector import Timing
 from layerswarm.client.stream import AsyncStream
 from layerswarm.common.errors import LocalError
@@ -34,7 +35,9 @@ _CLOSED = "This swarm is closed."
 class _LoopThread:
     def __init__(self) -> None:
         self.is_running = True
-        self._loop, self._stop, self._lock = asyncio.new_event_loop(), asyncio.Event(), threading.Lock()
+        self._loop = asyncio.new_event_loop()
+        self._stop = asyncio.Event()
+        self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="layerswarm-client", daemon=True)
         self._thread.start()
 
@@ -71,7 +74,8 @@ class Stream:
     """Iterate over it for tokens. See `AsyncStream`."""
 
     def __init__(self, stream: AsyncStream, thread: _LoopThread) -> None:
-        self._stream, self._thread = stream, thread
+        self._stream = stream
+        self._thread = thread
 
     @property
     def text(self) -> str:
@@ -124,7 +128,10 @@ class Stream:
         async def next_token() -> Token | None:
             return await anext(self._stream, None)
 
-        if self.finish_reason is not None or (token := self._thread.call(next_token)) is None:
+        if self.finish_reason is not None:
+            raise StopIteration
+        token = self._thread.call(next_token)
+        if token is None:
             raise StopIteration
         return token
 

@@ -4,12 +4,15 @@ import asyncio
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from layerswarm.client.audit.auditor import Audit, CaughtError
+from layerswarm.client.audit.auditor import Audit
+from layerswarm.client.audit.convictions import CaughtError
 from layerswarm.client.audit.verdict import Grade
-from layerswarm.client.audit.verifier import CrampedError
+from layerswarm.client.audit.verifier import AuditedStream
+from layerswarm.client.audit.verifier_selection import CrampedError
 from layerswarm.client.decoding.generation import FinishReason, Generation, Token
 from layerswarm.client.errors import AuditError, NoRouteError
 from layerswarm.client.options import Ending
@@ -24,12 +27,36 @@ from layerswarm.routing.route import Route
 
 log = logging.getLogger(__name__)
 
-BATCH = 24  # tokens that a witness checks in one pass, unless a reader waits for them
+BATCH = 24  # tokens that a verifier checks together, unless a reader waits for them
 LEAD = 16  # how far the route may run ahead of the checked tokens
 LEAST_PATIENCE_S = 10.0
 
-# Given the answer so far, the nodes to shun and those of second choice, returns a session that goes on from there.
-Start = Callable[[Sequence[int], Collection[str], Collection[str]], tuple[Session, BaseMatcher | None]]
+
+class Restart(NamedTuple):
+    """What a new session takes over from those before it. The first takes over nothing."""
+
+    answer: Sequence[int] = ()
+    shunned: frozenset[str] = frozenset()
+    second_choice: frozenset[str] = frozenset()
+    began_at: float | None = None
+
+
+Start = Callable[[Restart], tuple[Session, BaseMatcher | None]]
+
+
+class _Unchecked(NamedTuple):
+    claim: Claim
+    is_last: bool
+
+
+def _audit_of(session: Session, *, is_strict: bool) -> Audit:
+    """Only the verifiers of a strict audit wait for a route, and have the stream's own right to room."""
+    request = session.transcript.request
+    if is_strict:
+        stream = AuditedStream(session.dispatcher, request, session.requirements, session.began_at)
+    else:
+        stream = AuditedStream(session.dispatcher, request, replace(session.requirements, wait_s=0))
+    return Audit(stream, session.transcript.ids, is_secret=not is_strict)
 
 
 class AuditedGeneration(Generation):
@@ -44,70 +71,84 @@ class AuditedGeneration(Generation):
         is_strict: bool,
         background: Compute = asyncio.to_thread,
     ) -> None:
-        session, matcher = start((), (), ())
-        super().__init__(session, tokenizer, ending, matcher, lead=LEAD * is_strict, background=background)
-        self._start, self._is_strict = start, is_strict
-        wish = session.wish if is_strict else replace(session.wish, wait_s=0)
-        self._audit = Audit(
-            session.dispatcher,
-            session.request,
-            wish,
-            is_secret=not is_strict,
-            began_at=session.began_at if is_strict else None,
-        )
-        self._unchecked: deque[tuple[Claim, bool]] = deque()  # and whether it ends the answer
+        session, matcher = start(Restart())
+        super().__init__(session, tokenizer, ending, matcher, lead=LEAD if is_strict else 0, background=background)
+        self._start = start
+        self._is_strict = is_strict
+        self._audit = _audit_of(session, is_strict=is_strict)
+        self._unchecked: deque[_Unchecked] = deque()
         self._checked: list[int] = []
-        self._ending_token: tuple[Token, FinishReason] | None = None
+        self._held_ending: tuple[Token, FinishReason] | None = None  # the last token, while it waits for the verdict
+        self._earlier_failovers = 0  # the sessions that were given up, and their own failovers
         self._has_claims = asyncio.Event()
-        self._has_given_up = self._is_disputed = False
+        self._has_given_up = False
+        self._is_disputed = False
+
+    @property
+    def failovers(self) -> int:
+        return self._earlier_failovers + self.session.failovers
 
     @property
     def audited(self) -> Grade:
         if self._is_disputed:
             return "disputed"
-        given = self.worded - len(self.unread) - (self._ending_token is not None)
-        return self._audit.grade if self._checked and len(self._checked) >= given else "none"
+        read = self._detokenized - len(self._unread)
+        if self._held_ending is not None:
+            read -= 1
+        if not self._checked or len(self._checked) < read:
+            return "none"
+        return self._audit.grade
 
     @property
     def unchecked_route(self) -> Route:
-        return self._unchecked[0][0].route if self._unchecked else ()
+        return self._unchecked[0].claim.route if self._unchecked else ()
 
     def _pass_on(self, claim: Claim, is_last: bool) -> None:
         if not self._has_given_up:
-            self._unchecked.append((claim, is_last))
+            self._unchecked.append(_Unchecked(claim, is_last))
             self._has_claims.set()
         if not self._is_strict:
-            self._word(claim, is_last)
+            self._detokenize(claim, is_last)
 
     def _give_out(self, token: Token, reason: FinishReason | None) -> None:
         if reason is None or self._is_strict or self._has_given_up:
             super()._give_out(token, reason)
         else:
-            self._ending_token = token, reason
+            self._held_ending = (token, reason)
 
     async def _generate(self) -> None:
         cramped_at = None
         while True:
-            second_choice = set[str]()
+            second_choice: frozenset[str] = frozenset()
             try:
                 await self._run_beside_audit()
                 break
-            except CrampedError:  # the route and its witness may fit the other way round
-                if cramped_at == (cramped_at := len(self._checked)):
+            except CrampedError:  # the route and its verifier may fit the other way round
+                if cramped_at == len(self._checked):
                     raise
-                second_choice = {hop.peer_id for hop in self.unchecked_route}
+                cramped_at = len(self._checked)
+                second_choice = frozenset(hop.peer_id for hop in self.unchecked_route)
             except CaughtError as caught:
-                is_out = caught.position is not None and caught.position < self.prompt_tokens - 1 + self.worded
-                if is_out or not self._is_strict:
-                    self.unread.clear()
+                if not self._is_strict or self._is_given_out(caught.position):
+                    self.discard_unread()
                     raise
-            failovers, began_at = self.session.failovers, self.session.began_at
-            self._unchecked.clear()
-            self._adopt(*self._start(self._checked, self._audit.dismissed, second_choice))
-            self.session.failovers, self.session.began_at = failovers + 1, began_at
-        if self._ending_token is not None:
-            ending, self._ending_token = self._ending_token, None
-            super()._give_out(*ending)
+            self._restart(second_choice)
+        if self._held_ending is not None:
+            token, reason = self._held_ending
+            self._held_ending = None
+            super()._give_out(token, reason)
+
+    def _is_given_out(self, position: int | None) -> bool:
+        """Say whether the token that follows this position has been."""
+        return position is not None and position < self.prompt_tokens - 1 + self._detokenized
+
+    def _restart(self, second_choice: frozenset[str]) -> None:
+        """Go on after the checked tokens, in a new session."""
+        self._unchecked.clear()
+        restart = Restart(self._checked, self._audit.dismissed, second_choice, self.session.began_at)
+        session, matcher = self._start(restart)
+        self._earlier_failovers += self.session.failovers + 1
+        self._adopt(session, matcher)
 
     async def _run_beside_audit(self) -> None:
         now = asyncio.get_running_loop().time
@@ -121,38 +162,42 @@ class AuditedGeneration(Generation):
                 await asyncio.wait([auditing], timeout=patience_s)
                 auditing.cancel()
         finally:
-            await self._audit.drop_witness()
+            await self._audit.drop_verifier()
 
     async def _audit_all(self) -> None:
         try:
             while batch := await self._next_batch():
-                await self._audit.check([claim for claim, _ in batch])
+                await self._audit.check([each.claim for each in batch])
                 for claim, is_last in batch:
                     self._unchecked.popleft()
                     self._checked.append(claim.token)
                     if self._is_strict and self.finish_reason is None:
-                        self._word(claim, is_last)
-                self.go_on()
+                        self._detokenize(claim, is_last)
+                self._resume()
         except CaughtError:
             raise
         except SwarmError as error:
             if self._is_strict:
                 raise _with_advice(error) from None
-            self._has_given_up, self._is_disputed = True, isinstance(error, AuditError)
-            log.log(logging.WARNING if self._is_disputed else logging.DEBUG, "The audit has stopped. %s", error)
-            self._unchecked.clear()
-            await self._audit.drop_witness()
+            await self._give_up(error)
 
-    async def _next_batch(self) -> list[tuple[Claim, bool]]:
-        """The first goes at once, so that the witness reads the prompt while the answer is still being written."""
+    async def _give_up(self, error: SwarmError) -> None:
+        self._has_given_up = True
+        self._is_disputed = isinstance(error, AuditError)
+        log.log(logging.WARNING if self._is_disputed else logging.DEBUG, "The audit has stopped. %s", error)
+        self._unchecked.clear()
+        await self._audit.drop_verifier()
+
+    async def _next_batch(self) -> list[_Unchecked]:
+        """The first goes at once, so that the verifier's prefill runs while the answer is still being written."""
         least = 1 if self._is_strict or not self._checked else BATCH
-        while len(self._unchecked) < least and not self.session.request.is_finished:
+        while len(self._unchecked) < least and not self.session.transcript.is_finished:
             self._has_claims.clear()
             await self._has_claims.wait()
         if not self._unchecked or (self._is_strict and self.finish_reason is not None):
             return []
         route = self.unchecked_route
-        return list(itertools.takewhile(lambda each: each[0].route is route, self._unchecked))
+        return list(itertools.takewhile(lambda each: each.claim.route is route, self._unchecked))
 
 
 def _with_advice(error: SwarmError) -> SwarmError:

@@ -10,7 +10,7 @@ from layerswarm.routing.route import Hop, Route
 from layerswarm.routing.verifiability import are_twins, is_sealed
 
 Grade = Literal["exact", "rough", "none", "disputed"]
-WITNESS_TOPS = 8  # so many alternatives a witness gives at least, among which a claimed token is looked up
+WITNESS_TOPS = 8  # so many alternatives a verifier gives at least, among which a claimed token is looked up
 WINDOW = 64  # tokens that a rough check looks at together
 _LARGEST_ERROR = 5.0
 
@@ -22,7 +22,7 @@ class Tolerance(NamedTuple):
     error_rate: float
     choice_slack: float
     choice_rate: float
-    tie: float  # another choice does not count if the witness finds both this close
+    tie: float  # another choice does not count if the verifier finds both this close
 
 
 # `python -m benchmarks tolerance` measures how much of these honest nodes use.
@@ -41,21 +41,27 @@ def exact_hops(route: Route, other: Route, is_narrow: bool) -> int:
         return 0
     for index, hop in enumerate(route):
         others = stand_ins(hop, other)
-        if not all(are_twins(hop.server.offer, o.server.offer) for o in others) or (is_narrow and len(others) > 1):
+        are_alike = all(are_twins(hop.server.offer, each.server.offer) for each in others)
+        if not are_alike or (is_narrow and len(others) > 1):
             return index
     return len(route)
 
 
 def word_on(claim: Claim, index: int, speaker: Claim) -> object:
     """Return what `speaker` says that a hop of the claim's route gives. For the last hop, that includes its result."""
-    digest = output_digest(speaker.seals, speaker.route.index(stand_ins(claim.route[index], speaker.route)[-1]))
+    last_stand_in = stand_ins(claim.route[index], speaker.route)[-1]
+    digest = output_digest(speaker.seals, speaker.route.index(last_stand_in))
     if index < len(claim.route) - 1:
         return digest
     return digest, speaker.token, speaker.logprob, speaker.top[: len(claim.top)]
 
 
 def first_difference(claim: Claim, other: Claim, hops: int) -> int | None:
-    return next((i for i in range(hops) if word_on(claim, i, claim) != word_on(claim, i, other)), None)
+    """Return the first of so many leading hops on which the two differ."""
+    for index in range(hops):
+        if word_on(claim, index, claim) != word_on(claim, index, other):
+            return index
+    return None
 
 
 def tolerance_between(route: Route, other: Route) -> Tolerance:
@@ -63,14 +69,17 @@ def tolerance_between(route: Route, other: Route) -> Tolerance:
 
 
 def strain(pairs: Sequence[tuple[Claim, Claim]], tolerance: Tolerance) -> float:
-    """Return the share of the tolerance that claims use up, beside a witness's. Above 1, they do not fit."""
-    errors, choices = 0.0, 0
-    for claim, witness in pairs:
-        likeliest = dict(witness.top) | {witness.token: witness.logprob}
-        # A token that the witness does not list is at most as likely as the last that it does.
-        found = likeliest.get(claim.token, min(claim.logprob, witness.top[-1][1] if witness.top else -math.inf))
+    """Return the share of the tolerance that claims use up, beside a verifier's. Above 1, they do not fit."""
+    errors = 0.0
+    choices = 0
+    for claim, verified in pairs:
+        likeliest = dict(verified.top) | {verified.token: verified.logprob}
+        # A token that the verifier does not list is at most as likely as the last that it does.
+        least_listed = verified.top[-1][1] if verified.top else -math.inf
+        found = likeliest.get(claim.token, min(claim.logprob, least_listed))
         errors += min(abs(found - claim.logprob), _LARGEST_ERROR)
-        choices += claim.token != witness.token and abs(found - witness.logprob) > tolerance.tie
+        if claim.token != verified.token and abs(found - verified.logprob) > tolerance.tie:
+            choices += 1
     return max(
         errors / (tolerance.error_slack + len(pairs) * tolerance.error_rate),
         choices / (tolerance.choice_slack + len(pairs) * tolerance.choice_rate),

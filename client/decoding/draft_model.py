@@ -1,4 +1,4 @@
-"""A small model that the client runs itself, to guess with. It samples with the stream's own noise."""
+"""A small model that the client runs itself, to propose draft tokens. It samples with the stream's own noise."""
 
 import math
 import os
@@ -25,6 +25,8 @@ _CHUNK_TOKENS = 48  # of a prompt; other streams get their turn in between
 
 
 class DraftModel:
+    """The small model's weights and engine, which all of a client's streams share."""
+
     def __init__(
         self, model: str | os.PathLike[str], tokenizer: Tokenizer, cache: Path, track: Track, stop: threading.Event
     ) -> None:
@@ -43,10 +45,14 @@ class DraftModel:
 
 
 class ModelDrafter:
+    """Drafts for one stream, with a cache of its own in the draft model."""
+
     is_free = False
 
     def __init__(self, model: DraftModel, sampling: Sampling, compute: Compute) -> None:
-        self._engine, self._sampling, self._compute = model.engine, sampling, compute
+        self._engine = model.engine
+        self._sampling = sampling
+        self._compute = compute
         self._cache: KvCache = model.engine.new_cache(model.engine.layers)
         self._held: list[int] = []  # the ids whose keys and values are in the cache
         self._known = 0  # so many of them need no further comparing
@@ -69,4 +75,6 @@ class ModelDrafter:
             if is_last:
                 self._known = min(known, len(ids) - 1)
                 sureness = math.exp(outcome.logprobs[0])
-                return DraftToken(outcome.ids[0], min(GRADES - 1, int(GRADES * sureness))) if sureness >= 0 else None
+                if math.isnan(sureness):
+                    return None
+                return DraftToken(outcome.ids[0], min(GRADES - 1, int(GRADES * sureness)))

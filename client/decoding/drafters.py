@@ -1,4 +1,4 @@
-"""Guessing a stream's next token. A wrong guess costs time, and never changes the answer."""
+"""Proposing a stream's next token. A wrong draft token costs time, and never changes the answer."""
 
 import bisect
 from collections.abc import Sequence
@@ -14,8 +14,10 @@ _INDEXED_AT_ONCE = 16_384  # a longer prompt is indexed over its first tokens, s
 
 
 class DraftToken(NamedTuple):
+    """A proposal for the next token, and how sure its drafter is."""
+
     token: int
-    grade: int  # from 0 to `GRADES` - 1; guesses of one grade are right about equally often
+    grade: int  # from 0 to `GRADES` - 1; draft tokens of one grade are right about equally often
 
 
 GRADES = 5
@@ -24,21 +26,21 @@ GRADES = 5
 class Drafter(Protocol):
     """Serves one stream."""
 
-    is_free: bool  # a guess takes no time to speak of
+    is_free: bool  # a draft token takes no time to speak of
 
     async def guess(self, ids: Sequence[int], known: int) -> DraftToken | None:
-        """Guess what follows `ids`, of which the first `known` are certain and the rest earlier guesses."""
+        """Propose what follows `ids`, of which the first `known` are certain and the rest earlier draft tokens."""
 
 
 class NgramDrafter:
-    """Finds where the last tokens stood before, in the prompt or the answer, and guesses what followed there."""
+    """Finds where the last tokens stood before, in the prompt or the answer, and proposes what followed there."""
 
     is_free = True
 
     def __init__(self) -> None:
         self._places: dict[tuple[int, ...], list[int]] = {}  # by two tokens: the positions that follow them
         self._indexed = _KEY_TOKENS
-        self._copying_at = 0  # where the last guess came from
+        self._copying_at = 0  # where the last draft token came from
 
     async def guess(self, ids: Sequence[int], known: int) -> DraftToken | None:
         end = min(known, self._indexed + _INDEXED_AT_ONCE)
@@ -53,9 +55,12 @@ class NgramDrafter:
             return agreement(ids[max(0, place - _LONGEST_MATCH) : place][::-1], tail)
 
         places = self._places.get(tuple(ids[-_KEY_TOKENS:]), [])
-        # Of equal matches, the next after the last guess wins, since a text is copied from front to back.
+        # Of equal matches, the next after the last draft token wins, since a text is copied from front to back.
         onward = bisect.bisect_right(places, self._copying_at)
-        if not (tried := places[onward : onward + _PLACES_TRIED] + places[: -_PLACES_TRIED - 1 : -1]):
+        latest = places[: -_PLACES_TRIED - 1 : -1]
+        tried = places[onward : onward + _PLACES_TRIED] + latest
+        if not tried:
             return None
         self._copying_at = max(tried, key=match)
-        return DraftToken(ids[self._copying_at], bisect.bisect_right(_MATCH_STEPS, match(self._copying_at)))
+        grade = bisect.bisect_right(_MATCH_STEPS, match(self._copying_at))
+        return DraftToken(ids[self._copying_at], grade)

@@ -19,11 +19,11 @@ from layerswarm.routing.route import Route
 
 FinishReason = Literal["stop", "length", "closed"]
 
-READ_AHEAD = 2  # tokens; nodes do not work far ahead of a reader who has paused
-
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """One token of an answer, or of a scored prompt."""
+
     id: int
     text: str  # empty while held back
     logprob: float  # under the model's own distribution
@@ -31,7 +31,11 @@ class Token:
 
 
 class Generation:
-    """One answer. `background` runs the `matcher`'s work away from the event loop."""
+    """One answer, and the queue of its tokens that have yet to be read. It is the reader of its session.
+
+    `lead` lets the nodes run so many further tokens ahead. `background` runs the `matcher`'s work away from the event
+    loop.
+    """
 
     def __init__(
         self,
@@ -43,25 +47,30 @@ class Generation:
         *,
         background: Compute = asyncio.to_thread,
     ) -> None:
-        self._background = background
-        self._needs_mask = asyncio.Event()
-        self.prompt_tokens = len(session.request.ids)
-        self.worded = 0  # tokens that have been turned into text
-        self.unread: deque[Token] = deque()
+        self.prompt_tokens = len(session.transcript.ids)
         self.finish_reason: FinishReason | None = None
         self.error: BaseException | None = None
-        self.has_news = asyncio.Event()
-        self._ending, self._lead = ending, lead
+        self._max_tokens = ending.max_tokens
+        self._lead = lead
+        self._background = background
         self._end_ids = frozenset() if ending.ignore_eos else tokenizer.end_ids
-        self._decoder, self._stops = tokenizer.decoder(session.request.ids), StopStrings(ending.stops)
+        self._decoder = tokenizer.decoder(session.transcript.ids)
+        self._stops = StopStrings(ending.stops)
+        self._detokenized = 0  # tokens that have been turned into text
+        self._unread: deque[Token] = deque()
+        self._has_news = asyncio.Event()
+        self._needs_mask = asyncio.Event()
         self._adopt(session, matcher)
 
     def _adopt(self, session: Session, matcher: BaseMatcher | None) -> None:
-        self.session, self._matcher = session, matcher
-        session.request.on_token = self._take
-        if self._ending.max_tokens is not None:
-            session.request.longest = self.prompt_tokens + self._ending.max_tokens - 1
-        self._note_reading()
+        self.session = session
+        self._matcher = matcher
+        session.transcript.add_listener(self._take_claim)
+        self._move_window()
+
+    @property
+    def failovers(self) -> int:
+        return self.session.failovers
 
     @property
     def audited(self) -> Grade:
@@ -71,6 +80,44 @@ class Generation:
     def unchecked_route(self) -> Route:
         """The route whose tokens are next to be audited, if any wait."""
         return ()
+
+    # Reading
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
+    async def wait_for_news(self) -> None:
+        """Return at the next token, or when `wake_reader` is called."""
+        self._has_news.clear()
+        await self._has_news.wait()
+
+    def wake_reader(self) -> None:
+        self._has_news.set()
+
+    def read(self) -> Token:
+        """Return the oldest unread token, and let the nodes go one further."""
+        token = self._unread.popleft()
+        self._resume()
+        return token
+
+    def discard_unread(self) -> None:
+        self._unread.clear()
+
+    def stop(self) -> None:
+        """Take no further token from the session."""
+        self.session.transcript.finish()
+
+    def _move_window(self) -> None:
+        unread = len(self._unread)
+        read = self.prompt_tokens + self._detokenized - unread
+        self.session.window.move(read, unread, lead=self._lead, has_ended=self.finish_reason is not None)
+
+    def _resume(self) -> None:
+        self._move_window()
+        self.session.window.wake()
+
+    # Generating
 
     async def run(self) -> None:
         try:
@@ -99,58 +146,54 @@ class Generation:
                     await self._background(matcher.compute)
                 except SwarmError as error:
                     self._fail(error)
-                    self.session.carry_tokens()
+                    self.session.window.wake()
                     return
-                self.session.carry_tokens()
+                self.session.window.wake()
             await self._needs_mask.wait()
 
     def _fail(self, error: SwarmError) -> None:
         """End the session. The reader gets the error after the tokens before it."""
         self.error = error
-        self.session.request.is_finished = True
+        self.stop()
 
-    def _take(self, token: int, _logprob: float) -> None:
-        request = self.session.request
-        held, ended = len(request.ids), token in self._end_ids
-        is_last = ended or held - self.prompt_tokens == self._ending.max_tokens or not self.session.can_hold(held)
-        if self._matcher is not None and not is_last:
-            self._matcher.push(token)
+    def _take_claim(self, claim: Claim) -> None:
+        is_last = self._is_last(claim)
+        if is_last:
+            self.stop()
+        elif self._matcher is not None:
+            self._matcher.push(claim.token)
             self._needs_mask.set()
-        request.is_finished |= is_last
-        self._pass_on(request.claims.pop(), is_last)
+        self._pass_on(claim, is_last)
+
+    def _is_last(self, claim: Claim) -> bool:
+        length = len(self.session.transcript.ids)
+        if claim.token in self._end_ids or length - self.prompt_tokens == self._max_tokens:
+            return True
+        fits_route = all(length <= hop.server.offer.context for hop in claim.route)
+        return not fits_route and not self.session.could_hold(length)
 
     def _pass_on(self, claim: Claim, is_last: bool) -> None:
-        self._word(claim, is_last)
+        self._detokenize(claim, is_last)
 
-    def _word(self, claim: Claim, is_last: bool) -> None:
-        ended = claim.token in self._end_ids
-        if ended and self._matcher is not None and self._matcher.violation is not None:
+    def _detokenize(self, claim: Claim, is_last: bool) -> None:
+        is_end_token = claim.token in self._end_ids
+        if is_end_token and self._matcher is not None and self._matcher.violation is not None:
             self._fail(InvalidAnswerError(self._matcher.violation))
             return
+        text = "" if is_end_token else self._decoder.step(claim.token)
+        if is_last:
+            text += self._decoder.release()
+        text = self._stops.feed(text)
         reason: FinishReason | None = None
-        text = "" if ended else self._decoder.step(claim.token)
-        text = self._stops.feed(text + self._decoder.release() if is_last else text)
         if is_last or self._stops.matched:
             text += self._stops.release()
-            reason = "stop" if ended or self._stops.matched else "length"
-            self.session.request.is_finished = True
-        self.worded += 1
+            reason = "stop" if is_end_token or self._stops.matched else "length"
+            self.stop()
+        self._detokenized += 1
         self._give_out(Token(claim.token, text, claim.logprob, claim.top), reason)
 
     def _give_out(self, token: Token, reason: FinishReason | None) -> None:
-        self.unread.append(token)
+        self._unread.append(token)
         self.finish_reason = reason
-        self._note_reading()
-        self.has_news.set()
-
-    def _note_reading(self) -> None:
-        request = self.session.request
-        request.wanted = self.prompt_tokens + self.worded - len(self.unread) + READ_AHEAD + self._lead
-        if self.finish_reason is None and len(self.unread) <= READ_AHEAD:
-            request.is_wanted.set()
-        else:
-            request.is_wanted.clear()
-
-    def go_on(self) -> None:
-        self._note_reading()
-        self.session.carry_tokens()
+        self._move_window()
+        self.wake_reader()

@@ -1,1 +1,1 @@
-"""Which nodes there are, and what this client knows of each."""
+"""Which nodes there are, what this client knows of each, and which of them a session should use."""

@@ -31,13 +31,15 @@ Join = str | Address | Iterable[str | Address] | None
 
 
 def read_join(join: Join) -> list[Address]:
-    given = join if isinstance(join, Iterable) and not isinstance(join, str) else [join] if join else []
-    return [each if isinstance(each, Address) else Address.parse(str(each)) for each in given]
+    if isinstance(join, str) or not isinstance(join, Iterable):
+        join = [join] if join else []
+    return [each if isinstance(each, Address) else Address.parse(str(each)) for each in join]
 
 
 def parse_join(join: Join) -> list[Address]:
     """Like `read_join`, but insist on an address."""
-    if not (addresses := read_join(join)):
+    addresses = read_join(join)
+    if not addresses:
         raise JoinError(f"No swarm to join. {_GIVE_ADDRESS}")
     return addresses
 
@@ -47,20 +49,22 @@ def client_host(home: str | os.PathLike[str] | None) -> Host:
 
 
 class Connection:
-    """It joins at its first addresses or, without any, on the local network. Failing that, it tries known peers."""
+    """It joins at its bootstrap peers or, without any, on the local network. Failing that, it tries known peers."""
 
     def __init__(self, host: Host, join: list[Address], secret: bytes | None = None) -> None:
         self.peers = Peers(host.identity, host.network, secret)
         self.dht = Dht(self.peers, host.rng)
-        self.rng, self.is_private = host.rng, secret is not None
+        self.rng = host.rng
+        self.is_private = secret is not None
         self.strangers: dict[Address, PeerError] = {}  # nodes on the local network that would not have us
-        self._join, self._known = join, KnownPeers(self.dht, self.peers, secret, join)
+        self._bootstrap = join
+        self._known = KnownPeers(self.dht, self.peers, secret, join)
         self._has_joined = False
         self._has_looked = False
 
     async def join(self) -> None:
-        if self._join:
-            await self._join_at_first_addresses()
+        if self._bootstrap:
+            await self._join_at_bootstrap_peers()
         elif not (is_mdns_allowed() and await self._search_lan()):
             if not await self._known.recall():
                 raise JoinError(
@@ -69,10 +73,10 @@ class Connection:
             log.info("Joined the swarm that this client used last.")
         self._has_joined = True
 
-    async def _join_at_first_addresses(self) -> None:
-        """Known peers come only afterwards, since a first address that is merely slow has the say on the swarm."""
+    async def _join_at_bootstrap_peers(self) -> None:
+        """Known peers come only afterwards, since a bootstrap peer that is merely slow has the say on the swarm."""
         try:
-            await self.dht.join(self._join)
+            await self.dht.join(self._bootstrap)
         except JoinError as error:
             if not await self.join_through_known_peers(error.problems.values()):
                 raise
@@ -83,11 +87,12 @@ class Connection:
             )
 
     async def join_through_known_peers(self, problems: Iterable[PeerError]) -> bool:
-        """Stand in for first addresses that have these problems. A node that wants another secret is not down."""
+        """Stand in for bootstrap peers that have these problems. A node that wants another secret is not down."""
         return not any(isinstance(problem, SecretError) for problem in problems) and await self._known.recall()
 
     async def _search_lan(self) -> bool:
-        tasks, met = Tasks(), asyncio.Event()
+        tasks = Tasks()
+        met = asyncio.Event()
 
         async def greet(address: Address) -> None:
             try:
@@ -111,9 +116,10 @@ class Connection:
 
     def _explain_absence(self) -> str:
         nobody = "no node answered on the local network" if is_mdns_allowed() else "LAYERSWARM_NO_MDNS is set"
-        return (list_problems(self.strangers) or nobody) + "; no peer from the last run answered" * bool(
-            len(self._known)
-        )
+        reason = list_problems(self.strangers) or nobody
+        if len(self._known):
+            reason += "; no peer from the last run answered"
+        return reason
 
     async def find_offers(self, key: str) -> dict[str, Offer]:
         self._has_looked = True
@@ -125,7 +131,7 @@ class Connection:
         return await find_offers(self.dht, key)
 
     async def _rejoin(self) -> bool:
-        """Every peer that we knew may have gone, and a first address come back."""
+        """Every peer that we knew may have gone, and a bootstrap peer come back."""
         try:
             await self.join()
         except JoinError:
@@ -136,7 +142,8 @@ class Connection:
         """The lookup tries the lost peers. Either way can take a timeout, so neither waits for the other."""
         tasks = Tasks()
         try:
-            looking, rejoining = tasks.spawn(find_offers(self.dht, key)), tasks.spawn(self._rejoin())
+            looking = tasks.spawn(find_offers(self.dht, key))
+            rejoining = tasks.spawn(self._rejoin())
             await asyncio.wait([looking, rejoining], return_when=asyncio.FIRST_COMPLETED)
             if (looking.done() and looking.result()) or not await rejoining:
                 return await looking
@@ -162,7 +169,8 @@ class Connection:
 async def joined(
     join: Join, home: str | os.PathLike[str] | None = None, secret_file: str | os.PathLike[str] | None = None
 ) -> AsyncIterator[Connection]:
-    addresses, secret = read_join(join), read_secret(secret_file)
+    addresses = read_join(join)
+    secret = read_secret(secret_file)
     connection = Connection(client_host(home), addresses, secret)
     try:
         await connection.join()

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from layerswarm.client.discovery.connection import Connection
+from layerswarm.client.discovery.diagnosis import Diagnoses
 from layerswarm.client.discovery.reputation import Reputation
-from layerswarm.client.session.diagnosis import Diagnoses
 from layerswarm.common.errors import LocalError, PeerError, printable
 from layerswarm.common.patience import Patience
 from layerswarm.common.tasks import Tasks
@@ -31,7 +31,9 @@ MAX_PROBES = 256
 def choose_weights(offers: Mapping[str, Offer], name: str) -> str | None:
     """For a client that cannot hash the weights: the only ones on offer, or the only ones under its model's name."""
     labels = sorted({(offer.fingerprint.weights, offer.name) for offer in offers.values()})
-    for choices in ({weights for weights, _ in labels}, {weights for weights, label in labels if label == name}):
+    offered = {weights for weights, _ in labels}
+    named = {weights for weights, label in labels if label == name}
+    for choices in (offered, named):
         if len(choices) == 1:
             return choices.pop()
     if not labels:
@@ -49,6 +51,8 @@ class _Probe(NamedTuple):
 
 
 class Directory:
+    """Finds and probes the nodes for all of a client's streams, and keeps which of them those should avoid."""
+
     def __init__(
         self,
         connection: Connection,
@@ -57,12 +61,16 @@ class Directory:
         weights: str | None,
         trust: frozenset[str] | None = None,
     ) -> None:
-        self.name, self.config_key, self.weights = name, config_key, weights
-        self.reputation, self.trust = Reputation(connection.peers.identity.path), trust
+        self.name = name
+        self.config_key = config_key
+        self.weights = weights
+        self.trust = trust
+        self.reputation = Reputation(connection.peers.identity.path)
         self.problems: dict[str, tuple[Offer, str]] = {}  # why nodes that are on offer cannot be used
-        self.own_streams = Counter[str]()  # by node
-        self.rng, self.is_private = connection.rng, connection.is_private
+        self.rng = connection.rng
+        self.is_private = connection.is_private
         self.diagnoses = Diagnoses(connection.peers)
+        self._own_streams = Counter[str]()  # by node
         self._slow: dict[str, tuple[float, float]] = {}  # by how much, and until when
         self._connection = connection
         self._live: dict[str, Server] = {}
@@ -80,20 +88,28 @@ class Directory:
             self.weights = choose_weights({peer: each.offer for peer, each in self._live.items()}, self.name)
         self._slow = {peer: entry for peer, entry in self._slow.items() if entry[1] > self._now()}
         return [
-            replace(server, streams=server.streams + self.own_streams[peer], slowness=self._slowness(peer))
+            replace(server, streams=server.streams + self._own_streams[peer], slowness=self._slowness(peer))
             for peer, server in self._live.items()
             if server.offer.fingerprint.weights == self.weights and not self.objection_to(peer)
         ]
 
     def _slowness(self, peer_id: str) -> float:
-        return max(self._slow.get(peer_id, (1.0,))[0], self.reputation.of(peer_id).cost)
+        recent, _ = self._slow.get(peer_id, (1.0, 0.0))
+        return max(recent, self.reputation.of(peer_id).cost)
+
+    def move_stream(self, old: set[str], new: set[str]) -> None:
+        """Count one of our streams as load on the `new` nodes, in place of the `old`."""
+        self._own_streams += Counter(new)
+        self._own_streams -= Counter(old)
 
     def objection_to(self, peer_id: str) -> str:
         """Say why a node may never be used, if so."""
         if self.trust is not None and peer_id not in self.trust:
             return "is not on the list of trusted nodes"
         lie = self.reputation.of(peer_id).lie
-        return lie and f"{printable(lie)} in an audit; `layerswarm reputation` can pardon it"
+        if lie:
+            return f"{printable(lie)} in an audit; `layerswarm reputation` can pardon it"
+        return ""
 
     def note_slowness(self, peer_id: str, slowness: float) -> None:
         self._slow[peer_id] = slowness, self._now() + SLOW_S
@@ -112,7 +128,9 @@ class Directory:
         """Return peers and pairs, but for so many that failed longest ago."""
         self._avoided = {key: until for key, until in self._avoided.items() if until > self._now()}
         keys = sorted(self._avoided, key=self._avoided.__getitem__)[forgiven:]
-        return {key for key in keys if isinstance(key, str)}, {key for key in keys if not isinstance(key, str)}
+        peers = {key for key in keys if isinstance(key, str)}
+        pairs = {key for key in keys if not isinstance(key, str)}
+        return peers, pairs
 
     def instance_of(self, peer_id: str) -> bytes | None:
         return self._instances.get(peer_id)
@@ -133,9 +151,10 @@ class Directory:
     async def refresh(self) -> None:
         await asyncio.shield(self._start_refresh())
 
-    async def wait_for_dawdlers(self) -> None:
+    async def wait_for_stragglers(self) -> None:
         """Give nodes that are merely far away the time to answer."""
-        if probes := [probe.task for peer_id, probe in self._probes.items() if peer_id not in self._avoided]:
+        probes = [probe.task for peer_id, probe in self._probes.items() if peer_id not in self._avoided]
+        if probes:
             await asyncio.wait(probes)
 
     def _start_refresh(self) -> asyncio.Task[None]:
@@ -145,7 +164,8 @@ class Directory:
 
     async def _look_around(self) -> None:
         known = {peer_id: server.offer for peer_id, server in self._live.items()}
-        patience, asked = Patience[str, bool](), dict[str, tuple[str, ...]]()
+        patience = Patience[str, bool]()
+        asked: dict[str, tuple[str, ...]] = {}  # at which addresses
 
         def ask(offers: Mapping[str, Offer]) -> None:
             avoided, _ = self.avoided()
@@ -160,28 +180,30 @@ class Directory:
         self._instances = {
             peer_id: instance
             for peer_id, instance in self._instances.items()
-            if peer_id in offers or peer_id in self._live or peer_id in self.own_streams
+            if peer_id in offers or peer_id in self._live or peer_id in self._own_streams
         }
         for peer_id in [each for each in offers if self.objection_to(each)]:
             self.problems[peer_id] = offers.pop(peer_id), self.objection_to(peer_id)
             self._live.pop(peer_id, None)
         ask(offers)
         while patience.is_waiting:
-            for dawdler in (await patience.wait())[1]:
-                self._live.pop(dawdler, None)  # its probe puts it back, if it does answer
+            _, stragglers = await patience.wait()
+            for peer_id in stragglers:
+                self._live.pop(peer_id, None)  # its probe puts it back, if it does answer
         self._probes = {peer_id: probe for peer_id, probe in self._probes.items() if not probe.task.done()}
         self._refreshed_at = self._now()
 
     def _start_probe(self, peer_id: str, stored: Offer) -> asyncio.Task[bool]:
         """A probe that is under way is used again, unless the node has moved since."""
-        if (probe := self._probes.get(peer_id)) is None or probe.task.done() or probe.addresses != stored.addresses:
+        probe = self._probes.get(peer_id)
+        if probe is None or probe.task.done() or probe.addresses != stored.addresses:
             if probe is not None:
                 probe.task.cancel()
             self._probes[peer_id] = _Probe(self._tasks.spawn(self._probe(peer_id, stored)), stored.addresses)
         return self._probes[peer_id].task
 
     async def _probe(self, peer_id: str, stored: Offer) -> bool:
-        own_before = self.own_streams[peer_id]
+        own_before = self._own_streams[peer_id]
         try:
             description, round_trip_s = await self._connection.describe(Contact(peer_id, stored.addresses))
         except PeerError as error:
@@ -196,7 +218,8 @@ class Directory:
         description, round_trip_s = answer
         self._instances[peer_id] = description.instance
         self._live.pop(peer_id, None)
-        if (offer := description.offer) is None or offer.fingerprint.config != self.config_key:
+        offer = description.offer
+        if offer is None or offer.fingerprint.config != self.config_key:
             self.problems.pop(peer_id, None)
         elif self.weights not in (None, offer.fingerprint.weights):
             problem = f"has other weights: {offer.fingerprint.weights[:12]}, where ours are {self.weights:.12}"
@@ -207,7 +230,7 @@ class Directory:
             self.problems[peer_id] = offer, f"is {offer.state}"
         else:
             self.problems.pop(peer_id, None)
-            others = max(0, description.sessions - max(own_before, self.own_streams[peer_id]))
+            others = max(0, description.sessions - max(own_before, self._own_streams[peer_id]))
             self._live[peer_id] = Server(peer_id, offer, round_trip_s, others)
 
     async def close(self) -> None:

@@ -12,11 +12,15 @@ REMEMBERED_STREAMS = 64
 
 
 class CachedPrefix(NamedTuple):
+    """A route that has lately computed so many leading tokens of a prompt."""
+
     route: Route
     tokens: int
 
 
 class PrefixAffinity:
+    """Remembers a client's last streams, so that a prompt which begins like one can return to its nodes."""
+
     def __init__(self) -> None:
         self._streams: deque[tuple[tuple[int, ...], Route, float]] = deque(maxlen=REMEMBERED_STREAMS)
 
@@ -28,4 +32,4 @@ class PrefixAffinity:
         recent = (
             CachedPrefix(route, agreement(old, ids)) for old, route, at in self._streams if route and now < at + KEEP_S
         )
-        return max((warm for warm in recent if warm.tokens), key=lambda warm: warm.tokens, default=None)
+        return max((prefix for prefix in recent if prefix.tokens), key=lambda prefix: prefix.tokens, default=None)

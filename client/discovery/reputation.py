@@ -20,11 +20,16 @@ log = logging.getLogger(__name__)
 HALF_LIFE_S = 6 * 3600.0  # of failures and of slowness
 DOUBT_S = 24 * 3600.0
 MAX_NODES = 4096
-_FAILURE_COST, _MAX_FAILURES, _MAX_SLOWNESS, _DOUBT_COST = 0.2, 5.0, 10.0, 100.0
+_FAILURE_COST = 0.2
+_DOUBT_COST = 100.0
+_MAX_FAILURES = 5.0
+_MAX_SLOWNESS = 10.0
 _SAVE_S = 30.0
 
 
 class Standing(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What speaks against one node. Its fields are stored under these names."""
+
     at: float = 0.0  # when it last changed, in seconds since 1970
     lie: str = ""
     doubted_until: float = 0.0
@@ -80,7 +85,8 @@ def read_standings(path: Path) -> dict[str, Standing]:
 def editing_standings(path: Path) -> Iterator[dict[str, Standing]]:
     """Several programs may share the file."""
     with explaining_os_errors(), FileLock(path.with_suffix(".lock")):
-        yield (standings := read_standings(path))
+        standings = read_standings(path)
+        yield standings
         with replacing(path) as file:
             file.write(msgspec.json.encode(_Stored(1, _weightiest(standings))))
 
@@ -100,7 +106,8 @@ class Reputation:
         self._saved_at = -_SAVE_S
 
     def of(self, peer_id: str) -> Standing:
-        return standing.aged(self._now()) if (standing := self._standings.get(peer_id)) else Standing()
+        standing = self._standings.get(peer_id)
+        return Standing() if standing is None else standing.aged(self._now())
 
     def note_lie(self, peer_id: str, lie: str) -> None:
         self._change(peer_id, lie=lie)
@@ -115,8 +122,10 @@ class Reputation:
 
     def note_pace(self, peer_id: str, slowness: float) -> None:
         """A node that keeps its offered pace, which is a slowness of 1, clears its name by half."""
-        if (known := self.of(peer_id).slowness) > 1.01 or slowness > 1:
-            self._change(peer_id, slowness=min(max(slowness, (known + slowness) / 2), _MAX_SLOWNESS))
+        known = self.of(peer_id).slowness
+        if known > 1.01 or slowness > 1:
+            updated = max(slowness, (known + slowness) / 2)
+            self._change(peer_id, slowness=min(updated, _MAX_SLOWNESS))
 
     def _change(self, peer_id: str, **changes: object) -> None:
         self._standings[peer_id] = msgspec.structs.replace(self.of(peer_id), at=self._now(), **changes)
@@ -126,13 +135,16 @@ class Reputation:
 
     def save(self) -> None:
         """Write our news, and take in that of other programs with the same state folder."""
-        unsaved, self._unsaved, self._saved_at = self._unsaved, set(), self._now()
+        unsaved = self._unsaved
+        self._unsaved = set()
+        self._saved_at = self._now()
         if self._path is None or not unsaved:
             return
         try:
             with editing_standings(self._path) as stored:
                 for peer_id in unsaved:
-                    ours, theirs = self._standings[peer_id], stored.get(peer_id, Standing())
+                    ours = self._standings[peer_id]
+                    theirs = stored.get(peer_id, Standing())
                     until = max(ours.doubted_until, theirs.doubted_until)
                     stored[peer_id] = msgspec.structs.replace(ours, lie=ours.lie or theirs.lie, doubted_until=until)
             self._standings = _weightiest(stored)

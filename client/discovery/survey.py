@@ -18,6 +18,8 @@ ANSWER_TIMEOUT_S = 3.0
 
 @dataclass(frozen=True)
 class NodeStatus:
+    """A node that answered a survey, and what it said of itself."""
+
     peer_id: str
     offer: Offer
     live: Description
@@ -26,6 +28,8 @@ class NodeStatus:
 
 @dataclass(frozen=True)
 class ModelStatus:
+    """The nodes that serve one set of weights, and what they cover between them."""
+
     name: str  # the one that most of its nodes use
     fingerprint: Fingerprint
     layer_count: int
@@ -37,7 +41,8 @@ class ModelStatus:
 
     def missing_memory(self) -> dict[Precision, int]:
         """Return the `--memory` of one more node that would close the gaps, by precision; 0 if those here will."""
-        holders = [holder for node in self.nodes if (holder := Holder.of(node.peer_id, node.offer))]
+        holdings = (Holder.of(node.peer_id, node.offer) for node in self.nodes)
+        holders = [holder for holder in holdings if holder]
         footprints = next((node.offer.footprints for node in self.nodes if node.offer.footprints), {})
         return missing_memory(holders, footprints) if holders and self.missing() else {}
 
@@ -48,13 +53,16 @@ class ModelStatus:
 
 
 def format_missing_memory(model: ModelStatus) -> str:
-    if not (missing := model.missing_memory()):
+    missing = model.missing_memory()
+    if not missing:
         return ""
     sizes = [
         f"{size // 10**6}MB at {precision}" if size else f"none at {precision}" for precision, size in missing.items()
     ]
-    soon = " The nodes are closing the gap by themselves." * (0 in missing.values())
-    return f"Memory missing, as the --memory of one more node: {', '.join(sizes)}.{soon}"
+    text = f"Memory missing, as the --memory of one more node: {', '.join(sizes)}."
+    if 0 in missing.values():
+        text += " The nodes are closing the gap by themselves."
+    return text
 
 
 def group_by_model(nodes: Iterable[NodeStatus]) -> list[ModelStatus]:
@@ -69,20 +77,22 @@ def group_by_model(nodes: Iterable[NodeStatus]) -> list[ModelStatus]:
 
 
 async def survey(connection: Connection, trust: Collection[str] | None = None) -> list[ModelStatus]:
-    return (await survey_with_problems(connection, trust))[0]
+    models, _ = await survey_with_problems(connection, trust)
+    return models
 
 
 async def survey_with_problems(
     connection: Connection, trust: Collection[str] | None = None
 ) -> tuple[list[ModelStatus], dict[str, PeerError]]:
     """Also return, by peer id, why nodes that are on offer were not counted."""
-    offers = {
-        peer: o for peer, o in (await connection.find_offers(ALL_MODELS)).items() if trust is None or peer in trust
-    }
+    offers = await connection.find_offers(ALL_MODELS)
+    if trust is not None:
+        offers = {peer_id: offer for peer_id, offer in offers.items() if peer_id in trust}
     answers = await take_census(connection.peers, offers, ANSWER_TIMEOUT_S)
     nodes = [
         NodeStatus(peer_id, answer.description.offer, *answer)
         for peer_id, answer in answers.items()
         if isinstance(answer, Answer) and answer.description.offer
     ]
-    return group_by_model(nodes), {peer: answer for peer, answer in answers.items() if isinstance(answer, PeerError)}
+    problems = {peer_id: answer for peer_id, answer in answers.items() if isinstance(answer, PeerError)}
+    return group_by_model(nodes), problems

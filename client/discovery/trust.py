@@ -16,7 +16,8 @@ def read_trust(trust: Trust) -> frozenset[str] | None:
     peer_ids = set()
     for entry in given:
         for text in re.findall(r"[^\s,]+", str(entry)) or [""]:
-            if (match := re.fullmatch(r"([0-9a-f]{64})(@.*)?", text.lower())) is None:
+            match = re.fullmatch(r"([0-9a-f]{64})(@.*)?", text.lower())
+            if match is None:
                 raise LocalError(
                     f"'{printable(text, 80)}' cannot be trusted, since it is not a whole peer id of 64 hex digits. "
                     "A node prints its own in its ready line, and `layerswarm status --json` lists them."

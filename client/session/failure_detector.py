@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from layerswarm.common.errors import printable
 from layerswarm.protocol.messages import Failed, Progress
@@ -12,9 +12,11 @@ _DIAL_ROUND_TRIPS = 6  # a hop may have to dial its successor and ask what it ho
 
 @dataclass(frozen=True)
 class Timing:
+    """How often a client sends heartbeats, and how long it waits before a node or link counts as failed."""
+
     heartbeat_s: float = 0.5
     step_timeout_s: float = 3.0  # for a silent node, and for a link that carries nothing
-    stall_timeout_s: float = 20.0  # for a node that holds input and completes no pass
+    stall_timeout_s: float = 20.0  # for a node that holds input and completes no batch
     queue_timeout_s: float = 180.0  # for a node or link that serves others but never this stream
     ring: bool = True  # False takes every token through the client
 
@@ -50,7 +52,8 @@ def blame(failed: Failed, hop: int, hop_count: int) -> Failure:
         case "input" if hop:
             return Failure("disputed", hop - 1, reason)
         case "link" if hop < hop_count - 1:
-            return Failure("link", hop, reason, symptom="closed" if reason.endswith("closed the connection") else "")
+            was_closed = reason.endswith("closed the connection")
+            return Failure("link", hop, reason, symptom="closed" if was_closed else "")
         case "full" if failed.is_doubled:
             return Failure("doubled", hop, "has no room for several hops of so long a stream")
         case "full" | "gone":
@@ -64,7 +67,8 @@ class _Stall:
     """Counts the heartbeats for which a number has stood still while more was due."""
 
     def __init__(self) -> None:
-        self._value, self.beats = -1, 0
+        self.beats = 0
+        self._value = -1
 
     def note(self, due: bool, value: int) -> int:
         self.beats = self.beats + 1 if due and value == self._value else 0
@@ -72,8 +76,13 @@ class _Stall:
         return self.beats
 
 
+class _Counter(NamedTuple):
+    value: int
+    timeout_s: float  # for how long it may stand still
+
+
 class FailureDetector:
-    """Watches one epoch. Counting heartbeats, not seconds, means that a client's own pause blames nobody."""
+    """Follows one epoch. Counting heartbeats, not seconds, means that a client's own pause blames nobody."""
 
     def __init__(self, hop_count: int, timing: Timing, round_trip_s: float) -> None:
         self._timing = timing
@@ -99,45 +108,63 @@ class FailureDetector:
         least_beats = self._silence_timeout_s / 2 / self._timing.heartbeat_s
         return [hop for hop, stall in stalls.items() if stall.beats >= least_beats]
 
-    def hear(self, hop: int, report: Progress | None = None) -> None:
+    def note_message(self, hop: int) -> None:
         self._silent_beats[hop] = 0
-        self.reports[hop] = report or self.reports[hop]
 
-    def _stuck(self, place: tuple[str, int], due: bool, *counters: tuple[int, float]) -> bool:
-        """Say whether one of the counters has stood still for its timeout, while more was due."""
-        stalls = self._stalls.setdefault(place, [_Stall() for _ in counters])
-        beats = [stall.note(due, value) for stall, (value, _) in zip(stalls, counters, strict=True)]
-        return any(n * self._timing.heartbeat_s >= limit_s for n, (_, limit_s) in zip(beats, counters, strict=True))
+    def note_report(self, hop: int, report: Progress) -> None:
+        self.reports[hop] = report
 
-    def beat(self, sent: int, delivered: int, signs_of_life: Sequence[int] = ()) -> Failure | None:
+    def beat(self, sent: int, delivered: int, signs_of_life: Sequence[int]) -> Failure | None:
         """Call before each heartbeat, with the positions given to the first hop and those answered by the last.
 
         While the `signs_of_life` of a hop's link grow, its answers may merely be queued behind other traffic.
         """
-        timing, silences = self._timing, self._silent_beats
+        silences = self._silent_beats
         self._silent_beats = [beats + 1 for beats in silences]
-        for hop, beats in enumerate(silences):
-            counters = (
-                (signs_of_life[hop] if signs_of_life else 0, self._silence_timeout_s),
-                (0, timing.queue_timeout_s),
-            )
-            if self._stuck(("silence", hop), beats > 0, *counters):
-                symptom: Literal["", "silent"] = "silent" if hop in self.quiet_hops else ""
-                return Failure("lost", hop, f"was silent for {timing.step_timeout_s:g} s", symptom=symptom)
-        reports = [report for report in self.reports if report is not None]
+        failure = self._find_silent_hop(silences, signs_of_life)
+        if failure is not None:
+            return failure
         if any(silences) or not self.all_answered:
             return None  # an old report could put a frozen node's fault on its link
-        failures, queue_s = [], timing.queue_timeout_s
+        stalls = self._find_stalls(sent, delivered)
+        return stalls[0] if stalls else None
+
+    def _find_silent_hop(self, silences: Sequence[int], signs_of_life: Sequence[int]) -> Failure | None:
+        for hop, beats in enumerate(silences):
+            link = _Counter(signs_of_life[hop], self._silence_timeout_s)
+            answers = _Counter(0, self._timing.queue_timeout_s)
+            if self._is_stuck(("silence", hop), beats > 0, link, answers):
+                reason = f"was silent for {self._timing.step_timeout_s:g} s"
+                return Failure("lost", hop, reason, symptom="silent" if hop in self.quiet_hops else "")
+        return None
+
+    def _find_stalls(self, sent: int, delivered: int) -> list[Failure]:
+        """Count this heartbeat at every link and node, and return those that are stuck, from the first to the last."""
+        timing = self._timing
+        reports = [report for report in self.reports if report is not None]
+        failures = []
+        given = sent  # to this hop
         for hop, report in enumerate(reports):
-            # What lies beyond `sent` may be a wrong guess, which a hop drops and nobody answers.
-            due = (min(reports[hop - 1].computed, sent) if hop else sent) > report.received
-            if self._stuck(("link", hop), due, (report.arrivals, self._link_timeout_s), (report.received, queue_s)):
+            arrivals = _Counter(report.arrivals, self._link_timeout_s)
+            received = _Counter(report.received, timing.queue_timeout_s)
+            if self._is_stuck(("link", hop), given > report.received, arrivals, received):
                 failures.append(Failure("link" if hop else "lost", max(0, hop - 1), "did not get what was sent"))
-            due = report.received > report.computed
-            if self._stuck(("node", hop), due, (report.passes, timing.stall_timeout_s), (report.computed, queue_s)):
+            batches = _Counter(report.passes, timing.stall_timeout_s)
+            computed = _Counter(report.computed, timing.queue_timeout_s)
+            if self._is_stuck(("node", hop), report.received > report.computed, batches, computed):
                 failures.append(Failure("lost", hop, "stopped computing"))
-        if self._stuck(
-            ("results", 0), min(reports[-1].computed, sent) > delivered, (delivered, timing.stall_timeout_s)
-        ):
+            # What lies beyond `sent` may be a wrong draft token, which a hop drops and nobody answers.
+            given = min(report.computed, sent)
+        if self._is_stuck(("results", 0), given > delivered, _Counter(delivered, timing.stall_timeout_s)):
             failures.append(Failure("lost", len(reports) - 1, "kept its results"))
-        return failures[0] if failures else None
+        return failures
+
+    def _is_stuck(self, place: tuple[str, int], due: bool, *counters: _Counter) -> bool:
+        """Count this heartbeat, and say whether a counter has stood still for its timeout while more was due."""
+        stalls = self._stalls.setdefault(place, [_Stall() for _ in counters])
+        is_stuck = False
+        for stall, counter in zip(stalls, counters, strict=True):
+            still_s = stall.note(due, counter.value) * self._timing.heartbeat_s
+            if still_s >= counter.timeout_s:
+                is_stuck = True
+        return is_stuck

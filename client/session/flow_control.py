@@ -1,50 +1,172 @@
-"""What a generating client owes its first and last hop: tokens, guesses and the ring's budget. It does no I/O."""
+"""How far the nodes may run ahead of a session's reader, and what the client owes them for that. It does no I/O.
 
-from collections.abc import Sequence
+The reader moves its `ReadWindow`. Each epoch's `FlowControl` widens that for the route's distance and for draft tokens,
+and turns it into a budget for the ring, steps for the first hop and masks for the last.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from layerswarm.protocol.messages import MAX_STEP_TOKENS
+from layerswarm.client.decoding.speculation import MAX_DEPTH
+from layerswarm.client.session.plan import EpochPlan
+from layerswarm.client.session.transcript import Transcript
+from layerswarm.protocol.messages import MAX_CONTEXT, MAX_STEP_TOKENS
+
+READ_AHEAD = 2  # tokens; nodes do not work far ahead of a reader who has paused
+MAX_LEAD = 512  # further tokens, for a route that is far away
+_PAUSE_S = 2.0  # a reader who takes no token for this long has paused
+
+
+class ReadWindow:
+    """How much of a session its reader wants. Only the reader moves it, and it outlives every epoch."""
+
+    def __init__(self) -> None:
+        self.wanted = MAX_CONTEXT  # how many ids the reader would have the nodes work on, were they next door
+        self._is_open = asyncio.Event()
+        self._is_open.set()
+        self._on_wake: Callable[[], None] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the reader keeps up."""
+        return self._is_open.is_set()
+
+    async def wait_until_open(self) -> None:
+        await self._is_open.wait()
+
+    def open(self) -> None:
+        self._is_open.set()
+
+    def close(self) -> None:
+        self._is_open.clear()
+
+    def move(self, read: int, unread: int, *, lead: int, has_ended: bool) -> None:
+        """The reader has `read` ids, the prompt's included, and `unread` more wait. `lead` widens the window."""
+        self.wanted = read + READ_AHEAD + lead
+        if has_ended or unread > READ_AHEAD:
+            self.close()
+        else:
+            self.open()
+
+    def wake(self) -> None:
+        """Have the running epoch, if there is one, send whatever has become due."""
+        if self._on_wake is not None:
+            self._on_wake()
+
+    @contextmanager
+    def waking(self, on_wake: Callable[[], None]) -> Iterator[None]:
+        self._on_wake = on_wake
+        try:
+            yield
+        finally:
+            self._on_wake = None
 
 
 class Portion(NamedTuple):
+    """The ids of one step for the first hop."""
+
     position: int
     ids: tuple[int, ...]
-    guesses: int  # how many of the final ids are guessed
+    draft_count: int  # how many of the final ids are draft tokens
 
 
 class FlowControl:
-    """Until the first hop reports that the ring keeps up, the client carries every token too. A double does no harm."""
+    """Decides what one epoch sends to its first and last hop.
 
-    def __init__(self, held: int, limit: int, *, has_ring: bool) -> None:
-        self.sent = held  # positions that the first hop has been given as fact, by us
-        self.budget = limit if has_ring else 0  # how long the ring may make the stream
-        self.furthest = max(held, self.budget)  # no result can be due beyond this
-        self.ring_works = False
-        self._has_ring = has_ring
-        self._due = 0  # what the ring should have carried by the last heartbeat
+    Until the first hop reports that the ring keeps up, the client carries every token too. A double does no harm.
+    """
 
-    def note_heartbeat(self, held: int, ringed: int) -> None:
-        self.ring_works = 0 < self._due <= ringed
-        self._due = min(held, self.budget)
+    def __init__(self, transcript: Transcript, window: ReadWindow, plan: EpochPlan, now: float) -> None:
+        self.sent = 0  # positions that the first hop has been given as fact, by us
+        self.budget = 0  # how long the ring may make the stream
+        self.furthest = 0  # no result can be due beyond this
+        self._transcript = transcript
+        self._window = window
+        self._plan = plan
+        self._longest = min(transcript.request.longest, plan.context)
+        self._lead = 0  # room beyond the window, for the trip that the ring's budget takes to the client and back
+        self._draft_room = 0  # further room, once draft tokens have been worth while
+        self._ring_works = False
+        self._ring_due = 0  # what the ring should have carried by the last heartbeat
+        self._masked = 0  # the last position for which the last hop has a mask
+        self._active_at = now
+        self.note_round_trip(plan.route[-1].server.round_trip_s)
 
-    def top_up(self, limit: int, slack: int) -> int | None:
-        """Return a new budget for the last hop, once the old one is more than `slack` tokens behind."""
-        if not self._has_ring or limit <= self.budget + slack:
+    def limit(self) -> int:
+        """Return how many ids the nodes may work on."""
+        return min(self._window.wanted + self._lead + self._draft_room, self._longest)
+
+    def start(self) -> None:
+        """Call as the hops are opened, which gives them all the ids so far and the first budget."""
+        self.sent = len(self._transcript.ids)
+        self.budget = self.limit() if self._plan.has_ring else 0
+        self.furthest = max(self.sent, self.budget)
+
+    def note_round_trip(self, round_trip_s: float) -> None:
+        """Take a measurement of the way to the last hop and back. The longest counts."""
+        if self._plan.has_ring:
+            tokens = int(2 * round_trip_s / (self._plan.compute_s + self._plan.delay_s))
+            self._lead = max(self._lead, min(MAX_LEAD, tokens))
+
+    @property
+    def has_draft_room(self) -> bool:
+        return self._draft_room > 0
+
+    def make_draft_room(self) -> None:
+        self._draft_room = MAX_DEPTH
+
+    def note_activity(self, now: float) -> None:
+        """A token has come or been read."""
+        self._active_at = now
+
+    def is_paused(self, now: float) -> bool:
+        """Say whether the nodes have had nothing to do for a while, because of the reader."""
+        length = len(self._transcript.ids)
+        is_idle = self.sent < length or self._transcript.delivered == length
+        return is_idle and now > self._active_at + _PAUSE_S
+
+    def note_heartbeat(self, ringed: int) -> None:
+        """`ringed` is how far the first hop says that the ring has carried the stream."""
+        self._ring_works = 0 < self._ring_due <= ringed
+        self._ring_due = min(len(self._transcript.ids), self.budget)
+
+    def next_budget(self) -> int | None:
+        """Return a new budget for the last hop, once the old one is far enough behind to be worth a message."""
+        limit = self.limit()
+        slack = 0 if limit == self._longest else (self._lead + self._draft_room) // 4
+        if not self._plan.has_ring or limit <= self.budget + slack:
             return None
-        self.budget, self.furthest = limit, max(self.furthest, limit)
+        self.budget = limit
+        self.furthest = max(self.furthest, limit)
         return limit
 
-    def portions(self, ids: Sequence[int], limit: int, guesses: Sequence[int], *, insist: bool) -> list[Portion]:
-        """Return the steps for the first hop. All open guesses go with them, so that it can check each."""
-        facts, portions = min(len(ids), limit), []
-        if self.ring_works and facts <= self.budget and not insist and not guesses:
+    def next_mask(self) -> tuple[int, bytes] | None:
+        """Return a position and its grammar mask, if the last hop waits for one and it has been worked out."""
+        transcript = self._transcript
+        if transcript.request.mask is None or not self._masked <= transcript.delivered < len(transcript.ids):
+            return None
+        mask = transcript.request.mask()
+        if not mask:
+            return None
+        self._masked = transcript.delivered + 1
+        return self._masked, mask
+
+    def next_portions(self, drafts: Sequence[int], *, insist: bool) -> list[Portion]:
+        """Return the steps for the first hop. All open draft tokens go with them, so that it can check each."""
+        ids = self._transcript.ids
+        facts = min(len(ids), self.limit())
+        is_left_to_ring = self._ring_works and facts <= self.budget
+        if is_left_to_ring and not insist and not drafts:
             return []
+        portions = []
         while self.sent < facts:
-            some = tuple(ids[self.sent : min(facts, self.sent + MAX_STEP_TOKENS - len(guesses))])
-            portions.append(Portion(self.sent, some, 0))
-            self.sent += len(some)
-        if guesses and self.sent == len(ids):
-            position, known, _ = portions.pop() if portions else (self.sent, (), 0)
-            portions.append(Portion(position, (*known, *guesses), len(guesses)))
-        self.furthest = max(self.furthest, self.sent + len(guesses))
+            stop = min(facts, self.sent + MAX_STEP_TOKENS - len(drafts))
+            portions.append(Portion(self.sent, tuple(ids[self.sent : stop]), 0))
+            self.sent = stop
+        if drafts and self.sent == len(ids):
+            last = portions.pop() if portions else Portion(self.sent, (), 0)
+            portions.append(Portion(last.position, (*last.ids, *drafts), len(drafts)))
+        self.furthest = max(self.furthest, self.sent + len(drafts))
         return portions

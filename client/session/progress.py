@@ -1,4 +1,4 @@
-"""Whether a stream's prompt got any further in an epoch. It does no I/O."""
+"""Whether a stream's prefill got any further in an epoch. It does no I/O."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
+from layerswarm.client.discovery.diagnosis import Diagnosis
 from layerswarm.client.discovery.directory import Directory
-from layerswarm.client.session.diagnosis import Diagnosis
 from layerswarm.client.session.epoch import Epoch
 from layerswarm.client.session.failure_detector import Failure
 from layerswarm.client.session.router import Router
@@ -22,10 +22,10 @@ _OWN_LINK = "and no other peer as far away answered, so this machine's own link 
 class Reconnection:
     """Belongs to one epoch. It looks into a silence while that lasts, so that the verdict adds no delay."""
 
-    def __init__(self, peers: Peers, directory: Directory, planner: Router, epoch: Epoch) -> None:
+    def __init__(self, peers: Peers, directory: Directory, router: Router, epoch: Epoch) -> None:
         self._peers = peers
         self._directory = directory
-        self._planner = planner
+        self._router = router
         self._epoch = epoch
         self._instances = [directory.instance_of(hop.peer_id) for hop in epoch.route]
         self._early: dict[int, Diagnosis] = {}  # by hop
@@ -51,7 +51,7 @@ class Reconnection:
     async def explain(self, failure: Failure, tokens: int) -> Failure:
         """Return what the loss of a link turns out to be. If the node is up, the route's other links are mended too."""
         route = self._epoch.route
-        with self._planner.waiting_for(route[failure.hop].peer_id):
+        with self._router.waiting_for(route[failure.hop].peer_id):
             found = await self._diagnose(failure, tokens)
             if not found.is_node_up:
                 return found
@@ -65,7 +65,8 @@ class Reconnection:
 
     async def _diagnose(self, failure: Failure, tokens: int) -> Failure:
         index = failure.hop
-        diagnosis = self._early[index] if failure.symptom == "silent" and index in self._early else self._inquire(index)
+        has_begun = failure.symptom == "silent" and index in self._early
+        diagnosis = self._early[index] if has_begun else self._inquire(index)
         await self._wait_for(diagnosis, self._epoch.route[index].peer_id, tokens)
         other_links_held = diagnosis.other_links_held
         self._drop_dead_links(diagnosis)
@@ -88,12 +89,13 @@ class Reconnection:
     async def _wait_for(self, diagnosis: Diagnosis, peer_id: str, tokens: int) -> None:
         with Stopwatch() as stopwatch:
             while not diagnosis.is_decided.is_set():
-                left_s = max(self._planner.left_s, _LEAST_DIALS * diagnosis.dial_timeout_s - stopwatch.elapsed_s())
+                least_s = _LEAST_DIALS * diagnosis.dial_timeout_s - stopwatch.elapsed_s()
+                left_s = max(self._router.budget.left_s, least_s)
                 if left_s < 1e-3:
                     return
                 if diagnosis.reaches_nearer_peers:
                     self._drop_dead_links(diagnosis)
-                    if self._planner.find_without(self._epoch.route, peer_id, tokens):
+                    if self._router.selector.can_replace(self._epoch.route, peer_id, tokens):
                         return
                 await wait_for_event(diagnosis.is_decided, min(_POLL_S, left_s))
                 if not diagnosis.is_decided.is_set():

@@ -4,7 +4,8 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from layerswarm.client import AuditError
+from layerswarm.client import AsyncStream, AuditError, Token
+from layerswarm.client.options import Options
 from layerswarm.model.cache import resolve_cache
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.sim_net.processes import even_ranges
@@ -15,15 +16,27 @@ ALMOST_ALL = 1 - 1e-12  # every stream is audited, but alongside
 
 
 class Tally(NamedTuple):
+    """Counts of how audited streams went."""
+
     caught: int = 0  # streams after which the client has barred the liar
     blamed: int = 0  # or an honest node
     exact: int = 0  # streams that ended, audited exactly
     right: int = 0  # and equal to an honest node's answer
 
 
+async def _tokens_of(stream: AsyncStream) -> list[Token]:
+    """Return none if an audit ends the stream."""
+    try:
+        return [token async for token in stream]
+    except AuditError:
+        return []
+
+
 async def try_audits(model: str | Path, other_model: str | Path, home: Path, lie: Lie | None, streams: int) -> Tally:
     """Each stream has a new client, and every second one `audit=1`. The liar stands at each of three hops in turn."""
-    spec, rng, tally = open_checkpoint(model, home).spec, random.Random(0), Tally()
+    spec = open_checkpoint(model, home).spec
+    rng = random.Random(0)
+    tallies = []
     thirds = even_ranges(spec.layer_count, 3)
     for place in range(3):
         async with VirtualSwarm(model, home, place) as swarm:
@@ -37,19 +50,16 @@ async def try_audits(model: str | Path, other_model: str | Path, home: Path, lie
             reference = await swarm.add_client(trust=honest, audit=0)
             for number in range(place, streams, 3):
                 prompt = rng.choices(range(spec.vocab_size), k=rng.randint(1, 40))
-                options = {"max_tokens": rng.randint(1, 30), "temperature": rng.choice([0, 0.8]), "seed": number}
+                options = Options(max_tokens=rng.randint(1, 30), temperature=rng.choice([0, 0.8]), seed=number)
                 client = await swarm.add_client(audit=1 if number % 2 else ALMOST_ALL)
-                stream = client.generate(prompt, **options)  # type: ignore[arg-type]
-                try:
-                    tokens = [token async for token in stream]
-                except AuditError:
-                    tokens = []
-                counts = (
-                    lie is not None and client.is_barred(liar.peer_id),
-                    any(map(client.is_barred, honest)),
-                    bool(tokens) and stream.audited == "exact",
-                    tokens == [token async for token in reference.generate(prompt, **options)],  # type: ignore[arg-type]
+                stream = client.generate(prompt, **options)
+                tokens = await _tokens_of(stream)
+                tally = Tally(
+                    caught=lie is not None and client.is_barred(liar.peer_id),
+                    blamed=any(map(client.is_barred, honest)),
+                    exact=bool(tokens) and stream.audited == "exact",
+                    right=tokens == await _tokens_of(reference.generate(prompt, **options)),
                 )
-                tally = Tally(*map(sum, zip(tally, counts, strict=True)))
+                tallies.append(tally)
                 await client.close()
-    return tally
+    return Tally(*(sum(counts) for counts in zip(*tallies, strict=True)))

@@ -32,18 +32,31 @@ class ChaosError(AssertionError):
 
 
 class Question(NamedTuple):
+    """A request that has one right answer, whatever happens to the swarm."""
+
     ids: list[int]
     temperature: float
     seed: int
     tokens: int
 
     def ask(self, client: AsyncSwarm) -> AsyncStream:
-        options = {"temperature": self.temperature, "seed": self.seed, "max_tokens": self.tokens}
-        return client.generate(self.ids, ignore_eos=True, **options)  # type: ignore[arg-type]
+        return client.generate(
+            self.ids, temperature=self.temperature, seed=self.seed, max_tokens=self.tokens, ignore_eos=True
+        )
+
+
+def _random_question(rng: random.Random, vocab_size: int, seed: int) -> Question:
+    """Some prompts have only a few different tokens, so that n-grams find something to draft."""
+    vocabulary = range(4, min(vocab_size, rng.choice([8, 999])))
+    ids = rng.choices(vocabulary, k=rng.choice([1, 9, 60, 130]))
+    temperature = rng.choice([0.0, 0.8])
+    return Question(ids, temperature, seed, tokens=rng.randrange(1, 30))
 
 
 @dataclass
 class Outcome:
+    """What happened in one run in which every promise held."""
+
     trace: str = ""  # a hash of every message, with its time
     streams: int = 0
     errors: int = 0
@@ -74,17 +87,11 @@ class Chaos:
     """`model` should be tiny, with a context of at least 256 tokens."""
 
     def __init__(self, model: str | Path, home: Path) -> None:
-        self.model, self.home, self.spec = model, home, open_checkpoint(model, home).spec
+        self.model = model
+        self.home = home
+        self.spec = open_checkpoint(model, home).spec
         rng = random.Random(0)
-        self.questions = [
-            Question(
-                rng.choices(range(4, min(self.spec.vocab_size, rng.choice([8, 999]))), k=rng.choice([1, 9, 60, 130])),
-                rng.choice([0.0, 0.8]),
-                number,
-                rng.randrange(1, 30),
-            )
-            for number in range(_QUESTIONS)
-        ]
+        self.questions = [_random_question(rng, self.spec.vocab_size, number) for number in range(_QUESTIONS)]
         self.references = run_in_virtual_time(self._ask_undisturbed())
 
     async def _ask_undisturbed(self) -> list[list[Token]]:
@@ -95,7 +102,8 @@ class Chaos:
 
     def run(self, seed: int) -> Outcome:
         """Raise `ChaosError` unless every promise holds."""
-        crashes, logger = _Crashes(logging.ERROR), logging.getLogger("layerswarm")
+        crashes = _Crashes(logging.ERROR)
+        logger = logging.getLogger("layerswarm")
         logger.addHandler(crashes)
         try:
             outcome = run_in_virtual_time(_Run(self, seed).play())
@@ -119,8 +127,10 @@ class _Crashes(logging.Handler):
 
 class _Run:
     def __init__(self, chaos: Chaos, seed: int) -> None:
-        self._chaos, self._rng = chaos, random.Random(seed)
-        self._outcome, self._trace = Outcome(), hashlib.sha256()
+        self._chaos = chaos
+        self._rng = random.Random(seed)
+        self._outcome = Outcome()
+        self._trace = hashlib.sha256()
         self._places: list[_Place] = []
         self._readers: list[_Reader] = []
         self._swarm = VirtualSwarm(chaos.model, chaos.home, seed)
@@ -137,16 +147,17 @@ class _Run:
         return machine
 
     def _lay_out(self) -> None:
-        rng, spec = self._rng, self._chaos.spec
+        rng = self._rng
+        spec = self._chaos.spec
         ranges: list[Range | None] = [None] * rng.randrange(2)
         for _ in range(2):
-            cuts = [0, *sorted(rng.sample(range(1, spec.layer_count), rng.randrange(3))), spec.layer_count]
-            ranges += itertools.pairwise(cuts)
+            cuts = sorted(rng.sample(range(1, spec.layer_count), rng.randrange(3)))
+            ranges += itertools.pairwise([0, *cuts, spec.layer_count])
         for layers in ranges:
             memory_bytes = None
             if layers is not None:
-                room = session_bytes(spec, layers, "bf16", rng.choice([192, 256, 4096]))
-                memory_bytes = weight_bytes(spec, layers, "bf16") + working_bytes(spec, uses_torch=False) + room
+                cache_bytes = session_bytes(spec, layers, "bf16", rng.choice([192, 256, 4096]))
+                memory_bytes = weight_bytes(spec, layers, "bf16") + working_bytes(spec, uses_torch=False) + cache_bytes
             self._places.append(_Place(self._new_machine(), layers, memory_bytes))
 
     async def _start(self, place: _Place) -> None:
@@ -162,15 +173,16 @@ class _Run:
                 await self._start(place)
             clients = [self._new_machine() for _ in range(self._rng.randint(1, 2))]
             async with asyncio.TaskGroup() as tasks:
-                watching = tasks.create_task(self._watch_forever())
+                monitor = tasks.create_task(self._monitor_routes())
                 users = [machine.spawn(self._use(machine)) for machine in clients]
                 await asyncio.sleep(1)
                 troubles = [tasks.create_task(self._trouble(clients)) for _ in range(self._rng.randint(2, 7))]
                 await asyncio.gather(*users)
-                for task in (watching, *troubles):
+                for task in (monitor, *troubles):
                     task.cancel()
             await self._wait_until_empty()
-        if left := asyncio.all_tasks() - {asyncio.current_task()}:
+        left = asyncio.all_tasks() - {asyncio.current_task()}
+        if left:
             raise ChaosError(f"tasks are left: {left}")
         return replace(self._outcome, trace=self._trace.hexdigest())
 
@@ -180,16 +192,21 @@ class _Run:
         await asyncio.gather(*(self._read(machine, client, audit == 1) for _ in range(self._rng.randint(1, 3))))
 
     async def _read(self, machine: Machine, client: AsyncSwarm, is_strict: bool) -> None:
-        rng, tokens = self._rng, []
-        number, stops_at, pauses_at = rng.randrange(_QUESTIONS), rng.randrange(200), rng.randrange(100)
+        rng = self._rng
+        number = rng.randrange(_QUESTIONS)
+        stops_at = rng.randrange(200)
+        pauses_at = rng.randrange(100)
         await asyncio.sleep(rng.uniform(0.5, 4))
-        question, reference = self._chaos.questions[number], self._chaos.references[number]
-        self._readers.append(reader := _Reader(machine, question, question.ask(client), is_strict))
+        question = self._chaos.questions[number]
+        reference = self._chaos.references[number]
+        reader = _Reader(machine, question, question.ask(client), is_strict)
+        self._readers.append(reader)
+        tokens = []
         try:
             async with reader.stream as stream:
                 async for token in stream:
                     tokens.append(token)
-                    await asyncio.sleep(6 * (len(tokens) == pauses_at))
+                    await asyncio.sleep(6 if len(tokens) == pauses_at else 0)
                     if len(tokens) == stops_at:
                         reference = reference[:stops_at]
                         break
@@ -206,26 +223,33 @@ class _Run:
             raise ChaosError("an honest node was blamed")
         self._outcome.streams += 1
         self._outcome.failovers += reader.stream.failovers
-        self._outcome.audited += reader.stream.audited == "exact"
+        if reader.stream.audited == "exact":
+            self._outcome.audited += 1
 
     async def _trouble(self, clients: Sequence[Machine]) -> None:
-        rng, net = self._rng, self._swarm.net
+        rng = self._rng
+        net = self._swarm.net
         await asyncio.sleep(rng.uniform(0, 6))
         used = {hop.peer_id for reader in self._readers for hop in reader.stream.route}
         places = self._places + 2 * [each for each in self._places if each.machine.peer_id in used]
-        kind, place, lasting_s = rng.choice(_TROUBLES), rng.choice(places), rng.choice([1, 5, 40]) * rng.random()
+        kind = rng.choice(_TROUBLES)
+        place = rng.choice(places)
+        lasting_s = rng.choice([1, 5, 40]) * rng.random()
         everyone = [*(each.machine for each in self._places), *clients]
-        machine, other = place.machine, rng.choice(everyone)
+        machine = place.machine
+        other = rng.choice(everyone)
         if kind in ("kill", "stop"):
             await self._restart(place, lasting_s, is_orderly=kind == "stop")
         elif kind == "freeze":
-            (frozen := rng.choice([machine, machine, other])).freeze()
+            frozen = rng.choice([machine, machine, other])
+            frozen.freeze()
             try:
                 await asyncio.sleep(lasting_s)
             finally:
                 frozen.thaw()
         else:
-            others = [each for each in (everyone if kind == "isolate" else [other]) if each is not machine]
+            targets = everyone if kind == "isolate" else [other]
+            others = [each for each in targets if each is not machine]
             for each in others:
                 net.cut(machine, each, silently=rng.random() < 0.5, lasting=kind != "cut")
             try:
@@ -234,7 +258,9 @@ class _Run:
                 net.partitions -= {frozenset((machine, each)) for each in others}
 
     async def _restart(self, place: _Place, after_s: float, *, is_orderly: bool) -> None:
-        node, place.node, old = place.node, None, place.machine
+        node = place.node
+        old = place.machine
+        place.node = None
         if node is None:
             return
         if is_orderly:
@@ -246,34 +272,49 @@ class _Run:
         place.machine.skew = old.skew._replace(offset_s=self._rng.uniform(0, 1e5))
         await self._start(place)
 
-    async def _watch_forever(self) -> None:
+    async def _monitor_routes(self) -> None:
         while True:
             for reader in self._readers:
-                # With audit=1, the present route needs a witness, and so does one that left tokens unchecked.
-                audited = [reader.stream.route, reader.stream._generation.unchecked_route] * reader.is_strict
-                if not all(self._has_route(reader, {hop.peer_id for hop in each}) for each in ((), *audited)):
+                if not self._can_be_served(reader):
                     reader.unserved_at = true_time()
             await asyncio.sleep(0.5)
 
+    def _can_be_served(self, reader: _Reader) -> bool:
+        """With audit=1, the present route needs a verifier, and so does one that left tokens unchecked."""
+        if not self._has_route(reader, without=set()):
+            return False
+        if not reader.is_strict:
+            return True
+        audited = (reader.stream.route, reader.stream._generation.unchecked_route)
+        return all(self._has_route(reader, without={hop.peer_id for hop in route}) for route in audited)
+
     def _has_route(self, reader: _Reader, without: set[str]) -> bool:
         """Say whether ready nodes with room, which reach the client and each the next, cover the model."""
-        spec, partitions = self._chaos.spec, self._swarm.net.partitions
-        ends: list[tuple[Machine, int]] = [(reader.machine, 0)] * reader.machine.awake.is_set()
-        tokens = len(reader.question.ids) + reader.question.tokens
+        if not reader.machine.awake.is_set():
+            return False
+        ends = [(reader.machine, 0)]  # who can hand on the input of which layer
         for place in sorted(self._places, key=lambda each: (each.layers or (0, 0))[1]):
             machine = place.machine
             if place.node is None or place.layers is None or not machine.awake.is_set() or machine.peer_id in without:
                 continue
-            offer, (start, stop) = place.node.node.describe().offer, place.layers
-            cuts = sorted(
-                {start, stop, *(hop.layers[0] for hop in reader.stream.route if start < hop.layers[0] < stop)}
-            )
-            need = sum(session_bytes(spec, layers, "bf16", tokens) for layers in itertools.pairwise(cuts))
-            has_room = offer and offer.free_cache_bytes >= need
-            follows = any(start <= end < stop and frozenset((machine, by)) not in partitions for by, end in ends)
-            if has_room and follows and frozenset((machine, reader.machine)) not in partitions:
+            start, stop = place.layers
+            offer = place.node.node.describe().offer
+            has_room = offer and offer.free_cache_bytes >= self._cache_needed(reader, place.layers)
+            follows = any(start <= end < stop and self._are_connected(machine, sender) for sender, end in ends)
+            if has_room and follows and self._are_connected(machine, reader.machine):
                 ends.append((machine, stop))
-        return any(end == spec.layer_count for _, end in ends)
+        return any(end == self._chaos.spec.layer_count for _, end in ends)
+
+    def _are_connected(self, machine: Machine, other: Machine) -> bool:
+        return frozenset((machine, other)) not in self._swarm.net.partitions
+
+    def _cache_needed(self, reader: _Reader, layers: Range) -> int:
+        """Return the bytes that the stream would take in these layers, at the cuts of its present route."""
+        start, stop = layers
+        tokens = len(reader.question.ids) + reader.question.tokens
+        cuts = [hop.layers[0] for hop in reader.stream.route if start < hop.layers[0] < stop]
+        hops = itertools.pairwise([start, *cuts, stop])
+        return sum(session_bytes(self._chaos.spec, each, "bf16", tokens) for each in hops)
 
     async def _wait_until_empty(self) -> None:
         deadline = true_time() + 45  # a node drops a client that it no longer hears after 30 s

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from layerswarm.client import AsyncSwarm, LocalError, NoRouteError, Timing
+from layerswarm.client import LocalError, NoRouteError, Timing
 from layerswarm.client.decoding.drafters import DraftToken, NgramDrafter
+from layerswarm.client.decoding.drafting import Drafting
 from layerswarm.common.errors import PeerError
 from layerswarm.protocol import codec, tensors
 from layerswarm.protocol import messages as m
@@ -160,7 +161,7 @@ async def test_ngram_speeds_up_a_repeated_text_far_away_and_rests_next_door_or_u
 @virtual
 async def test_a_useless_drafter_is_soon_left_alone(tiny, home, monkeypatch, is_free):
     expected = await reference(tiny, home, max_tokens=400)
-    monkeypatch.setattr(AsyncSwarm, "_new_drafter", lambda *_: Oracle(expected, 0, random.Random(0), is_free))
+    monkeypatch.setattr(Drafting, "_new_drafter", lambda *_: Oracle(expected, 0, random.Random(0), is_free))
     async with VirtualSwarm(tiny, home) as swarm:
         for layers in THIRDS:
             await swarm.add_node(layers, delay_s=0.025, compute_s=0.015)
@@ -177,7 +178,7 @@ async def test_random_guesses_delays_and_deaths_change_no_bit(tiny, home, monkey
     rng, options = random.Random(seed), {"frequency_penalty": 0.3, "top_logprobs": 2}
     expected = await reference(tiny, home, **options)
     oracle = Oracle(expected, rng.choice([0.4, 0.7, 0.95]), rng, is_free=rng.random() < 0.5)
-    monkeypatch.setattr(AsyncSwarm, "_new_drafter", lambda *_: oracle)
+    monkeypatch.setattr(Drafting, "_new_drafter", lambda *_: oracle)
     async with VirtualSwarm(tiny, home, seed) as swarm:
         for layers in [*THIRDS, (0, 3), (3, 6), (1, 5)]:
             await swarm.add_node(layers, delay_s=rng.uniform(0.01, 0.06), compute_s=rng.uniform(0.001, 0.01))

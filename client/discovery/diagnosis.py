@@ -184,7 +184,8 @@ class Diagnosis:
         may_dial = dials_at_once or not any(map(self._is_control, self._signs))
         while True:
             asking += [self._tasks.spawn(self._ask_peer(link)) for link in self._other_links()]
-            for contact in itertools.islice(contacts, min(len(self._known), _DIALS_PER_ROUND) if may_dial else 0):
+            dials = min(len(self._known), _DIALS_PER_ROUND) if may_dial else 0
+            for contact in itertools.islice(contacts, dials):
                 asking.append(self._tasks.spawn(self._ask_peer(contact)))
             may_dial = True
             ends_at = self._now() + _ROUND_S
@@ -227,9 +228,8 @@ class Diagnoses:
     def _remember(self, link: Link) -> None:
         if link.dialled is not None:
             self._known.pop(link.peer_id, None)
-            self._known[link.peer_id] = _Control(
-                Contact(link.peer_id, (link.dialled.endpoint,)), _locality_of_link(link)
-            )
+            contact = Contact(link.peer_id, (link.dialled.endpoint,))
+            self._known[link.peer_id] = _Control(contact, _locality_of_link(link))
         if len(self._known) > MAX_CONTROLS:
             del self._known[next(iter(self._known))]
 
