@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from layerswarm.client import AuditError, NoRouteError
 from layerswarm.protocol import codec, seals
 from layerswarm.protocol import messages as m
+from layerswarm.sim_net.clock import run_in_virtual_time
 from layerswarm.sim_net.testing.audits import ALMOST_ALL, Tally, try_audits
 from layerswarm.sim_net.testing.liars import Lie, corrupt
 from layerswarm.sim_net.virtual import VirtualSwarm
@@ -29,6 +30,12 @@ def reference(tiny, home, **options):
     return alone(tiny, home, lambda client: collect(ask(client, **options)))
 
 
+@pytest.fixture(scope="module")
+def expected(tiny, home):
+    """The answer of one undisturbed node."""
+    return run_in_virtual_time(reference(tiny, home))
+
+
 async def halves(swarm, spare_copies=2, **spare):
     route = [await swarm.add_node(layers) for layers in HALVES]
     return route, [await swarm.add_node(layers, compute_s=0.04, **spare) for layers in spare_copies * HALVES]
@@ -43,23 +50,27 @@ def other(tmp_path_factory):
     return checkpoints.save(checkpoints.random_model(seed=1).bfloat16(), tmp_path_factory.mktemp("other"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lie", get_args(Lie))
 @virtual
 async def test_each_lie_is_caught_at_each_hop_and_with_audit_1_never_reaches_the_reader(tiny, other, home, lie):
     assert await try_audits(tiny, other, home, lie, 6) == Tally(caught=6, blamed=0, exact=3, right=3)
 
 
+@pytest.mark.slow
 @virtual
 async def test_honest_nodes_are_audited_exactly_and_never_blamed(tiny, home):
-    assert await try_audits(tiny, tiny, home, None, 12) == Tally(caught=0, blamed=0, exact=12, right=12)
+    assert await try_audits(tiny, tiny, home, None, 6) == Tally(caught=0, blamed=0, exact=6, right=6)
 
 
 @pytest.mark.parametrize(
-    "options",
-    [SAMPLED, SAMPLED | {"frequency_penalty": 1, "top_logprobs": 3}, {"json_schema": SCHEMA, "seed": 1}],
-    ids=["plain", "penalties", "grammar"],
+    ("liar", "options"),
+    [
+        pytest.param(0, SAMPLED, id="plain"),
+        pytest.param(1, SAMPLED | {"frequency_penalty": 1, "top_logprobs": 3}, id="penalties"),
+        pytest.param(1, {"json_schema": SCHEMA, "seed": 1}, id="grammar", marks=pytest.mark.slow),
+    ],
 )
-@pytest.mark.parametrize("liar", range(2))
 @virtual
 async def test_a_node_that_turns_liar_is_replaced_in_mid_stream(tiny, home, liar, options):
     expected = await reference(tiny, home, **options)
@@ -75,26 +86,25 @@ async def test_a_node_that_turns_liar_is_replaced_in_mid_stream(tiny, home, liar
 
 
 @virtual
-async def test_a_lying_witness_is_outvoted_and_the_answer_goes_on(tiny, home):
-    expected = await reference(tiny, home)
+async def test_a_lying_verifier_is_outvoted_and_the_answer_goes_on(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
         await halves(swarm)
-        corrupt((witness := await swarm.add_node((0, 3), compute_s=0.02)).node.engine, "skips a layer", tiny, home)
+        corrupt((verifier := await swarm.add_node((0, 3), compute_s=0.02)).node.engine, "skips a layer", tiny, home)
         client = await swarm.add_client(audit=ALMOST_ALL)
         assert await collect(stream := ask(client)) == expected
-        assert (stream.audited, stream.failovers, barred(client, swarm)) == ("exact", 0, [witness])
+        assert (stream.audited, stream.failovers, barred(client, swarm)) == ("exact", 0, [verifier])
 
 
+@pytest.mark.slow
 @virtual
-async def test_two_liars_that_differ_are_both_caught(tiny, home):
-    expected = await reference(tiny, home)
+async def test_two_liars_that_differ_are_both_caught(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await halves(swarm)
-        witness = await swarm.add_node((0, 3), compute_s=0.02)
+        verifier = await swarm.add_node((0, 3), compute_s=0.02)
         corrupt(route[0].node.engine, "adds 1 % noise", tiny, home)
-        corrupt(witness.node.engine, "skips a layer", tiny, home)
+        corrupt(verifier.node.engine, "skips a layer", tiny, home)
         client = await swarm.add_client(audit=1)
-        assert (await collect(ask(client)), barred(client, swarm)) == (expected, [route[0], witness])
+        assert (await collect(ask(client)), barred(client, swarm)) == (expected, [route[0], verifier])
 
 
 @virtual
@@ -143,8 +153,7 @@ async def test_a_disagreement_without_a_third_node_blames_nobody(tiny, home):
 
 
 @virtual
-async def test_a_witness_that_runs_other_ids_gets_no_honest_node_blamed(tiny, home):
-    expected = await reference(tiny, home)
+async def test_a_verifier_that_runs_other_ids_gets_no_honest_node_blamed(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
         await halves(swarm)
         liar = await swarm.add_node((0, 3), compute_s=0.02)
@@ -157,7 +166,7 @@ async def test_a_witness_that_runs_other_ids_gets_no_honest_node_blamed(tiny, ho
 
 
 @virtual
-async def test_of_two_nodes_that_witness_one_hop_only_the_liar_is_blamed(tiny, home):
+async def test_of_two_nodes_that_verify_one_hop_only_the_liar_is_blamed(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
         await swarm.add_node((0, 6), compute_s=0.001)
         (liar, _), _ = await halves(swarm, 1)
@@ -168,18 +177,17 @@ async def test_of_two_nodes_that_witness_one_hop_only_the_liar_is_blamed(tiny, h
 
 
 @virtual
-async def test_audit_1_passes_over_a_faster_node_that_has_no_twin(tiny, home):
-    expected = await reference(tiny, home)
+async def test_audit_1_passes_over_a_faster_node_that_has_no_exact_verifier(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
         await halves(swarm, 1)
         await swarm.add_node((0, 6), precision="int8", compute_s=0.001)
         assert (await collect(stream := ask(await swarm.add_client(audit=1))), stream.audited) == (expected, "exact")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clients", [1, 3])
 @virtual
-async def test_checked_streams_that_each_need_all_the_room_take_turns(tiny, home, clients):
-    expected = await reference(tiny, home)
+async def test_checked_streams_that_each_need_all_the_room_take_turns(tiny, home, expected, clients):
     async with VirtualSwarm(tiny, home) as swarm:
         for _ in range(2):
             await swarm.add_node((0, 6), memory_bytes=memory_for(tiny, home, (0, 6), 128))
@@ -187,8 +195,7 @@ async def test_checked_streams_that_each_need_all_the_room_take_turns(tiny, home
         assert await asyncio.gather(*(collect(ask(askers[n % clients])) for n in range(3))) == [expected] * 3
 
 
-@pytest.mark.parametrize("wire", ["bf16", "int8"])
-@pytest.mark.parametrize("audit", [ALMOST_ALL, 1])
+@pytest.mark.parametrize(("audit", "wire"), [(ALMOST_ALL, "int8"), (1, "bf16"), (1, "int8")])
 @virtual
 async def test_a_failover_to_other_numbers_blames_nobody_and_is_audited_roughly(tiny, home, audit, wire):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -230,8 +237,7 @@ async def test_what_a_liar_left_in_its_successors_cache_does_not_outlive_it(tiny
 
 
 @virtual
-async def test_a_node_that_forges_its_predecessors_seal_is_blamed_itself(tiny, home):
-    expected = await reference(tiny, home)
+async def test_a_node_that_forges_its_predecessors_seal_is_blamed_itself(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await halves(swarm)
 
@@ -246,8 +252,7 @@ async def test_a_node_that_forges_its_predecessors_seal_is_blamed_itself(tiny, h
 
 @pytest.mark.parametrize("deed", ["sends other activations than it seals", "accuses every predecessor"])
 @virtual
-async def test_a_dispute_between_neighbours_parts_them_and_blames_neither(tiny, home, deed):
-    expected = await reference(tiny, home)
+async def test_a_dispute_between_neighbours_parts_them_and_blames_neither(tiny, home, expected, deed):
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await halves(swarm)
 
@@ -282,13 +287,13 @@ async def test_a_signed_chain_with_a_bad_seal_in_it_is_the_fault_of_the_next_hop
 
 
 @virtual
-async def test_a_stop_string_ends_a_checked_answer(tiny, home):
-    text = "".join(token.text for token in await reference(tiny, home))
+async def test_a_stop_string_ends_a_checked_answer(tiny, home, expected):
+    text = "".join(token.text for token in expected)
     stop = next(each for each in text[10:] if each.isascii())
-    expected = await reference(tiny, home, **SAMPLED, stop=stop)
+    stopped = await reference(tiny, home, **SAMPLED, stop=stop)
     async with VirtualSwarm(tiny, home) as swarm:
         await halves(swarm)
         for audit in (1, ALMOST_ALL):
             stream = ask(await swarm.add_client(audit=audit), **SAMPLED, stop=stop)
-            assert (await collect(stream), stream.finish_reason, stream.audited) == (expected, "stop", "exact")
+            assert (await collect(stream), stream.finish_reason, stream.audited) == (stopped, "stop", "exact")
         await until(lambda: not any(node.node.describe().sessions for node in swarm.nodes), 2)

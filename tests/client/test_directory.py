@@ -66,7 +66,7 @@ async def test_a_silent_node_and_a_silent_lookup_take_one_timeout_together():
 
 
 @virtual
-async def test_a_stranded_client_tries_lost_peers_and_first_addresses_together(tiny, home):
+async def test_a_stranded_client_tries_lost_peers_and_bootstrap_peers_together(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
         node = await swarm.add_node((0, 6))
         connection = Connection(swarm.net.add_machine().host, [node.address])

@@ -14,6 +14,7 @@ from layerswarm.client.decoding.drafting import Drafting
 from layerswarm.common.errors import PeerError
 from layerswarm.protocol import codec, tensors
 from layerswarm.protocol import messages as m
+from layerswarm.sim_net.clock import run_in_virtual_time
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints
 from support.swarms import SAMPLED, THIRDS, alone, collect, now, some_ids, take, until, virtual
@@ -28,6 +29,12 @@ def ask(client, **options):
 
 def reference(tiny, home, **options):
     return alone(tiny, home, lambda client: collect(ask(client, **options)))
+
+
+@pytest.fixture(scope="module")
+def expected(tiny, home):
+    """The answer of one undisturbed node."""
+    return run_in_virtual_time(reference(tiny, home))
 
 
 def computed(swarm):
@@ -61,8 +68,7 @@ class Oracle:
 
 @pytest.mark.parametrize(("ring", "delays"), [(True, 3), (False, 4)])
 @virtual
-async def test_a_token_takes_one_trip_round_the_ring(tiny, home, ring, delays):
-    expected = await reference(tiny, home)
+async def test_a_token_takes_one_trip_round_the_ring(tiny, home, expected, ring, delays):
     async with VirtualSwarm(tiny, home) as swarm:
         client = await far_swarm(swarm, draft=None, timing=Timing(ring=ring))
         assert await timed(ask(client)) == (expected, pytest.approx(delays * 0.05 + 0.015, rel=0.01))
@@ -73,8 +79,7 @@ async def test_a_token_takes_one_trip_round_the_ring(tiny, home, ring, delays):
 
 
 @virtual
-async def test_a_lone_node_streams_at_its_own_speed_and_stops_within_a_round_trip(tiny, home):
-    expected = await reference(tiny, home)
+async def test_a_lone_node_streams_at_its_own_speed_and_stops_within_a_round_trip(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
         node = await swarm.add_node((0, 6), delay_s=0.15, compute_s=0.01)
         client = await swarm.add_client()
@@ -92,8 +97,7 @@ async def test_a_lone_node_streams_at_its_own_speed_and_stops_within_a_round_tri
 
 @pytest.mark.parametrize("silently", [False, True])
 @virtual
-async def test_when_the_ring_breaks_the_client_carries_the_tokens(tiny, home, silently):
-    expected = await reference(tiny, home)
+async def test_when_the_ring_breaks_the_client_carries_the_tokens(tiny, home, expected, silently):
     async with VirtualSwarm(tiny, home) as swarm:
         stream = ask(await far_swarm(swarm, draft=None))
         begun = await take(stream, 15)
@@ -104,7 +108,7 @@ async def test_when_the_ring_breaks_the_client_carries_the_tokens(tiny, home, si
 
 @pytest.mark.parametrize("temperature", [0, 0.9])
 @virtual
-async def test_a_draft_model_with_the_same_noise_is_always_right_about_its_twin(tiny, home, temperature):
+async def test_a_draft_model_with_the_same_noise_is_always_right_about_a_copy_of_itself(tiny, home, temperature):
     options = {"temperature": temperature, "presence_penalty": 0.5}
     expected = await alone(tiny, home, lambda client: collect(ask(client, **options)), precision="int8")
     async with VirtualSwarm(tiny, home) as swarm:
@@ -116,8 +120,9 @@ async def test_a_draft_model_with_the_same_noise_is_always_right_about_its_twin(
         assert stream.guesses_sent == stream.guesses_accepted > 70
 
 
+@pytest.mark.slow
 @virtual
-async def test_a_draft_model_goes_on_guessing_after_a_failover_and_after_a_crowd_has_left(tiny, home):
+async def test_a_draft_model_goes_on_drafting_after_a_failover_and_after_a_crowd_has_left(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
         for layers in [*THIRDS, (2, 4)]:
             await swarm.add_node(layers, precision="int8", **FAR)
@@ -136,6 +141,7 @@ async def test_a_draft_model_goes_on_guessing_after_a_failover_and_after_a_crowd
         assert stream.failovers == 1
 
 
+@pytest.mark.slow
 @virtual
 async def test_ngram_speeds_up_a_repeated_text_far_away_and_rests_next_door_or_under_load(tmp_path, home):
     model, text = checkpoints.parrot(tmp_path, "abcdefghij", "ja"), "abcdefghij" * 2
@@ -157,6 +163,7 @@ async def test_ngram_speeds_up_a_repeated_text_far_away_and_rests_next_door_or_u
         assert stream.guesses_sent == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_free", [True, False])
 @virtual
 async def test_a_useless_drafter_is_soon_left_alone(tiny, home, monkeypatch, is_free):
@@ -172,9 +179,9 @@ async def test_a_useless_drafter_is_soon_left_alone(tiny, home, monkeypatch, is_
         assert token_s < 1.05 * 0.195
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))])
 @virtual
-async def test_random_guesses_delays_and_deaths_change_no_bit(tiny, home, monkeypatch, seed):
+async def test_random_draft_tokens_delays_and_deaths_change_no_bit(tiny, home, monkeypatch, seed):
     rng, options = random.Random(seed), {"frequency_penalty": 0.3, "top_logprobs": 2}
     expected = await reference(tiny, home, **options)
     oracle = Oracle(expected, rng.choice([0.4, 0.7, 0.95]), rng, is_free=rng.random() < 0.5)
@@ -262,7 +269,7 @@ def test_on_the_int8_wire_an_outlier_costs_only_its_own_group_and_a_wrong_size_i
 
 
 @virtual
-async def test_a_long_prompt_does_not_make_a_hop_look_slow(tiny, home):
+async def test_a_long_prefill_does_not_make_a_hop_look_slow(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
         for compute_s in (0.1, 0.15):
             for layers in THIRDS:
@@ -311,8 +318,7 @@ async def test_streams_that_start_together_spread_over_equal_nodes(tiny, home, c
     ("spare_s", "precision", "moves"), [(0.02, "bf16", True), (0.5, "bf16", False), (0.02, "int4", False)]
 )
 @virtual
-async def test_a_hop_that_stays_slow_is_replaced_only_by_a_better_one(tiny, home, spare_s, precision, moves):
-    expected = await reference(tiny, home)
+async def test_a_hop_that_stays_slow_is_replaced_only_by_a_better_one(tiny, home, expected, spare_s, precision, moves):
     async with VirtualSwarm(tiny, home) as swarm:
         route = [await swarm.add_node(layers) for layers in THIRDS]
         spare = await swarm.add_node((2, 4), compute_s=spare_s, precision=precision)

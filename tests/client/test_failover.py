@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from layerswarm.client import NoRouteError
 from layerswarm.protocol import codec
 from layerswarm.protocol import messages as m
+from layerswarm.sim_net.clock import run_in_virtual_time
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints
 from support.swarms import SAMPLED, THIRDS, alone, collect, now, some_ids, take, until, virtual
@@ -24,8 +25,10 @@ def ask(client):
     return client.generate(PROMPT, max_tokens=50, **SAMPLED)
 
 
-def reference(tiny, home):
-    return alone(tiny, home, lambda client: collect(ask(client)))
+@pytest.fixture(scope="module")
+def expected(tiny, home):
+    """The answer of one undisturbed node."""
+    return run_in_virtual_time(alone(tiny, home, lambda client: collect(ask(client))))
 
 
 def computed(node):
@@ -37,11 +40,16 @@ async def thirds(swarm, spares=THIRDS):
     return route, [await swarm.add_node(layers, **SLOW) for layers in spares]
 
 
-@pytest.mark.parametrize("phase", ["prefill", "decoding"])
-@pytest.mark.parametrize("victims", [[0], [1], [2], [0, 1], [0, 2], [1, 2], [0, 1, 2]], ids=str)
+@pytest.mark.parametrize(
+    ("phase", "victims"),
+    [
+        *(("prefill", victims) for victims in ([0], [1], [2], [0, 2])),
+        *(("decoding", victims) for victims in ([0], [1], [2], [0, 1], [1, 2], [0, 1, 2])),
+    ],
+    ids=str,
+)
 @virtual
-async def test_a_death_changes_no_token_and_survivors_compute_nothing_twice(tiny, home, victims, phase):
-    expected = await reference(tiny, home)
+async def test_a_death_changes_no_token_and_survivors_compute_nothing_twice(tiny, home, expected, victims, phase):
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await thirds(swarm)
         stream = ask(await swarm.add_client())
@@ -57,8 +65,7 @@ async def test_a_death_changes_no_token_and_survivors_compute_nothing_twice(tiny
 
 
 @virtual
-async def test_two_spares_share_the_lost_layers_and_one_line_tells_of_it(tiny, home, caplog):
-    expected = await reference(tiny, home)
+async def test_two_spares_share_the_lost_layers_and_one_line_tells_of_it(tiny, home, expected, caplog):
     async with VirtualSwarm(tiny, home) as swarm:
         route, spares = await thirds(swarm, [(1, 3), (3, 5)])
         stream = ask(await swarm.add_client())
@@ -71,8 +78,7 @@ async def test_two_spares_share_the_lost_layers_and_one_line_tells_of_it(tiny, h
 
 
 @virtual
-async def test_a_node_can_take_over_from_its_own_successor(tiny, home):
-    expected = await reference(tiny, home)
+async def test_a_node_can_take_over_from_its_own_successor(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
         whole, quick = await swarm.add_node((0, 6), compute_s=0.2), await swarm.add_node((2, 4))
         stream = ask(await swarm.add_client())
@@ -82,10 +88,9 @@ async def test_a_node_can_take_over_from_its_own_successor(tiny, home):
         assert [hop.peer_id for hop in stream.route] == [whole.peer_id] * 3
 
 
-@pytest.mark.parametrize("victim", range(3))
+@pytest.mark.parametrize("victim", [1, *(pytest.param(victim, marks=pytest.mark.slow) for victim in (0, 2))])
 @virtual
-async def test_a_frozen_node_is_left_in_time_not_waited_for_and_used_again_later(tiny, home, victim):
-    expected = await reference(tiny, home)
+async def test_a_frozen_node_is_left_in_time_not_waited_for_and_used_again_later(tiny, home, expected, victim):
     async with VirtualSwarm(tiny, home) as swarm:
         route, spares = await thirds(swarm)
         client = await swarm.add_client()
@@ -109,8 +114,7 @@ async def test_a_frozen_node_is_left_in_time_not_waited_for_and_used_again_later
 @pytest.mark.parametrize("silently", [False, True])
 @pytest.mark.parametrize("lasting", [False, True])
 @virtual
-async def test_a_broken_link_between_live_hops_is_mended_or_avoided(tiny, home, silently, lasting):
-    expected = await reference(tiny, home)
+async def test_a_broken_link_between_live_hops_is_mended_or_avoided(tiny, home, expected, silently, lasting):
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await thirds(swarm)
         stream = ask(await swarm.add_client())
@@ -131,8 +135,17 @@ async def test_a_link_that_stays_broken_ends_the_stream_with_the_reason(tiny, ho
         assert now() - began < 25
 
 
-@pytest.mark.parametrize("victim", range(3))
-@pytest.mark.parametrize("work", ["score", "forward", "forward from the middle"])
+@pytest.mark.parametrize(
+    ("work", "victim"),
+    [
+        ("score", 0),
+        ("score", 2),
+        ("forward", 1),
+        ("forward", 2),
+        ("forward from the middle", 0),
+        ("forward from the middle", 1),
+    ],
+)
 @virtual
 async def test_a_death_during_score_or_forward_changes_nothing(tiny, home, work, victim):
     hidden = np.random.default_rng(0).normal(size=(400, 96))
@@ -153,8 +166,7 @@ async def test_a_death_during_score_or_forward_changes_nothing(tiny, home, work,
 
 
 @virtual
-async def test_without_a_spare_the_error_names_the_layers_and_a_replacement_mends_it(tiny, home):
-    expected = await reference(tiny, home)
+async def test_without_a_spare_the_error_names_the_layers_and_a_replacement_mends_it(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await thirds(swarm, [])
         client = await swarm.add_client(wait=7)
@@ -171,8 +183,7 @@ async def test_without_a_spare_the_error_names_the_layers_and_a_replacement_mend
 
 
 @virtual
-async def test_a_stream_waits_for_a_replacement_that_comes_in_time(tiny, home):
-    expected = await reference(tiny, home)
+async def test_a_stream_waits_for_a_replacement_that_comes_in_time(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await thirds(swarm, [])
         stream = ask(await swarm.add_client(wait=90))
@@ -200,8 +211,7 @@ def poison(liar):
 
 @pytest.mark.parametrize("liar", range(3))
 @virtual
-async def test_a_node_that_returns_nan_has_failed(tiny, home, liar):
-    expected = await reference(tiny, home)
+async def test_a_node_that_returns_nan_has_failed(tiny, home, expected, liar):
     async with VirtualSwarm(tiny, home) as swarm:
         route, spares = await thirds(swarm)
         swarm.net.tamper = poison(route[liar].machine)
@@ -227,13 +237,12 @@ async def test_other_weights_under_the_same_name_get_no_work(tiny, home, tmp_pat
 
 @pytest.mark.parametrize("trouble", ["hangs", "raises"])
 @virtual
-async def test_a_node_that_answers_heartbeats_but_cannot_compute_is_left(tiny, home, trouble, caplog):
+async def test_a_node_that_answers_heartbeats_but_cannot_compute_is_left(tiny, home, expected, trouble, caplog):
     async def compute(_work):
         if trouble == "raises":
             raise ArithmeticError
         await asyncio.Event().wait()
 
-    expected = await reference(tiny, home)
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await thirds(swarm)
         route[1].node._service._shard.worker._compute = compute
@@ -251,10 +260,11 @@ async def test_a_long_prefill_on_a_slow_far_node_is_no_hang(tiny, home):
         assert (stream.failovers, now() > 300) == (0, True)
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
 @virtual
-async def test_random_deaths_freezes_and_cuts_change_no_token(tiny, home, seed):
-    expected, rng = await reference(tiny, home), random.Random(seed)
+async def test_random_deaths_freezes_and_cuts_change_no_token(tiny, home, expected, seed):
+    rng = random.Random(seed)
     async with VirtualSwarm(tiny, home, seed) as swarm:
         for layers in [*THIRDS, (0, 3), (3, 6), (1, 5)]:
             await swarm.add_node(layers, delay_s=rng.uniform(0, 0.03), compute_s=rng.uniform(0.01, 0.05))

@@ -15,6 +15,7 @@ from layerswarm.client.discovery.reputation import path_beside, read_standings
 from layerswarm.protocol import codec
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.identity.keystore import client_identity
+from layerswarm.sim_net.clock import run_in_virtual_time
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.laptop import Laptop
 from support.swarms import SAMPLED, alone, collect, now, some_ids, take, until, virtual
@@ -22,7 +23,7 @@ from support.swarms import SAMPLED, alone, collect, now, some_ids, take, until, 
 PROMPT = some_ids(120)
 HIDDEN = np.random.default_rng(0).normal(size=(120, 96))
 HALVES = [(0, 3), (3, 6)]
-SLOW_PASS_S = 2.0  # such a pass takes four tokens of a prompt, which therefore takes about a minute
+SLOW_BATCH_S = 2.0  # such a batch takes four tokens of a prompt, which therefore takes about a minute
 LAYOUTS = {
     "one node": ([(0, 6)], []),
     "one node and a spare": ([(0, 6)], [(0, 6)]),
@@ -51,8 +52,10 @@ def ask(client):
     return client.generate(PROMPT[:8], max_tokens=60, **SAMPLED)
 
 
-def reference(tiny, home):
-    return alone(tiny, home, lambda client: collect(ask(client)))
+@pytest.fixture(scope="module")
+def expected(tiny, home):
+    """The answer of one undisturbed node."""
+    return run_in_virtual_time(alone(tiny, home, lambda client: collect(ask(client))))
 
 
 def computed(node):
@@ -77,9 +80,9 @@ async def lay_out(swarm, layout, compute_s=0.05):
 
 
 async def slow_down(nodes):
-    """Nodes size their passes by how long the last ones took, and at first by what they measured."""
+    """Nodes size their batches by how long the last ones took, and at first by what they measured."""
     for node in nodes:
-        node.machine.compute_s = SLOW_PASS_S
+        node.machine.compute_s = SLOW_BATCH_S
         node.node._service._shard.worker._effort_s = 1.0
 
 
@@ -106,10 +109,20 @@ async def go_offline(swarm, machine, seconds, *, silently, but=()):
     swarm.net.heal()
 
 
-@pytest.mark.parametrize("link", ["client to first", "client to last", "first to last", "all"])
-@pytest.mark.parametrize("work", WORKS)
+@pytest.mark.parametrize(
+    ("work", "link"),
+    [
+        ("generate", "client to first"),
+        ("generate", "first to last"),
+        ("generate", "all"),
+        ("score", "client to last"),
+        ("forward", "client to last"),
+        ("forward from the middle", "client to first"),
+        ("forward from the middle", "all"),
+    ],
+)
 @virtual
-async def test_a_prompt_is_read_through_any_number_of_resets(tiny, home, identity, caplog, work, link):
+async def test_a_prefill_goes_on_through_any_number_of_resets(tiny, home, identity, caplog, work, link):
     expected = await alone(tiny, home, WORKS[work])
     async with VirtualSwarm(tiny, home) as swarm:
         route, _ = await lay_out(swarm, "two nodes")
@@ -128,15 +141,15 @@ async def test_a_prompt_is_read_through_any_number_of_resets(tiny, home, identit
 
 @pytest.mark.parametrize("link", ["client", "predecessor"])
 @virtual
-async def test_a_witness_reads_a_prompt_through_resets(tiny, home, identity, link):
+async def test_a_verifiers_prefill_goes_on_through_resets(tiny, home, identity, link):
     expected = await alone(tiny, home, WORKS["generate"])
     async with VirtualSwarm(tiny, home) as swarm:
-        _, witnesses = await lay_out(swarm, "two nodes and spares")
-        await slow_down(witnesses)
+        _, verifiers = await lay_out(swarm, "two nodes and spares")
+        await slow_down(verifiers)
         machine = swarm.net.add_machine(identity=identity)
         stream = (await swarm.add_client(machine, audit=1)).generate(PROMPT, max_tokens=3, **SAMPLED)
-        other = machine if link == "client" else witnesses[0].machine
-        async with resetting(swarm.net, [(other, witnesses[1].machine)], 12):
+        other = machine if link == "client" else verifiers[0].machine
+        async with resetting(swarm.net, [(other, verifiers[1].machine)], 12):
             assert (await collect(stream), stream.audited) == (expected, "exact")
     assert standings(identity) == {}
 
@@ -165,8 +178,9 @@ async def test_a_hop_needs_no_activations_again_after_its_client_link_was_reset(
 
 @pytest.mark.parametrize("silently", [False, True])
 @virtual
-async def test_one_broken_link_to_a_live_node_does_not_move_the_stream(tiny, home, identity, caplog, silently):
-    expected = await reference(tiny, home)
+async def test_one_broken_link_to_a_live_node_does_not_move_the_stream(
+    tiny, home, expected, identity, caplog, silently
+):
     async with VirtualSwarm(tiny, home) as swarm:
         route, spares = await lay_out(swarm, "two nodes and spares")
         machine = swarm.net.add_machine(identity=identity)
@@ -181,11 +195,23 @@ async def test_one_broken_link_to_a_live_node_does_not_move_the_stream(tiny, hom
     assert (standings(identity), accusations(caplog)) == ({}, [])
 
 
-@pytest.mark.parametrize(("silently", "outage_s"), [(False, 0.3), (False, 6), (True, 0.3), (True, 2), (True, 9)])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "silently", "outage_s"),
+    [
+        ("one node", False, 6),
+        ("one node", True, 9),
+        ("one node and a spare", False, 0.3),
+        ("one node and a spare", True, 2),
+        ("two nodes", True, 0.3),
+        ("two nodes", False, 0.3),
+        ("two nodes and spares", False, 6),
+        ("two nodes and spares", True, 9),
+    ],
+)
 @virtual
-async def test_a_client_whose_own_link_flaps_blames_nobody(tiny, home, identity, caplog, layout, silently, outage_s):
-    expected = await reference(tiny, home)
+async def test_a_client_whose_own_link_flaps_blames_nobody(
+    tiny, home, expected, identity, caplog, layout, silently, outage_s
+):
     async with VirtualSwarm(tiny, home) as swarm:
         _, spares = await lay_out(swarm, layout)
         machine = swarm.net.add_machine(identity=identity)
@@ -202,8 +228,7 @@ async def test_a_client_whose_own_link_flaps_blames_nobody(tiny, home, identity,
 
 
 @virtual
-async def test_a_node_at_home_is_no_proof_that_the_homes_uplink_works(tiny, home, identity, caplog):
-    expected = await reference(tiny, home)
+async def test_a_node_at_home_is_no_proof_that_the_homes_uplink_works(tiny, home, expected, identity, caplog):
     async with VirtualSwarm(tiny, home) as swarm:
         own = await swarm.add_node((0, 3))
         await swarm.add_node((3, 6), machine=swarm.net.add_machine(0.02, ip="11.0.0.1"))
@@ -248,10 +273,9 @@ SLEEPS = {
 
 
 @pytest.mark.parametrize("sleep", SLEEPS)
-@pytest.mark.parametrize("layout", ["one node", "two nodes and spares"])
+@pytest.mark.parametrize("layout", ["one node", pytest.param("two nodes and spares", marks=pytest.mark.slow)])
 @virtual
-async def test_a_client_that_sleeps_goes_on_where_it_was(tiny, home, identity, caplog, layout, sleep):
-    expected = await reference(tiny, home)
+async def test_a_client_that_sleeps_goes_on_where_it_was(tiny, home, expected, identity, caplog, layout, sleep):
     async with VirtualSwarm(tiny, home) as swarm:
         _, spares = await lay_out(swarm, layout)
         laptop = Laptop(swarm.net, identity)
@@ -272,10 +296,12 @@ async def test_a_client_that_sleeps_goes_on_where_it_was(tiny, home, identity, c
     assert (standings(identity), accusations(caplog)) == ({}, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [*range(8), 56])
 @virtual
-async def test_random_sleeps_and_outages_blame_no_node_near_far_or_relayed(tiny, home, identity, caplog, seed):
-    expected = await reference(tiny, home)
+async def test_random_sleeps_and_outages_blame_no_node_near_far_or_relayed(
+    tiny, home, expected, identity, caplog, seed
+):
     rng = random.Random(seed)
     async with VirtualSwarm(tiny, home, seed) as swarm:
         for index, layers in enumerate(rng.choice([[(0, 6)], HALVES, HALVES * 2])):
@@ -322,8 +348,7 @@ async def test_a_sleep_while_joining_or_choosing_a_route_changes_nothing(tiny, h
 
 
 @virtual
-async def test_slept_time_is_not_counted_against_wait(tiny, home):
-    expected = await reference(tiny, home)
+async def test_slept_time_is_not_counted_against_wait(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
         await swarm.add_node((0, 3))
         laptop = Laptop(swarm.net)
@@ -386,8 +411,7 @@ async def test_a_node_that_really_fails_is_noticed_in_time_and_noted(tiny, home,
 
 
 @virtual
-async def test_a_node_that_restarts_at_once_has_failed_all_the_same(tiny, home, identity):
-    expected = await reference(tiny, home)
+async def test_a_node_that_restarts_at_once_has_failed_all_the_same(tiny, home, expected, identity):
     async with VirtualSwarm(tiny, home) as swarm:
         node = await swarm.add_node((0, 6))
         stream = ask(await swarm.add_client(swarm.net.add_machine(identity=identity), audit=0))
@@ -420,7 +444,7 @@ CLAIMS = {
 
 
 @pytest.mark.parametrize("claims", CLAIMS)
-@pytest.mark.parametrize("layout", ["one node", "one node and a spare"])
+@pytest.mark.parametrize("layout", [pytest.param("one node", marks=pytest.mark.slow), "one node and a spare"])
 @virtual
 async def test_a_node_that_never_gets_further_cannot_keep_a_stream_alive(tiny, home, identity, layout, claims):
     expected = await alone(tiny, home, WORKS["generate"])

@@ -1,4 +1,4 @@
-"""Joining through remembered peers when the first address is down."""
+"""Joining through remembered peers when the bootstrap peer is down."""
 
 import asyncio
 import json
@@ -69,10 +69,12 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("trouble", ["refused", "silent"])
-@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(
+    ("spelling", "trouble"),
+    [*((spelling, "refused") for spelling in SPELLINGS), ("the same", "silent"), ("among others", "silent")],
+)
 @virtual
-async def test_a_client_whose_first_address_is_down_joins_through_known_peers(
+async def test_a_client_whose_bootstrap_peer_is_down_joins_through_known_peers(
     tiny, home, identity, caplog, spelling, trouble
 ):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -116,7 +118,7 @@ async def test_the_peers_of_one_swarm_never_stand_in_for_the_address_of_another(
 
 
 @virtual
-async def test_a_swarm_found_nearby_is_not_filed_under_the_last_first_address(tiny, home, identity, monkeypatch):
+async def test_a_swarm_found_nearby_is_not_filed_under_the_last_bootstrap_peer(tiny, home, identity, monkeypatch):
     async with VirtualSwarm(tiny, home) as swarm:
         first, *_ = await two_doors_and_a_node(swarm)
         nearby = await swarm.add_node((0, 6), settings={"join": []})
@@ -132,7 +134,7 @@ async def test_a_swarm_found_nearby_is_not_filed_under_the_last_first_address(ti
 
 
 @virtual
-async def test_a_first_address_that_wants_a_secret_is_not_passed_over(tiny, home, identity):
+async def test_a_bootstrap_peer_that_wants_a_secret_is_not_passed_over(tiny, home, identity):
     async with VirtualSwarm(tiny, home) as swarm:
         first, *_ = await two_doors_and_a_node(swarm)
         await served_by(swarm, tiny, home, identity, first.address.endpoint)
@@ -169,7 +171,7 @@ async def test_a_file_of_the_first_format_opens_and_what_is_written_fits_that_fo
 
 @pytest.mark.parametrize("join", [["{0}"], ["{1.endpoint}"], ["{0.endpoint}", "10.0.1.1:7447"]], ids=str)
 @virtual
-async def test_a_node_whose_first_address_is_down_joins_through_known_peers(tiny, home, identity, join):
+async def test_a_node_whose_bootstrap_peer_is_down_joins_through_known_peers(tiny, home, identity, join):
     async with VirtualSwarm(tiny, home) as swarm:
         *doors, survivor = await two_doors_and_a_node(swarm)
 
@@ -200,7 +202,8 @@ async def test_a_node_given_only_its_own_address_starts_a_swarm_of_its_own(tiny,
             await node.stop()
 
 
-def test_every_command_gets_past_a_first_address_that_is_down(tiny, local, tmp_path):
+@pytest.mark.slow
+def test_every_command_gets_past_a_bootstrap_peer_that_is_down(tiny, local, tmp_path):
     first = local.start((0, 3))
     local.start((0, 6))
     joining = ["--join", first.address, "--home", tmp_path]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from layerswarm.client import LocalError, SwarmError
+from layerswarm.client import GrammarError, InvalidAnswerError, LocalError
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints, schemas
 from support.swarms import THIRDS, alone, collect, some_ids, take, virtual
@@ -57,7 +57,7 @@ async def test_min_p_keeps_only_tokens_near_the_likeliest(tiny, home):
     assert 0 < with_min_p <= -2 * np.log(0.7) + 1e-4 < await alone(tiny, home, lambda client: widest_gap(client, 0))
 
 
-@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize(
     "options",
     [
@@ -81,6 +81,7 @@ async def test_every_option_survives_a_failover_unchanged(tiny, home, options, v
         assert (begun + await collect(stream), stream.failovers) == (expected, 1)
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_random_model_writes_valid_json_and_obeys_a_grammar(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -99,10 +100,8 @@ async def test_a_random_model_writes_valid_json_and_obeys_a_grammar(tiny, home):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"json_schema": {"type": "nonsense"}}, "cannot be enforced"),
         ({"json_schema": {"type": "array", "uniqueItems": "yes"}}, "uniqueItems"),
         ({"json_schema": "{}"}, "must be a dict"),
-        ({"grammar": "start: ("}, "cannot be enforced"),
         ({"json_schema": {}, "ignore_eos": True}, "ignore_eos"),
         ({"json_schema": {}, "stop": "}"}, "stop and"),
         ({"logit_bias": {260: 1}}, "outside the vocabulary"),
@@ -119,6 +118,16 @@ async def test_a_bad_option_is_refused_by_the_call(tiny, home, options, message)
             (await swarm.add_client()).generate(PROMPT, **options)
 
 
+@virtual
+async def test_a_schema_or_grammar_that_cannot_be_enforced_raises_a_grammar_error(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        await swarm.add_node()
+        client = await swarm.add_client()
+        for options in ({"json_schema": {"type": "nonsense"}}, {"grammar": "start: ("}):
+            with pytest.raises(GrammarError, match="cannot be enforced"):
+                client.generate(PROMPT, **options)
+
+
 @pytest.mark.parametrize("audit", [0, 0.999999, 1])
 @virtual
 async def test_an_answer_that_breaks_its_schema_ends_in_an_error_and_not_in_stop(tiny, home, audit):
@@ -127,15 +136,12 @@ async def test_an_answer_that_breaks_its_schema_ends_in_an_error_and_not_in_stop
         await swarm.add_node((0, 6))
         client = await swarm.add_client(audit=audit)
         stream = client.generate(PROMPT, json_schema=schemas.TWO_EQUAL_ITEMS)
-        with pytest.raises(SwarmError, match=r"does not fit the schema: \[1,1\] has non-unique") as raised:
+        with pytest.raises(InvalidAnswerError, match=r"does not fit the schema: \[1,1\] has non-unique"):
             await collect(stream)
-        assert (type(raised.value).__name__, stream.text, stream.finish_reason) == (
-            "InvalidAnswerError",
-            "[1, 1]",
-            None,
-        )
+        assert (stream.text, stream.finish_reason) == ("[1, 1]", None)
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_compiled_schema_gives_the_answers_of_the_schema_itself(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:

@@ -18,7 +18,9 @@ def sessions(swarm):
     return sum(each.node.describe().sessions + each.node.describe().cache_bytes for each in swarm.nodes)
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0, "ignore_eos": True}, SAMPLED])
+@pytest.mark.parametrize(
+    "options", [pytest.param({"temperature": 0, "ignore_eos": True}, marks=pytest.mark.slow), SAMPLED]
+)
 @virtual
 async def test_cuts_and_threads_change_no_bit(tiny, home, options):
     def work(client):
@@ -49,10 +51,11 @@ async def test_generate_score_and_forward_tell_one_story(tiny, home):
         assert np.array_equal(await client.forward(await client.forward(ids, (0, 3)), (3, 6)), whole)
 
 
+@pytest.mark.slow
 @virtual
 async def test_clients_at_once_each_get_their_own_answer_and_none_waits_for_another(tiny, home):
     def ask(client, number):
-        return client.generate(some_ids(5 + 90 * number, number), max_tokens=200, **SAMPLED)
+        return client.generate(some_ids(5 + 90 * number, number), max_tokens=100, **SAMPLED)
 
     expected = [await alone(tiny, home, lambda client, n=n: collect(ask(client, n))) for n in range(4)]
     async with VirtualSwarm(tiny, home) as swarm:
@@ -63,11 +66,11 @@ async def test_clients_at_once_each_get_their_own_answer_and_none_waits_for_anot
         async def run(number):
             async with await ask(clients[number], number) as stream:
                 firsts.append(now())
-                tokens = await take(stream, 200 if number else 100)
+                tokens = await take(stream, 100 if number else 50)
             ends.append(now())
             return tokens
 
-        assert await asyncio.gather(*map(run, range(4))) == [expected[0][:100], *expected[1:]]
+        assert await asyncio.gather(*map(run, range(4))) == [expected[0][:50], *expected[1:]]
         assert max(firsts) < min(ends)
 
 

@@ -46,6 +46,7 @@ async def test_an_unlisted_node_gets_nothing_even_in_failover_or_for_an_audit(ti
         assert not leaked
 
 
+@pytest.mark.slow
 def test_a_prompt_is_in_no_log_record_or_file_and_the_help_says_who_sees_it(tiny, local, tmp_path):
     nodes, marker = [local.start((0, 6), {"LAYERSWARM_VERBOSE": "1"}) for _ in range(2)], "zebra-marker-7731"
     with Swarm(tiny, local.addresses, trust=[node.address for node in nodes], audit=1, home=tmp_path) as swarm:
@@ -67,6 +68,7 @@ def test_trust_takes_ids_as_people_paste_them_and_refuses_short_ones():
             read_trust(wrong)
 
 
+@pytest.mark.slow
 def test_a_lie_outlasts_the_run_until_it_is_pardoned(tiny, home, tmp_path, caplog):
     identity, seen = client_identity(tmp_path), []
 
