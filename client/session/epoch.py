@@ -54,6 +54,8 @@ class Epoch:
         self._flow_control = FlowControl(transcript, window, plan, self._now())
         self._detector = FailureDetector(len(self.route), timing, max(hop.server.round_trip_s for hop in self.route))
         self._pace = PaceMeter(transcript, plan, timing.heartbeat_s)
+        at_best = Conditions(plan.delay_s, plan.compute_s, streams=1)
+        self._may_need_draft_room = speculation is not None and at_best.can_pay
         self._tasks = Tasks()
         self._opened_at = 0.0
         self._is_open = False
@@ -235,7 +237,8 @@ class Epoch:
         flow_control = self._flow_control
         flow_control.note_activity(self._now())
         self._send_mask()
-        if self._speculation is not None and not flow_control.has_draft_room and self._conditions().can_pay:
+        if self._may_need_draft_room and self._conditions().can_pay:
+            self._may_need_draft_room = False
             flow_control.make_draft_room()
         budget = flow_control.next_budget()
         if budget is not None:

@@ -46,9 +46,9 @@ class ReadWindow:
         """The reader has `read` ids, the prompt's included, and `unread` more wait. `lead` widens the window."""
         self.wanted = read + READ_AHEAD + lead
         if has_ended or unread > READ_AHEAD:
-            self.close()
+            self._is_open.clear()
         else:
-            self.open()
+            self._is_open.set()
 
     def wake(self) -> None:
         """Have the running epoch, if there is one, send whatever has become due."""
@@ -109,10 +109,6 @@ class FlowControl:
         if self._plan.has_ring:
             tokens = int(2 * round_trip_s / (self._plan.compute_s + self._plan.delay_s))
             self._lead = max(self._lead, min(MAX_LEAD, tokens))
-
-    @property
-    def has_draft_room(self) -> bool:
-        return self._draft_room > 0
 
     def make_draft_room(self) -> None:
         self._draft_room = MAX_DEPTH
