@@ -11,16 +11,19 @@ from layerswarm.protocol.identity.keys import Identity, is_signed_by
 from layerswarm.protocol.messages import Offer, Open
 
 DIGEST_BYTES = 32
-SEAL_BYTES = DIGEST_BYTES + 64
+_SIGNATURE_BYTES = 64
+SEAL_BYTES = DIGEST_BYTES + _SIGNATURE_BYTES
 MAX_SEALED_HOPS = 128  # the chains of a whole step must fit in one message
 _DOMAIN = b"layerswarm seal 1\0"
 
 
 def running_hashes(before: Sequence[bytes], ids: Iterable[int], rows: Iterable[bytes]) -> list[bytes]:
     """Go on from the last hash of `before`, with one for each position."""
-    digest, digests = before[-1] if before else b"", []
+    digest = before[-1] if before else b""
+    digests = []
     for token, row in zip(ids, rows, strict=True):
-        digests.append(digest := hashlib.sha256(digest + token.to_bytes(4, "little") + row).digest())
+        digest = hashlib.sha256(digest + token.to_bytes(4, "little") + row).digest()
+        digests.append(digest)
     return digests
 
 
@@ -54,9 +57,10 @@ def add_seal(chain: bytes, identity: Identity, terms: bytes, ids_digest: bytes, 
 
 
 def ends_in_seal_of(chain: bytes, public_key: bytes, terms: bytes, ids_digest: bytes) -> bool:
-    return len(chain) >= SEAL_BYTES and is_signed_by(
-        public_key, chain[-64:], _DOMAIN + terms + ids_digest + chain[:-64]
-    )
+    if len(chain) < SEAL_BYTES:
+        return False
+    signed = _DOMAIN + terms + ids_digest + chain[:-_SIGNATURE_BYTES]
+    return is_signed_by(public_key, chain[-_SIGNATURE_BYTES:], signed)
 
 
 def output_digest(chain: bytes, hop: int) -> bytes:
@@ -72,6 +76,7 @@ def find_forger(chain: bytes, signers: Sequence[tuple[bytes, bytes]], ids_digest
     if len(chain) != len(signers) * SEAL_BYTES:
         return last
     for hop in range(last, -1, -1):
-        if not ends_in_seal_of(chain[: (hop + 1) * SEAL_BYTES], *signers[hop], ids_digest):
+        public_key, terms = signers[hop]
+        if not ends_in_seal_of(chain[: (hop + 1) * SEAL_BYTES], public_key, terms, ids_digest):
             return min(hop + 1, last)
     return None

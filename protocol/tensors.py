@@ -1,5 +1,6 @@
 """Activations as they cross the wire."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,12 +13,14 @@ Floats = NDArray[np.float32]
 VALUE_BYTES: dict[Dtype, int] = {"bf16": 2, "float32": 4}
 STEP_BYTES = 128 << 10  # small, so that a heartbeat never waits long behind a step
 WIRE_GROUP = 32  # on the int8 wire, so many values share a scale
+_BF16_EXPONENT = 0x7F80  # these bits are all set in NaN and infinity, and in nothing else
 
 
 def to_bf16(values: Floats) -> NDArray[np.uint16]:
     """Round finite values to the nearest bfloat16, ties to even."""
     bits = np.ascontiguousarray(values).view(np.uint32)
-    return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
+    is_odd = (bits >> 16) & 1
+    return ((bits + (0x7FFF + is_odd)) >> 16).astype(np.uint16)
 
 
 def from_bf16(bits: NDArray[np.uint16]) -> Floats:
@@ -44,13 +47,28 @@ def join_rows(rows: Sequence[bytes], dtype: Dtype) -> Tensor:
     return Tensor(dtype, (len(rows), len(rows[0]) // VALUE_BYTES[dtype]), b"".join(rows))
 
 
-def read_activations(step: Step, hidden_size: int) -> Floats:
-    """Return a step's activations, or raise `PeerError` if they are not what a layer gives."""
+def convert(tensor: Tensor, dtype: Dtype) -> Tensor:
+    return pack(unpack(tensor), dtype)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    if tensor.dtype == "float32":
+        return bool(np.isfinite(np.frombuffer(tensor.values, "<f4")).all())
+    exponents = np.frombuffer(tensor.values, "<u2") & _BF16_EXPONENT
+    return bool(exponents.max() < _BF16_EXPONENT)
+
+
+def check_activations(step: Step, hidden_size: int) -> Tensor:
+    """Return a step's activations as they were sent, or raise `PeerError` if they are not what a layer gives."""
     if step.activations is None or step.activations.shape != (len(step.ids), hidden_size):
         raise PeerError("sent activations of the wrong shape")
-    if not np.isfinite(values := unpack(step.activations)).all():
+    if not _is_finite(step.activations):
         raise PeerError("sent NaN or infinity")
-    return values
+    return step.activations
+
+
+def read_activations(step: Step, hidden_size: int) -> Floats:
+    return unpack(check_activations(step, hidden_size))
 
 
 def tokens_per_step(row_bytes: int) -> int:
@@ -60,35 +78,56 @@ def tokens_per_step(row_bytes: int) -> int:
 def _to_levels(values: Floats) -> tuple[bytes, bytes]:
     """Each group has its own scale, so that an outlier channel costs only its neighbours their precision."""
     rows, width = values.shape
-    groups = np.pad(values, ((0, 0), (0, -width % WIRE_GROUP))).reshape(rows, -1, WIRE_GROUP)
-    exact = np.maximum(np.abs(groups).max(axis=2), np.float32(1e-30)) / np.float32(127)
+    padded = np.pad(values, ((0, 0), (0, -width % WIRE_GROUP)))
+    groups = padded.reshape(rows, -1, WIRE_GROUP)
+    peaks = np.maximum(np.abs(groups).max(axis=2), np.float32(1e-30))  # [rows, groups]
+    exact = peaks / np.float32(127)
     scales = ((exact.view(np.uint32) + 0xFFFF) >> 16).astype(np.uint16)  # rounded up, so that no level overflows
-    levels = np.rint(groups / from_bf16(scales)[:, :, None]).astype(np.int8).reshape(rows, -1)[:, :width]
-    return levels.tobytes(), scales.tobytes()
+    levels = np.rint(groups / from_bf16(scales)[:, :, None]).astype(np.int8)
+    return levels.reshape(rows, -1)[:, :width].tobytes(), scales.tobytes()
 
 
 def _from_levels(levels: bytes, scales: bytes, rows: int) -> Tensor:
-    steps = np.frombuffer(levels, np.int8).reshape(rows, -1)
-    factors = from_bf16(np.frombuffer(scales, "<u2")).reshape(rows, -1).repeat(WIRE_GROUP, axis=1)
+    steps = np.frombuffer(levels, np.int8).reshape(rows, -1)  # [rows, width]
+    group_scales = from_bf16(np.frombuffer(scales, "<u2")).reshape(rows, -1)
+    factors = group_scales.repeat(WIRE_GROUP, axis=1)[:, : steps.shape[1]]
     with np.errstate(all="ignore"):
-        return pack(steps * factors[:, : steps.shape[1]], "float32")
+        return pack(steps * factors, "float32")
 
 
 def narrow(step: Step) -> NarrowStep:
     assert step.activations is not None
-    key = step.key
-    place = bytes.fromhex(key.client), key.session, key.start, key.stop, step.epoch, step.position
-    return NarrowStep(*place, step.ids, *_to_levels(unpack(step.activations)), step.seals)
+    levels, scales = _to_levels(unpack(step.activations))
+    return NarrowStep(
+        client=bytes.fromhex(step.key.client),
+        session=step.key.session,
+        start=step.key.start,
+        stop=step.key.stop,
+        epoch=step.epoch,
+        position=step.position,
+        ids=step.ids,
+        levels=levels,
+        scales=scales,
+        seals=step.seals,
+    )
 
 
 def widen(step: NarrowStep, width: int) -> Step:
-    """A step of the wrong size loses its activations, which `read_activations` then refuses."""
-    rows, key = len(step.ids), HopKey(step.client.hex(), step.session, step.start, step.stop)
-    fits = (len(step.levels), len(step.scales)) == (rows * width, 2 * rows * -(-width // WIRE_GROUP))
+    """A step of the wrong size loses its activations, which `check_activations` then refuses."""
+    rows = len(step.ids)
+    groups = math.ceil(width / WIRE_GROUP)
+    fits = len(step.levels) == rows * width and len(step.scales) == rows * groups * VALUE_BYTES["bf16"]
     tensor = _from_levels(step.levels, step.scales, rows) if fits else None
+    key = HopKey(step.client.hex(), step.session, step.start, step.stop)
     return Step(key, step.epoch, step.position, step.ids, tensor, seals=step.seals)
+
+
+def rows_of(step: NarrowStep) -> list[bytes]:
+    """Return the rows that the receiver of this step will read."""
+    return split_rows(_from_levels(step.levels, step.scales, len(step.ids)))
 
 
 def as_received(rows: Sequence[bytes], dtype: Dtype) -> list[bytes]:
     """Return the rows that the int8 wire makes of these."""
-    return split_rows(_from_levels(*_to_levels(unpack(join_rows(rows, dtype))), len(rows)))
+    levels, scales = _to_levels(unpack(join_rows(rows, dtype)))
+    return split_rows(_from_levels(levels, scales, len(rows)))

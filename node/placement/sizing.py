@@ -50,9 +50,13 @@ class Sizing:
             serving = self._keep_within(container_bytes, serving)
         if device.free_bytes is not None:
             free_bytes = device.free_bytes + _CONTEXT_BYTES
-            serving = replace(serving, memory_bytes=serving.memory_bytes and min(serving.memory_bytes, free_bytes))
-        self._spec, self._serving, self._free_bytes = spec, serving, free_bytes
-        self._device, self._share = device, CARD_SHARE if device.is_card else DEFAULT_SHARE
+            if serving.memory_bytes:
+                serving = replace(serving, memory_bytes=min(serving.memory_bytes, free_bytes))
+        self._spec = spec
+        self._serving = serving
+        self._free_bytes = free_bytes
+        self._device = device
+        self._share = CARD_SHARE if device.is_card else DEFAULT_SHARE
         self._uses_lan = uses_lan
         self._context = serving.context or min(DEFAULT_CONTEXT, spec.context)
         limit_bytes = int(self._share * free_bytes) if serving.memory_bytes is None else serving.memory_bytes
@@ -85,7 +89,8 @@ class Sizing:
 
     def first_share(self) -> tuple[Share, Placing | None]:
         """Return the layers given, or those that the node would take if it were alone."""
-        serving, count = self._serving, self._spec.layer_count
+        serving = self._serving
+        count = self._spec.layer_count
         if serving.layers is not None:
             check_range(serving.layers, count)
             return Share(*serving.layers, serving.precision or LADDER[0]), None
@@ -97,23 +102,24 @@ class Sizing:
 
     def _too_small(self) -> LocalError:
         precision = self._precisions[-1]
-        sizes, count = self.footprints[precision], self._spec.layer_count
+        sizes = self.footprints[precision]
+        count = self._spec.layer_count
         least_bytes = min(memory_needed(sizes, (layer, layer + 1), count) for layer in range(count))
         least_mb = round_up(least_bytes, 10**6) // 10**6
         have = "--memory allows less"
         if self._serving.memory_bytes is None:
             have = f"this node takes only {self._share:.0%} of the {format_size(self._free_bytes)} that is free"
-        lower = ", a lower --precision" * (precision != "int4")
+        lower = "" if precision == "int4" else ", a lower --precision"
         return LocalError(
             f"One layer at {precision} and its cache for {self._context} tokens need at least {least_mb}MB of memory, "
             f"and {have}. Choose a higher --memory{lower} or a shorter --context.{self._advice}"
         )
 
     def budget(self, share: Share) -> Budget:
-        serving, layers = self._serving, (share.start, share.stop)
+        serving = self._serving
         return plan_memory(
             self._spec,
-            layers,
+            (share.start, share.stop),
             share.precision,
             uses_torch=self._uses_torch(share.precision),
             limit_bytes=serving.memory_bytes if serving.layers else self.memory_bytes,

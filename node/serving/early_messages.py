@@ -17,6 +17,15 @@ class _Held(NamedTuple):
     size_bytes: int
 
 
+def _size_bytes(message: Step | Resume) -> int:
+    size = 1024
+    if isinstance(message, Step):
+        size += 40 * len(message.ids) + sum(map(len, message.seals))
+        if message.activations is not None:
+            size += len(message.activations.values)
+    return size
+
+
 class EarlyMessages:
     """What does not fit is dropped, from whoever sent most. The client sees that a step never came, and recovers."""
 
@@ -26,18 +35,18 @@ class EarlyMessages:
         self._size_bytes = 0
 
     def hold(self, link: Link, message: Step | Resume, now: float) -> None:
-        size = 1024
-        if isinstance(message, Step):
-            size += 40 * len(message.ids) + sum(map(len, message.seals))
-            size += len(message.activations.values) if message.activations else 0
+        size = _size_bytes(message)
         while self._size_bytes + size > MAX_BYTES:
             sender, most = self._bytes_by_sender.most_common(1)[0]
             if most <= self._bytes_by_sender[link.peer_id] + size:
                 return
-            self.take(next(key for key, held in self._held.items() if any(h.link.peer_id == sender for h in held)))
+            self.take(self._oldest_key_of(sender))
         self._held.setdefault(message.key, []).append(_Held(link, message, now, size))
         self._bytes_by_sender[link.peer_id] += size
         self._size_bytes += size
+
+    def _oldest_key_of(self, sender: str) -> HopKey:
+        return next(key for key, held in self._held.items() if any(each.link.peer_id == sender for each in held))
 
     def take(self, key: HopKey) -> list[tuple[Link, Step | Resume]]:
         taken = self._held.pop(key, [])
@@ -47,6 +56,7 @@ class EarlyMessages:
         return [(held.link, held.message) for held in taken]
 
     def expire(self, now: float) -> None:
-        for key in [key for key, held in self._held.items() if held[-1].since + KEEP_S < now]:
+        stale = [key for key, held in self._held.items() if held[-1].since + KEEP_S < now]
+        for key in stale:
             self.take(key)
-        self._bytes_by_sender = +self._bytes_by_sender
+        self._bytes_by_sender = +self._bytes_by_sender  # without the senders that have nothing held

@@ -1,116 +1,218 @@
-"""Steps on their way into a node's hops, and out of them."""
+"""Steps on their way into a node's hops, and outputs and results on their way out."""
 
 import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from layerswarm.common.errors import PeerError
+from layerswarm.common.tasks import Tasks
 from layerswarm.engine.runner import Engine
 from layerswarm.model.formats import dtype_for
 from layerswarm.node.serving.hop import ContradictionError
 from layerswarm.node.serving.ring import Ring
-from layerswarm.node.serving.sealer import Sealer
+from layerswarm.node.serving.sealer import sends_int8
 from layerswarm.node.serving.session_table import HopSession, SessionTable
 from layerswarm.node.serving.worker import Worker
-from layerswarm.protocol.messages import MAX_CONTEXT, Facts, Resume, Step
+from layerswarm.protocol.messages import MAX_CONTEXT, Facts, Holding, HopKey, NarrowStep, Results, Resume, Step
 from layerswarm.protocol.tensors import (
     VALUE_BYTES,
+    check_activations,
+    convert,
     join_rows,
     narrow,
-    pack,
-    read_activations,
+    rows_of,
     split_rows,
     tokens_per_step,
 )
+from layerswarm.protocol.transport.link import Link
 from layerswarm.protocol.transport.peers import Peers
 
 _CONTRADICTS = "sent other tokens than the client gave"
 
 
+@dataclass
+class _Flow:
+    """A session's traffic in one epoch."""
+
+    task: asyncio.Task[None] | None = None  # sends its outputs, or keeps its ring's link
+    onward: Link | None = None  # to its successor
+    holding: Holding | None = None  # what the successor says that it holds
+    has_output: asyncio.Event = field(default_factory=asyncio.Event)
+    ringed: int = 0  # of a first hop: how far the ring has brought the stream
+
+
 class Forwarder:
-    def __init__(self, peers: Peers, engine: Engine, context: int, seats: SessionTable, worker: Worker) -> None:
-        self.ring = Ring(peers, self._take_own_step)
-        self._peers, self._spec, self._context, self._seats, self._worker = peers, engine.spec, context, seats, worker
+    """Checks the steps that reach each session, and sends on what it computes. It owns the links to successors."""
+
+    def __init__(
+        self, peers: Peers, engine: Engine, context: int, table: SessionTable, worker: Worker, tasks: Tasks
+    ) -> None:
+        self._peers = peers
+        self._spec = engine.spec
         self._dtype = dtype_for(engine.precision)
-        self.sealer = Sealer(peers.identity, self._dtype)
-        self._now = asyncio.get_running_loop().time
+        self._context = context
+        self._table = table
+        self._worker = worker
+        self._tasks = tasks
+        self._ring = Ring(peers, self._take_own_step)
+        self._flows: dict[HopSession, _Flow] = {}
+
+    def start(self, session: HopSession) -> None:
+        """Begin the traffic of the epoch that a session has just entered."""
+        flow = _Flow()
+        self._flows[session] = flow
+        if not session.hop.predicts:
+            flow.task = self._tasks.spawn(self._send_outputs(session, flow))
+        elif session.hop.plan.ring is not None:
+            flow.task = self._tasks.spawn(self._ring.keep_link(session, session.hop.plan.ring))
+
+    def stop(self, session: HopSession) -> None:
+        self._ring.forget(session)
+        flow = self._flows.pop(session, None)
+        if flow is not None and flow.task is not None:
+            flow.task.cancel()
+
+    def onward_link(self, session: HopSession) -> Link | None:
+        flow = self._flows.get(session)
+        return flow.onward if flow else None
+
+    def ringed(self, session: HopSession) -> int:
+        flow = self._flows.get(session)
+        return flow.ringed if flow else 0
 
     def _take_own_step(self, step: Step) -> None:
-        if (seat := self._seats.get(step.key)) is not None:
-            self.take_step(seat, step, self._peers.peer_id)
+        session = self._table.get(step.key)
+        if session is not None:
+            self.take_step(session, step, self._peers.peer_id)
 
-    def take_step(self, seat: HopSession, step: Step, sender: str) -> None:
-        hop, facts = seat.hop, max(0, len(step.ids) - step.guesses)
-        if step.epoch != hop.plan.epoch or sender not in (hop.plan.predecessor, hop.plan.ring_from):
+    def take_step(self, session: HopSession, step: Step, sender: str) -> None:
+        plan = session.hop.plan
+        if step.epoch != plan.epoch or sender not in (plan.predecessor, plan.ring_from):
             return
-        if sender != hop.plan.predecessor:
-            seat.ringed = min(step.position + facts, MAX_CONTEXT)
+        facts = max(0, len(step.ids) - step.guesses)
+        if sender != plan.predecessor:
+            self._flows[session].ringed = min(step.position + facts, MAX_CONTEXT)
         try:
-            if facts == len(step.ids) or step.key.start:
-                self._apply(seat, step)
-                return
-            if facts:
-                self._apply(seat, replace(step, ids=step.ids[:facts]))
-            hint = replace(step, position=step.position + facts, ids=step.ids[facts:])
-            fits = seat in self._seats and self._seats.has_room(seat, step.position + len(step.ids))
-            if fits and hop.extends(hint.position, hint.ids):
-                self._apply(seat, hint)
+            if facts == len(step.ids) or not session.hop.embeds:
+                self._apply(session, step)
+            else:
+                self._apply_with_drafts(session, step, facts)
         except PeerError as error:
-            if sender == hop.plan.predecessor:  # the client carries what a bad ring does not
-                self._seats.evict(seat, "input", str(error))
+            if sender == plan.predecessor:  # the client carries what a bad ring does not
+                self._table.evict(session, "input", str(error))
 
-    def take_facts(self, seat: HopSession, facts: Facts) -> None:
+    def take_facts(self, session: HopSession, facts: Facts) -> None:
+        if facts.position + len(facts.ids) > self._context:
+            return
         try:
-            if facts.position + len(facts.ids) <= self._context:
-                seat.hop.learn(facts.position, facts.ids)
-                self._worker.wake()
+            session.hop.learn(facts.position, facts.ids)
         except ContradictionError:
-            self._seats.evict(seat, "input", _CONTRADICTS)
+            self._table.evict(session, "input", _CONTRADICTS)
+        else:
+            self._worker.wake()
 
-    def _apply(self, seat: HopSession, step: Step) -> None:
+    def _apply_with_drafts(self, session: HopSession, step: Step, facts: int) -> None:
+        """Draft tokens never preempt a stream, and never replace what the hop holds."""
+        if facts:
+            self._apply(session, replace(step, ids=step.ids[:facts]))
+        drafts = replace(step, position=step.position + facts, ids=step.ids[facts:])
+        fits = session in self._table and self._table.has_room(session, step.position + len(step.ids))
+        if fits and session.hop.extends(drafts.position, drafts.ids):
+            self._apply(session, drafts)
+
+    def _apply(self, session: HopSession, step: Step) -> None:
+        hop = session.hop
         end = step.position + len(step.ids)
         if end > self._context or max(step.ids) >= self._spec.vocab_size:
             raise PeerError("sent a token outside the vocabulary or past the context")
-        rows = as_sent = [b""] * len(step.ids)
-        if step.key.start:
-            values, given = read_activations(step, self._spec.hidden_size), step.activations
-            assert given is not None
-            rows = as_sent = split_rows(given)
-            if given.dtype != self._dtype:
-                rows = split_rows(pack(values, self._dtype))
-        if step.position <= seat.hop.received and self._seats.grow(seat, end):
-            if seat.hop.received == seat.hop.computed:
-                seat.due_since = self._now()
-            try:
-                self.sealer.check(seat.hop, step, seat.hop.receive(step.position, step.ids, rows, as_sent))
-            except ContradictionError:
-                raise PeerError(_CONTRADICTS) from None
-            seat.skip_cached()
-            if seat.hop.sent != seat.hop.computed:
-                seat.has_output.set()
-            self._worker.wake()
+        rows, as_sent = self._read_rows(step)
+        if step.position > hop.received or not self._table.grow(session, end):
+            return
+        self._worker.note_arrival(session)
+        try:
+            taken = hop.receive(step.position, step.ids, rows, as_sent)
+        except ContradictionError:
+            raise PeerError(_CONTRADICTS) from None
+        session.sealer.check(hop, step, taken)
+        self._table.skip_cached(session)
+        if hop.sent != hop.computed:
+            self._flows[session].has_output.set()
+        self._worker.wake()
 
-    async def send_outputs(self, seat: HopSession) -> None:
-        hop, plan = seat.hop, seat.hop.plan
+    def _read_rows(self, step: Step) -> tuple[list[bytes], list[bytes]]:
+        """Return a step's rows in this node's type, and as they were sent."""
+        if step.key.start == 0:
+            empty = [b""] * len(step.ids)
+            return empty, empty
+        activations = check_activations(step, self._spec.hidden_size)
+        as_sent = split_rows(activations)
+        if activations.dtype == self._dtype:
+            return as_sent, as_sent
+        return split_rows(convert(activations, self._dtype)), as_sent
+
+    def take_holding(self, session: HopSession, link: Link, holding: Holding) -> None:
+        flow = self._flows[session]
+        if link is flow.onward:
+            flow.holding = holding
+            flow.has_output.set()
+
+    def set_budget(self, session: HopSession, length: int) -> None:
+        session.hop.set_budget(length)
+        self._ring.hand_on(session)
+
+    def send_computed(self, session: HopSession, results: Results | None) -> None:
+        """Send on what a batch has just added to a session: its outputs, or on a last hop its results."""
+        hop = session.hop
+        if not hop.predicts:
+            self._flows[session].has_output.set()
+        elif results is not None:
+            rows = hop.outputs[results.position : results.position + len(results.ids)]
+            seals = session.sealer.seal(hop, results.position, rows)
+            session.client.link.send(replace(results, seals=seals))
+            self._ring.hand_on(session)
+
+    async def _send_outputs(self, session: HopSession, flow: _Flow) -> None:
+        hop = session.hop
         limit = tokens_per_step(self._spec.hidden_size * VALUE_BYTES[self._dtype])
         try:
-            link, key = seat.client, plan.key
-            if plan.successor is not None:
-                link = seat.onward = await self._peers.connect(plan.successor.contact)
-                key = replace(key, start=key.stop, stop=plan.successor.stop)
-                if hop.sent is None:
-                    link.send(Resume(key, plan.epoch, asker=plan.key))
+            link, key = await self._connect_onward(session, flow)
             while True:
                 await link.wait_for_room()
-                if hop.sent is None and seat.holding is not None:
-                    hop.sent = self.sealer.resume_from(hop, seat.holding)
-                if (output := hop.take_output(limit)) is None:
-                    seat.has_output.clear()
-                    await seat.has_output.wait()
+                if hop.sent is None and flow.holding is not None:
+                    position = session.sealer.resume_from(hop, flow.holding)
+                    if position is not None:
+                        hop.send_from(position)
+                output = hop.take_output(limit)
+                if output is None:
+                    flow.has_output.clear()
+                    await flow.has_output.wait()
                 else:
-                    position, ids, rows = output
-                    seals = self.sealer.seal(hop, position, len(ids))
-                    step = Step(key, plan.epoch, position, tuple(ids), join_rows(rows, self._dtype), seals=seals)
-                    link.send(narrow(step) if plan.wire == "int8" and plan.successor is not None else step)
+                    link.send(self._sealed_step(session, key, *output))
         except PeerError as error:
-            seat.report("link", str(error))
+            session.report("link", str(error))
+
+    async def _connect_onward(self, session: HopSession, flow: _Flow) -> tuple[Link, HopKey]:
+        """Return the link and the key of whoever gets the outputs: the successor, or else the client."""
+        plan = session.hop.plan
+        if plan.successor is None:
+            return session.client.link, plan.key
+        link = await self._peers.connect(plan.successor.contact)
+        flow.onward = link
+        key = replace(plan.key, start=plan.key.stop, stop=plan.successor.stop)
+        if session.hop.sent is None:
+            link.send(Resume(key, plan.epoch, asker=plan.key))
+        return link, key
+
+    def _sealed_step(
+        self, session: HopSession, key: HopKey, position: int, ids: Sequence[int], rows: Sequence[bytes]
+    ) -> Step | NarrowStep:
+        hop = session.hop
+        step = Step(key, hop.plan.epoch, position, tuple(ids), join_rows(rows, self._dtype))
+        if not sends_int8(hop.plan):
+            return replace(step, seals=session.sealer.seal(hop, position, rows))
+        narrow_step = narrow(step)
+        if not hop.plan.numerics:
+            return narrow_step
+        return replace(narrow_step, seals=session.sealer.seal(hop, position, rows_of(narrow_step)))

@@ -1,4 +1,4 @@
-"""Who gives way when a node's cache is full. It is pure."""
+"""Which sessions are preempted when a node's cache is full. It is pure."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,10 +14,12 @@ class Tenancy(NamedTuple):
 
 
 class Tenant(NamedTuple):
+    """What preemption knows of one session."""
+
     client: str
     size_bytes: int
     born_at: float  # when its stream began, by its client's word
-    seated_at: float  # when it came to this node
+    admitted_at: float  # when it came to this node
     is_paused: bool = False  # nobody is reading it
     is_idle: bool = False  # it has had nothing to compute for long
 
@@ -33,10 +35,12 @@ def choose_who_yields(
     held = Counter[str]()
     for tenant in (*others, claimant):
         held[tenant.client] += tenant.size_bytes
-    own, lacking = held[claimant.client], held.total() - capacity_bytes
-    is_modest, is_alone = own <= capacity_bytes / len(held), own == claimant.size_bytes
+    lacking = held.total() - capacity_bytes
+    is_modest = held[claimant.client] <= capacity_bytes / len(held)
+    is_alone = held[claimant.client] == claimant.size_bytes
 
     def is_greedier(tenant: Tenant) -> bool:
+        own = held[claimant.client]
         squats = tenant.is_idle and held[tenant.client] > own
         return among_strangers and (held[tenant.client] - tenant.size_bytes >= own or squats)
 
@@ -44,16 +48,18 @@ def choose_who_yields(
         if is_greedier(tenant) or (is_running and tenant.is_paused):
             return True
         if among_strangers and tenant.client != claimant.client and not is_modest:
-            return is_running and is_alone and tenant.seated_at > claimant.seated_at
+            return is_running and is_alone and tenant.admitted_at > claimant.admitted_at
         return is_running and tenant.born_at > claimant.born_at
 
+    def order(index: int) -> tuple[bool, bool, float]:
+        tenant = others[index]
+        return not tenant.is_paused, not is_greedier(tenant), -tenant.born_at
+
     chosen = []
-    for index, tenant in sorted(
-        enumerate(others), key=lambda e: (not e[1].is_paused, not is_greedier(e[1]), -e[1].born_at)
-    ):
+    for index in sorted(range(len(others)), key=order):
+        tenant = others[index]
         if lacking > 0 and yields(tenant):
             chosen.append(index)
             lacking -= tenant.size_bytes
             held[tenant.client] -= tenant.size_bytes
-            own = held[claimant.client]
     return chosen if lacking <= 0 else None

@@ -1,11 +1,11 @@
-"""What goes into the next pass over the weights. It is pure, and touches no tensors."""
+"""What goes into the next batch. It is pure, and touches no tensors."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-SHARED_BATCH_S = 0.17  # how long a pass may hold up running streams; they can miss one pass and wait for the next
+SHARED_BATCH_S = 0.17  # how long a batch may hold up running streams; they can miss one batch and wait for the next
 LONE_BATCH_S = 1.0
 _BEHIND_S = 3600.0
 ACTIVE_S = 1.0  # a stream that was served so lately is expected back
@@ -14,19 +14,21 @@ MIN_PROMPT_TOKENS = 4  # fewer would take no less time: the weights still have t
 
 @dataclass(frozen=True, slots=True)
 class Demand:
+    """What a scheduler knows of one session."""
+
     waiting: int  # tokens received and not computed
-    decoding: bool  # past its prompt
+    decoding: bool  # past its prefill
     hop_count: int  # of its route
     served_at: float
-    token_s: float  # what one more token adds to a pass
+    token_s: float  # what one more token adds to a batch
     client: str = ""
     client_served_at: float = 0.0  # with any session, closed ones too
-    fixed_s: float = 0.0  # what a pass over its layers takes before any token: reading the weights
+    fixed_s: float = 0.0  # what a batch over its layers takes before any token: reading the weights
     due_in_s: float = math.inf  # until a decoding stream's next step should arrive; negative if it is late
 
 
 def batch_size(demands: Sequence[Demand]) -> int:
-    """Return how many decoding streams a pass should serve.
+    """Return how many decoding streams a batch should serve.
 
     On a route of n hops it is one in n, so that the streams form n batches and every hop has one to work on.
     """
@@ -41,43 +43,65 @@ def expects_more(demands: Sequence[Demand]) -> bool:
 def share_out(demands: Sequence[Demand], free_tokens: int) -> list[Demand]:
     """Hold each client to as many tokens as all other clients have running streams, or to those that cost little.
 
-    Within that, a client's prompts and its running streams take turns. No client is served twice before another.
-    It counts tokens, within one pass. A node shares by time and over many passes, with `fair_queue.FairQueue`.
+    Within that, a client's prefills and its running streams take turns. No client is served twice before another.
+    It counts tokens, within one batch. A node shares by time and over many batches, with `fair_queue.FairQueue`.
     """
     latest = max((each.served_at for each in demands), default=0.0)
-    running = Counter(d.client for d in demands if d.decoding and (d.waiting or d.served_at > latest - ACTIVE_S))
+    running = Counter[str]()
+    for demand in demands:
+        if demand.decoding and (demand.waiting or demand.served_at > latest - ACTIVE_S):
+            running[demand.client] += 1
     if len({each.client for each in demands if each.waiting} | set(running)) < 2:
         return list(demands)
     last_turn: dict[tuple[str, bool], float] = {}
-    for each in sorted(demands, key=lambda demand: demand.served_at):
-        last_turn[each.client, each.decoding] = each.served_at
-    taken, turns, shared, total = Counter[str](), Counter[str](), list(demands), running.total()
-    for index, each in sorted(
-        enumerate(demands), key=lambda e: (last_turn[e[1].client, e[1].decoding], e[1].served_at)
-    ):
-        others = total - running[each.client]
-        tokens = min(each.waiting, max(free_tokens, others) - taken[each.client]) if others else each.waiting
-        shared[index] = replace(each, waiting=tokens, served_at=each.client_served_at + _BEHIND_S * turns[each.client])
-        taken[each.client] += tokens
-        turns[each.client] += tokens > 0
+    for demand in sorted(demands, key=lambda each: each.served_at):
+        last_turn[demand.client, demand.decoding] = demand.served_at
+
+    def order(index: int) -> tuple[float, float]:
+        demand = demands[index]
+        return last_turn[demand.client, demand.decoding], demand.served_at
+
+    taken = Counter[str]()
+    turns = Counter[str]()
+    shared = list(demands)
+    total = running.total()
+    for index in sorted(range(len(demands)), key=order):
+        demand = demands[index]
+        others = total - running[demand.client]
+        tokens = demand.waiting
+        if others:
+            tokens = min(tokens, max(free_tokens, others) - taken[demand.client])
+        served_at = demand.client_served_at + _BEHIND_S * turns[demand.client]
+        shared[index] = replace(demand, waiting=tokens, served_at=served_at)
+        taken[demand.client] += tokens
+        if tokens > 0:
+            turns[demand.client] += 1
     return shared
 
 
 def plan_batch(demands: Sequence[Demand], max_tokens: int) -> dict[int, int]:
-    """Return how many tokens to take, by index of demand: decoding streams first, then prompts, all in turn."""
-    queue = sorted((index for index, each in enumerate(demands) if each.waiting), key=lambda n: demands[n].served_at)
-    prompts = [index for index in queue if not demands[index].decoding]
-    plan, room = {}, max_tokens - (MIN_PROMPT_TOKENS if prompts else 0)
-    for index in [index for index in queue if demands[index].decoding][: batch_size(demands)]:
+    """Return how many tokens to take, by index of demand: decoding streams first, then prefills, all in turn."""
+    queue = [index for index, demand in enumerate(demands) if demand.waiting]
+    queue.sort(key=lambda index: demands[index].served_at)
+    decodes = [index for index in queue if demands[index].decoding]
+    prefills = [index for index in queue if not demands[index].decoding]
+    plan = {}
+    room = max_tokens - MIN_PROMPT_TOKENS if prefills else max_tokens
+    for index in decodes[: batch_size(demands)]:
         if room:
             plan[index] = min(demands[index].waiting, room)
             room -= plan[index]
     room = max_tokens - sum(plan.values())
     left_s = SHARED_BATCH_S if any(demand.decoding for demand in demands) else LONE_BATCH_S
-    for turn, index in enumerate(prompts):
-        affordable = max(int(left_s / demands[index].token_s), 0 if turn else MIN_PROMPT_TOKENS)
-        if (tokens := min(demands[index].waiting, affordable, room)) == 0:
+    least = MIN_PROMPT_TOKENS  # for the first prefill, however slow the node
+    for index in prefills:
+        demand = demands[index]
+        affordable = max(int(left_s / demand.token_s), least)
+        tokens = min(demand.waiting, affordable, room)
+        if tokens == 0:
             break
         plan[index] = tokens
-        room, left_s = room - tokens, left_s - tokens * demands[index].token_s
+        room -= tokens
+        left_s -= tokens * demand.token_s
+        least = 0
     return plan

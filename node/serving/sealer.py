@@ -1,11 +1,12 @@
 """Checks the seals that reach a hop, and adds the hop's own to what leaves it. It does no I/O."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from layerswarm.common.errors import PeerError
 from layerswarm.node.serving.hop import Hop
 from layerswarm.protocol.identity.keys import Identity
-from layerswarm.protocol.messages import Dtype, Holding, Step
+from layerswarm.protocol.messages import Dtype, Holding, Open, Step
 from layerswarm.protocol.seals import (
     SEAL_BYTES,
     Terms,
@@ -18,11 +19,45 @@ from layerswarm.protocol.seals import (
 from layerswarm.protocol.tensors import as_received, tokens_per_step
 
 
+def sends_int8(plan: Open) -> bool:
+    """Only steps between hops use the int8 wire. What goes to the client is exact."""
+    return plan.wire == "int8" and plan.successor is not None
+
+
+class SealedPrefix(NamedTuple):
+    """The running hashes of a finished session, kept with its prefix so that the next turn need not make them."""
+
+    id_digests: tuple[bytes, ...]
+    output_digests: tuple[bytes, ...]
+    is_int8: bool  # the wire for which the outputs were hashed
+
+
 class Sealer:
-    """Only positions for which results are due carry seals. Their running hashes cover all earlier ones."""
+    """The seals of one hop. Only positions for which results are due carry any. Their hashes cover all earlier ones.
+
+    It hashes a position when a seal first needs that, and keeps the hash until the hop drops the position.
+    """
 
     def __init__(self, identity: Identity, dtype: Dtype) -> None:
-        self._identity, self._dtype = identity, dtype
+        self._identity = identity
+        self._dtype = dtype
+        self._id_digests: list[bytes] = []
+        self._output_digests: list[bytes] = []
+        self._chains: dict[int, bytes] = {}  # that came with positions which are not yet sent on
+
+    def drop_from(self, position: int) -> None:
+        del self._id_digests[position:]
+        del self._output_digests[position:]
+        self._chains = {at: chain for at, chain in self._chains.items() if at < position}
+
+    def export(self, hop: Hop) -> SealedPrefix:
+        return SealedPrefix(tuple(self._id_digests[: hop.computed]), tuple(self._output_digests), sends_int8(hop.plan))
+
+    def inherit(self, hop: Hop, prefix: SealedPrefix) -> None:
+        """Take over the hashes of the prefix from which the hop has all its outputs so far."""
+        self._id_digests += prefix.id_digests[len(self._id_digests) : hop.computed]
+        if prefix.is_int8 == sends_int8(hop.plan):
+            self._output_digests += prefix.output_digests[len(self._output_digests) : hop.computed]
 
     def check(self, hop: Hop, step: Step, taken: range) -> None:
         """Keep the chains of the positions that a hop has just taken from a step, or raise `PeerError`."""
@@ -32,25 +67,32 @@ class Sealer:
         first = step.position + len(step.ids) - len(step.seals)
         for position in range(max(taken.start, plan.delivered), taken.stop):
             chain = step.seals[position - first] if position >= first else b""
-            if (
-                len(chain) != plan.place * SEAL_BYTES
-                or output_digest(chain, plan.place - 1) != hop.digests[position]
-                or not ends_in_seal_of(chain, plan.predecessor_key, plan.predecessor_terms, _ids_digest(hop, position))
-            ):
+            if not self._fits(hop, position, chain):
                 raise PeerError("sent a seal that does not fit its activations")
-            hop.chains[position] = chain
+            self._chains[position] = chain
 
-    def seal(self, hop: Hop, position: int, count: int) -> tuple[bytes, ...]:
-        """Return the chains that go with so many computed positions: one for each of the final ones."""
+    def _fits(self, hop: Hop, position: int, chain: bytes) -> bool:
+        plan = hop.plan
+        if len(chain) != plan.place * SEAL_BYTES:
+            return False
+        if output_digest(chain, plan.place - 1) != hop.digests[position]:
+            return False
+        return ends_in_seal_of(chain, plan.predecessor_key, plan.predecessor_terms, self._ids_digest(hop, position))
+
+    def seal(self, hop: Hop, position: int, rows: Sequence[bytes]) -> tuple[bytes, ...]:
+        """Return the chains that go with outputs, given as their receiver reads them: one for each final position."""
         plan = hop.plan
         if not plan.numerics:
             return ()
+        end = position + len(rows)
+        self._hash_stored_outputs(hop, position)
+        self._hash_next_outputs(hop, rows[len(self._output_digests) - position :])
         terms = Terms.of(plan).digest()
-        self._hash_outputs(hop, position + count)
-        return tuple(
-            add_seal(hop.chains.pop(at, b""), self._identity, terms, _ids_digest(hop, at), hop.output_digests[at])
-            for at in range(max(position, plan.delivered), position + count)
-        )
+        chains = []
+        for at in range(max(position, plan.delivered), end):
+            chain = self._chains.pop(at, b"")
+            chains.append(add_seal(chain, self._identity, terms, self._ids_digest(hop, at), self._output_digests[at]))
+        return tuple(chains)
 
     def resume_from(self, hop: Hop, holding: Holding) -> int | None:
         """Say from where the successor needs outputs, or None until this hop has computed enough to tell.
@@ -61,18 +103,26 @@ class Sealer:
             return holding.count
         if hop.computed < holding.count:
             return None
-        self._hash_outputs(hop, holding.count)
-        return holding.count if hop.output_digests[holding.count - 1] == holding.digest else 0
+        self._hash_stored_outputs(hop, holding.count)
+        holds_ours = self._output_digests[holding.count - 1] == holding.digest
+        return holding.count if holds_ours else 0
 
-    def _hash_outputs(self, hop: Hop, length: int) -> None:
-        while (first := len(hop.output_digests)) < length:
+    def _hash_stored_outputs(self, hop: Hop, length: int) -> None:
+        """Catch up on the outputs before `length` that were not hashed as they were sent."""
+        while len(self._output_digests) < length:
+            first = len(self._output_digests)
             end = min(length, first + tokens_per_step(len(hop.outputs[first])))
-            rows: Sequence[bytes] = hop.outputs[first:end]
-            if hop.plan.wire == "int8" and hop.plan.successor is not None:
+            rows = hop.outputs[first:end]
+            if sends_int8(hop.plan):
                 rows = as_received(rows, self._dtype)
-            hop.output_digests += running_hashes(hop.output_digests, hop.ids[first:end], rows)
+            self._hash_next_outputs(hop, rows)
 
+    def _hash_next_outputs(self, hop: Hop, rows: Sequence[bytes]) -> None:
+        first = len(self._output_digests)
+        self._output_digests += running_hashes(self._output_digests, hop.ids[first : first + len(rows)], rows)
 
-def _ids_digest(hop: Hop, position: int) -> bytes:
-    hop.id_digests += hash_ids(hop.id_digests, hop.ids[len(hop.id_digests) : position + 1])
-    return hop.id_digests[position]
+    def _ids_digest(self, hop: Hop, position: int) -> bytes:
+        if hop.embeds:  # its inputs are the ids alone
+            return hop.digests[position]
+        self._id_digests += hash_ids(self._id_digests, hop.ids[len(self._id_digests) : position + 1])
+        return self._id_digests[position]

@@ -1,20 +1,22 @@
-"""The sessions that a node holds, and the room that they take."""
+"""The sessions that a node holds, and the memory that they take."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from layerswarm.common.sequences import agreement
 from layerswarm.engine.kv_cache import KvCache
 from layerswarm.engine.runner import Engine
 from layerswarm.node.placement.budget import session_bytes
+from layerswarm.node.serving.batch_cost import SessionTiming
 from layerswarm.node.serving.hop import Hop
 from layerswarm.node.serving.preemption import Tenancy, Tenant, choose_who_yields
 from layerswarm.node.serving.prefix_cache import Prefix, PrefixCache
+from layerswarm.node.serving.sealer import Sealer
 from layerswarm.protocol.limits import Limits
-from layerswarm.protocol.messages import Failed, Fault, Holding, HopKey, Open
+from layerswarm.protocol.messages import Failed, Fault, HopKey, Open
 from layerswarm.protocol.transport.link import Link
 
 MAX_SESSIONS = Limits.sessions
@@ -22,184 +24,247 @@ USUAL_TENANCY = Tenancy(MAX_SESSIONS, Limits.sessions_per_client, among_stranger
 IDLE_S = 30.0
 
 
-@dataclass(eq=False)
-class HopSession:
-    """A hop, with its cache and its links."""
+@dataclass
+class ClientLink:
+    """The link over which a session's client opened the present epoch, and when it was last heard."""
 
-    hop: Hop
-    cache: KvCache
-    client: Link
-    born_at: float  # when its stream began; the youngest gives way when room runs out
+    link: Link
     heard_at: float
-    served_at: float = 0.0
-    size_bytes: int = 0
-    is_paused: bool = False  # its client says that nobody is reading
-    cached: tuple[Sequence[bytes], Sequence[bytes]] | None = None  # digests and outputs from the prefix cache
-    onward: Link | None = None
-    sender: asyncio.Task[None] | None = None
-    has_output: asyncio.Event = field(default_factory=asyncio.Event)
-    due_since: float = 0.0  # when the work that waits now arrived
-    token_s: float = 0.0  # from a decoding step's arrival to its result, smoothed
-    ring_link: Link | None = None  # of a last hop
-    ringed: int = 0  # of a first hop: how far the ring has brought the stream
-    on_sampled: Callable[["HopSession"], None] = lambda _: None
-    seal: Callable[[Hop, int, int], tuple[bytes, ...]] = lambda _hop, _position, _count: ()
-    holding: Holding | None = None  # what the successor said in this epoch
-    seated_at: float = 0.0
 
-    def as_tenant(self, now: float) -> Tenant:
-        is_idle = not self.hop.waiting and max(self.seated_at, self.served_at) + IDLE_S < now
-        return Tenant(self.hop.plan.key.client, self.size_bytes, self.born_at, self.seated_at, self.is_paused, is_idle)
 
-    def skip_cached(self) -> None:
-        """Take stored outputs for as long as the inputs are the ones that they came from."""
-        if self.cached is None:
-            return
-        hop, (digests, outputs) = self.hop, self.cached
-        first = hop.computed
-        hop.skip(outputs[first : first + agreement(hop.digests[first : hop.skippable], digests[first : hop.skippable])])
-        if hop.received > hop.computed:  # computing will overwrite the borrowed pages
-            self.cached = None
+@dataclass(frozen=True, eq=False)
+class HopSession:
+    """One hop of a stream on this node. Its fields are fixed, and each part that changes has one writer.
+
+    The table, the forwarder and the ring keep the rest of what they know of a session to themselves.
+    """
+
+    key: HopKey
+    born_at: float  # when its stream began; the youngest is preempted when memory runs out
+    admitted_at: float
+    hop: Hop  # changed by its own methods
+    sealer: Sealer  # likewise
+    cache: KvCache  # written by the engine
+    client: ClientLink  # written by `Sessions`
+    timing: SessionTiming  # written by the worker
 
     def report(self, fault: Fault, reason: str, *, is_doubled: bool = False) -> None:
-        self.client.send(Failed(self.hop.plan.key, self.hop.plan.epoch, fault, reason[:512], is_doubled))
+        self.client.link.send(Failed(self.key, self.hop.plan.epoch, fault, reason[:512], is_doubled))
+
+
+@dataclass
+class _Entry:
+    """A session in the table."""
+
+    session: HopSession
+    size_bytes: int
+    is_paused: bool = False  # its client says that nobody is reading
+    prefix: Prefix[KvCache] | None = None  # from which it has borrowed, until it has to compute
+
+    def as_tenant(self, now: float) -> Tenant:
+        session = self.session
+        active_at = max(session.admitted_at, session.timing.served_at)
+        is_idle = not session.hop.waiting and active_at + IDLE_S < now
+        return Tenant(
+            session.key.client, self.size_bytes, session.born_at, session.admitted_at, self.is_paused, is_idle
+        )
 
 
 class SessionTable:
+    """Admits, grows, preempts and frees sessions within the cache's memory. What they leave is the prefix cache's."""
+
     def __init__(self, engine: Engine, capacity_bytes: int, tenancy: Tenancy = USUAL_TENANCY) -> None:
-        self.capacity_bytes, self.tenancy = capacity_bytes, tenancy
+        self.capacity_bytes = capacity_bytes
+        self.tenancy = tenancy
         self.used_bytes = 0
         self.prefixes = PrefixCache[KvCache]()
+        self.on_free: Callable[[HopSession], None] = lambda _session: None
         self._engine = engine
-        self._seats: dict[HopKey, HopSession] = {}
+        self._entries: dict[HopKey, _Entry] = {}
         self._now = asyncio.get_running_loop().time
 
     def __iter__(self) -> Iterator[HopSession]:
-        return iter(list(self._seats.values()))
+        return iter([entry.session for entry in self._entries.values()])
 
     def __len__(self) -> int:
-        return len(self._seats)
+        return len(self._entries)
 
-    def __contains__(self, seat: HopSession) -> bool:
-        return self._seats.get(seat.hop.plan.key) is seat
+    def __contains__(self, session: HopSession) -> bool:
+        return self.get(session.key) is session
 
     def get(self, key: HopKey) -> HopSession | None:
-        return self._seats.get(key)
+        entry = self._entries.get(key)
+        return entry.session if entry else None
 
     def busy_streams(self) -> int:
-        return len({seat.hop.plan.key.session for seat in self._seats.values() if not seat.is_paused})
+        return len({key.session for key, entry in self._entries.items() if not entry.is_paused})
+
+    def set_paused(self, session: HopSession, is_paused: bool) -> None:
+        self._entries[session.key].is_paused = is_paused
 
     def _size(self, key: HopKey, tokens: int) -> int:
         return session_bytes(self._engine.spec, (key.start, key.stop), self._engine.precision, tokens)
 
-    def admit(self, plan: Open, client: Link) -> HopSession | None:
-        """Seat a hop if there is room for its ids."""
-        now, size = self._now(), self._size(plan.key, len(plan.ids))
-        claimant = Tenant(plan.key.client, size, now - plan.age_s, now)
-        if not self._may_seat(plan.key.client) or not self._make_room(claimant, plan, is_running=plan.age_s > 0):
+    def admit(self, plan: Open, link: Link, sealer: Sealer) -> HopSession | None:
+        """Start a session if there is room for its ids."""
+        now = self._now()
+        born_at = now - plan.age_s
+        size_bytes = self._size(plan.key, len(plan.ids))
+        claimant = Tenant(plan.key.client, size_bytes, born_at, now)
+        if not self._make_slot(plan.key.client) or not self._make_room(claimant, plan, is_running=plan.age_s > 0):
             return None
-        cache = self._engine.new_cache((plan.key.start, plan.key.stop))
-        seat = self._seats[plan.key] = HopSession(Hop(plan), cache, client, now - plan.age_s, now, size_bytes=size)
-        seat.seated_at = now
-        self.used_bytes += size
-        if (found := self.prefixes.find(plan.key, plan.ids, now)) is not None:
-            # From here on these pages count as the seat's, and it keeps them if `trim` evicts their entry.
-            prefix, length = found
-            cache.borrow(prefix.cache, length)
-            seat.cached = prefix.digests[:length], prefix.outputs[:length]
-            if prefix.key == plan.key and plan.key.start:  # its client's link broke, or it had to give way
-                seat.hop.restore(prefix.ids[:length], *seat.cached)
-            seat.skip_cached()
+        session = HopSession(
+            key=plan.key,
+            born_at=born_at,
+            admitted_at=now,
+            hop=Hop(plan, on_drop=sealer.drop_from),
+            sealer=sealer,
+            cache=self._engine.new_cache((plan.key.start, plan.key.stop)),
+            client=ClientLink(link, now),
+            timing=SessionTiming(),
+        )
+        self._entries[plan.key] = _Entry(session, size_bytes)
+        self.used_bytes += size_bytes
+        self._borrow_prefix(session)
         self.trim()
-        return seat
+        return session
 
-    def has_room(self, seat: HopSession, tokens: int) -> bool:
-        return self.used_bytes - seat.size_bytes + self._size(seat.hop.plan.key, tokens) <= self.capacity_bytes
+    def _borrow_prefix(self, session: HopSession) -> None:
+        """The borrowed pages count as the session's, and it keeps them if `trim` evicts their entry."""
+        hop = session.hop
+        prefix = self.prefixes.find(session.key, hop.plan.ids, self._now())
+        if prefix is None:
+            return
+        session.cache.borrow(prefix.cache, len(prefix.ids))
+        self._entries[session.key].prefix = prefix
+        if prefix.key == session.key and not hop.embeds:  # its client's link broke, or it was preempted
+            hop.restore(prefix.ids, prefix.digests, prefix.outputs)
+        self.skip_cached(session)
 
-    def grow(self, seat: HopSession, tokens: int) -> bool:
-        """Take room for a longer stream. If there is none, the seat is given up and its client told."""
-        seat.is_paused = False
-        if (more := self._size(seat.hop.plan.key, tokens) - seat.size_bytes) <= 0:
+    def skip_cached(self, session: HopSession) -> None:
+        """Take a prefix's stored outputs for as long as the inputs are the ones that they came from."""
+        entry = self._entries[session.key]
+        prefix = entry.prefix
+        if prefix is None:
+            return
+        hop = session.hop
+        first = hop.computed
+        count = agreement(hop.digests[first : hop.skippable], prefix.digests[first : hop.skippable])
+        hop.skip(prefix.outputs[first : first + count])
+        session.sealer.inherit(hop, prefix.sealed)
+        if hop.received > hop.computed:  # computing will overwrite the borrowed pages
+            entry.prefix = None
+
+    def has_room(self, session: HopSession, tokens: int) -> bool:
+        more_bytes = self._size(session.key, tokens) - self._entries[session.key].size_bytes
+        return self.used_bytes + more_bytes <= self.capacity_bytes
+
+    def grow(self, session: HopSession, tokens: int) -> bool:
+        """Take room for a longer stream. If there is none, the session is freed and its client told."""
+        entry = self._entries[session.key]
+        entry.is_paused = False
+        size_bytes = self._size(session.key, tokens)
+        if size_bytes <= entry.size_bytes:
             return True
-        claimant = seat.as_tenant(self._now())._replace(size_bytes=seat.size_bytes + more)
-        if not self._make_room(claimant, seat.hop.plan, is_running=True):
-            seat.report("full", "has no room for a longer stream", is_doubled=self.is_doubled(seat.hop.plan, tokens))
-            self.free(seat)
+        plan = session.hop.plan
+        claimant = entry.as_tenant(self._now())._replace(size_bytes=size_bytes)
+        if not self._make_room(claimant, plan, is_running=True):
+            session.report("full", "has no room for a longer stream", is_doubled=self.is_doubled(plan, tokens))
+            self.free(session)
             return False
-        seat.size_bytes += more
-        self.used_bytes += more
+        self.used_bytes += size_bytes - entry.size_bytes
+        entry.size_bytes = size_bytes
         self.trim()
         return True
 
-    def _siblings(self, plan: Open) -> list[HopSession]:
+    def _siblings(self, plan: Open) -> list[HopKey]:
         """Return the other hops of the same route."""
         if plan.hop_count == 1:
             return []
-        own = plan.key.client, plan.key.session, plan.epoch
-        return [
-            s
-            for key, s in self._seats.items()
-            if key != plan.key and (key.client, key.session, s.hop.plan.epoch) == own
-        ]
+        siblings = []
+        for key, entry in self._entries.items():
+            is_same_stream = key.client == plan.key.client and key.session == plan.key.session
+            if is_same_stream and key != plan.key and entry.session.hop.plan.epoch == plan.epoch:
+                siblings.append(key)
+        return siblings
 
     def is_doubled(self, plan: Open, tokens: int) -> bool:
         """Each hop keeps its own outputs, so a node that stands twice in a route holds less than its context."""
-        keys = [seat.hop.plan.key for seat in self._siblings(plan)]
-        return bool(keys) and sum(self._size(key, tokens) for key in (plan.key, *keys)) > self.capacity_bytes
+        siblings = self._siblings(plan)
+        if not siblings:
+            return False
+        return sum(self._size(key, tokens) for key in (plan.key, *siblings)) > self.capacity_bytes
 
     def _make_room(self, claimant: Tenant, plan: Open, *, is_running: bool) -> bool:
-        seat = self.get(plan.key)
-        if self.used_bytes - (seat.size_bytes if seat else 0) + claimant.size_bytes <= self.capacity_bytes:
+        own = self._entries.get(plan.key)
+        held_bytes = own.size_bytes if own else 0
+        if self.used_bytes - held_bytes + claimant.size_bytes <= self.capacity_bytes:
             return True
-        siblings, now, strangers = self._siblings(plan), self._now(), self.tenancy.among_strangers
-        claimant = claimant._replace(size_bytes=claimant.size_bytes + sum(each.size_bytes for each in siblings))
-        others = [each for each in self if each is not seat and each not in siblings]
-        tenants = [each.as_tenant(now) for each in others]
+        siblings = self._siblings(plan)
+        siblings_bytes = sum(self._entries[key].size_bytes for key in siblings)
+        others = [entry for key, entry in self._entries.items() if key != plan.key and key not in siblings]
+        now = self._now()
         chosen = choose_who_yields(
-            tenants, claimant, self.capacity_bytes, is_running=is_running, among_strangers=strangers
+            [entry.as_tenant(now) for entry in others],
+            claimant._replace(size_bytes=claimant.size_bytes + siblings_bytes),
+            self.capacity_bytes,
+            is_running=is_running,
+            among_strangers=self.tenancy.among_strangers,
         )
-        for index in chosen or ():
-            self.evict(others[index], "full", "needs its room for another stream")
-        return chosen is not None
+        if chosen is None:
+            return False
+        for index in chosen:
+            self.evict(others[index].session, "full", "needs its room for another stream")
+        return True
 
-    def _may_seat(self, client: str) -> bool:
+    def _make_slot(self, client: str) -> bool:
         """At the limit on sessions, the client with the most gives one up."""
-        counts = Counter(key.client for key in self._seats)
+        counts = Counter(key.client for key in self._entries)
         if counts[client] >= self.tenancy.sessions_per_client:
             return False
         if len(self) < self.tenancy.sessions:
             return True
         greediest, count = counts.most_common(1)[0]
-        if gives_way := self.tenancy.among_strangers and count > counts[client] + 1:
-            youngest = next(seat for key, seat in reversed(self._seats.items()) if key.client == greediest)
-            self.evict(youngest, "full", "needs its place for another client's stream")
-        return gives_way
+        if not self.tenancy.among_strangers or count <= counts[client] + 1:
+            return False
+        youngest = next(entry for key, entry in reversed(self._entries.items()) if key.client == greediest)
+        self.evict(youngest.session, "full", "needs its place for another client's stream")
+        return True
 
-    def evict(self, seat: HopSession, fault: Fault, reason: str) -> None:
-        seat.report(fault, reason)
-        self.free(seat, keep=fault not in ("compute", "input"))
+    def evict(self, session: HopSession, fault: Fault, reason: str) -> None:
+        session.report(fault, reason)
+        self.free(session, keep=fault not in ("compute", "input"))
 
-    def free(self, seat: HopSession, *, keep: bool = True) -> None:
-        hop = seat.hop
-        del self._seats[hop.plan.key]
-        self.used_bytes -= seat.size_bytes
-        if seat.sender is not None:
-            seat.sender.cancel()
-        if keep and hop.computed:
-            size = self._size(hop.plan.key, hop.computed)
-            ids, digests = tuple(hop.ids[: hop.computed]), tuple(hop.digests[: hop.computed])
-            self.prefixes.add(Prefix(hop.plan.key, ids, digests, tuple(hop.outputs), seat.cache, size), self._now())
-            self.trim()
+    def free(self, session: HopSession, *, keep: bool = True) -> None:
+        """With `keep`, what the session has computed goes to the prefix cache."""
+        entry = self._entries.pop(session.key)
+        self.used_bytes -= entry.size_bytes
+        self.on_free(session)
+        hop = session.hop
+        if not keep or not hop.computed:
+            return
+        prefix = Prefix(
+            key=session.key,
+            ids=tuple(hop.ids[: hop.computed]),
+            digests=tuple(hop.digests[: hop.computed]),
+            outputs=tuple(hop.outputs),
+            cache=session.cache,
+            size_bytes=self._size(session.key, hop.computed),
+            sealed=session.sealer.export(hop),
+        )
+        self.prefixes.add(prefix, self._now())
+        self.trim()
 
     @contextmanager
     def lending(self, size_bytes: int) -> Iterator[None]:
         """Keep some room free for other work, but no more than half of what live streams leave."""
-        self.capacity_bytes -= (lent := min(size_bytes, (self.capacity_bytes - self.used_bytes) // 2))
+        lent_bytes = min(size_bytes, (self.capacity_bytes - self.used_bytes) // 2)
+        self.capacity_bytes -= lent_bytes
         self.trim()
         try:
             yield
         finally:
-            self.capacity_bytes += lent
+            self.capacity_bytes += lent_bytes
 
     def trim(self) -> None:
         self.prefixes.shrink(self.capacity_bytes - self.used_bytes, self._now())

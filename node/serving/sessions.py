@@ -6,8 +6,10 @@ from collections import Counter
 from layerswarm.common.tasks import Tasks
 from layerswarm.common.units import format_ranges
 from layerswarm.engine.runner import Engine
+from layerswarm.model.formats import dtype_for
 from layerswarm.node.serving.early_messages import EarlyMessages
 from layerswarm.node.serving.forwarder import Forwarder
+from layerswarm.node.serving.sealer import Sealer
 from layerswarm.node.serving.session_table import HopSession, SessionTable
 from layerswarm.node.serving.worker import Worker
 from layerswarm.protocol.messages import (
@@ -36,7 +38,9 @@ _SWEEP_S = 1.0
 
 def find_objection(plan: Open, sender: str, offer: Offer, vocab_size: int) -> str | None:
     """Say why a node with this offer will not open this hop."""
-    key, ours, theirs = plan.key, offer.fingerprint, plan.fingerprint
+    key = plan.key
+    ours = offer.fingerprint
+    theirs = plan.fingerprint
     if key.client != sender:
         return "takes a session only from the client that owns it"
     if theirs != ours:
@@ -62,14 +66,23 @@ def find_objection(plan: Open, sender: str, offer: Offer, vocab_size: int) -> st
 
 
 class Sessions:
-    def __init__(self, peers: Peers, engine: Engine, offer: Offer, seats: SessionTable, worker: Worker) -> None:
-        self._peers, self._spec, self._offer, self._seats, self._worker = peers, engine.spec, offer, seats, worker
+    """Takes the session protocol's messages, and gives each to the part that owns it. It owns the links to clients."""
+
+    def __init__(self, peers: Peers, engine: Engine, offer: Offer, table: SessionTable, worker: Worker) -> None:
+        self._peers = peers
+        self._spec = engine.spec
+        self._dtype = dtype_for(engine.precision)
+        self._offer = offer
+        self._table = table
+        self._worker = worker
         self._early = EarlyMessages()
         self._arrivals = Counter[str]()  # steps, by sender
         self._is_draining = False
-        self._traffic = Forwarder(peers, engine, offer.context, seats, worker)
         self._tasks = Tasks()
+        self._forwarder = Forwarder(peers, engine, offer.context, table, worker, self._tasks)
         self._now = asyncio.get_running_loop().time
+        worker.on_computed = self._forwarder.send_computed
+        table.on_free = self._forwarder.stop
         peers.handle(Open, self._open)
         peers.handle(Step, self._from_predecessor)
         peers.handle(NarrowStep, self._take_narrow_step)
@@ -83,124 +96,143 @@ class Sessions:
         peers.on_link_closed(self._link_closed)
 
     def _open(self, link: Link, plan: Open) -> Progress | Failed | None:
-        if (objection := find_objection(plan, link.peer_id, self._offer, self._spec.vocab_size)) is not None:
+        objection = find_objection(plan, link.peer_id, self._offer, self._spec.vocab_size)
+        if objection is not None:
             return Failed(plan.key, plan.epoch, "refused", objection)
-        if (seat := self._seats.get(plan.key)) is None:
+        session = self._table.get(plan.key)
+        if session is None:
             if self._is_draining:
                 return Failed(plan.key, plan.epoch, "refused", "is draining")
-            if (seat := self._seats.admit(plan, link)) is None:
-                is_doubled = self._seats.is_doubled(plan, len(plan.ids))
+            session = self._table.admit(plan, link, Sealer(self._peers.identity, self._dtype))
+            if session is None:
+                is_doubled = self._table.is_doubled(plan, len(plan.ids))
                 return Failed(plan.key, plan.epoch, "full", "has no room for another stream", is_doubled)
-        elif plan.epoch <= seat.hop.plan.epoch or not self._reopen(seat, link, plan):
+        elif plan.epoch <= session.hop.plan.epoch or not self._reopen(session, link, plan):
             return None
-        seat.seal = self._traffic.sealer.seal
-        if not seat.hop.predicts:
-            seat.sender = self._tasks.spawn(self._traffic.send_outputs(seat))
-        elif plan.ring is not None:
-            seat.sender = self._tasks.spawn(self._traffic.ring.keep_link(seat, plan.ring))
-            seat.on_sampled = self._traffic.ring.hand_on
+        self._forwarder.start(session)
         for sender, message in self._early.take(plan.key):
-            if (reply := self._from_predecessor(sender, message)) is not None:
+            reply = self._from_predecessor(sender, message)
+            if reply is not None:
                 sender.send(reply)
         self._worker.wake()
-        return self._progress(seat)
+        return self._progress(session)
 
-    def _reopen(self, seat: HopSession, link: Link, plan: Open) -> bool:
-        if seat.sender is not None:
-            seat.sender.cancel()
-        if plan.redial and seat.onward is not None and seat.onward is not seat.client:
-            for each in self._peers.links_to(seat.onward.peer_id):  # they all take the same path
-                if each.opened_at <= seat.onward.closed_at:  # a later one is another stream's redial
-                    each.close("stopped carrying steps")
-        seat.client, seat.onward, seat.heard_at = link, None, self._now()
-        seat.ring_link, seat.ringed, seat.holding = None, 0, None
-        seat.hop.open(plan)
-        seat.skip_cached()
-        return self._seats.grow(seat, len(plan.ids))
+    def _reopen(self, session: HopSession, link: Link, plan: Open) -> bool:
+        """Move a session into a new epoch. Return False if it was freed instead."""
+        onward = self._forwarder.onward_link(session)
+        self._forwarder.stop(session)
+        if plan.redial and onward is not None and onward is not session.client.link:
+            self._close_path(onward)
+        if session not in self._table:
+            return False
+        session.client.link = link
+        session.client.heard_at = self._now()
+        session.hop.open(plan)
+        self._table.skip_cached(session)
+        return self._table.grow(session, len(plan.ids))
+
+    def _close_path(self, failed: Link) -> None:
+        for link in self._peers.links_to(failed.peer_id):  # they all take the same path
+            if link.opened_at <= failed.closed_at:  # a later one is another stream's redial
+                link.close("stopped carrying steps")
 
     def _take_narrow_step(self, link: Link, step: NarrowStep) -> Holding | Progress | None:
         return self._from_predecessor(link, widen(step, self._spec.hidden_size))
 
     def _from_predecessor(self, link: Link, message: Step | Resume) -> Holding | Progress | None:
         self._arrivals[link.peer_id] += 1
-        if (seat := self._seats.get(message.key)) is None or message.epoch > seat.hop.plan.epoch:
+        session = self._table.get(message.key)
+        if session is None or message.epoch > session.hop.plan.epoch:
             self._early.hold(link, message, self._now())
             return None
-        if isinstance(message, Step):
-            self._traffic.take_step(seat, message, link.peer_id)
-        elif (message.epoch, link.peer_id) == (seat.hop.plan.epoch, seat.hop.plan.predecessor):
-            return Holding(message.asker, message.epoch, seat.hop.received, b"".join(seat.hop.digests[-1:]))
+        hop = session.hop
+        if isinstance(message, Resume):
+            if message.epoch != hop.plan.epoch or link.peer_id != hop.plan.predecessor:
+                return None
+            digest = hop.digests[-1] if hop.digests else b""
+            return Holding(message.asker, message.epoch, hop.received, digest)
+        self._forwarder.take_step(session, message, link.peer_id)
         # A client's heartbeats can be stuck behind the activations that it uploads.
-        is_upload = link is seat.client and isinstance(message, Step) and message.activations
-        return self._progress(seat) if is_upload else None
+        is_upload = link is session.client.link and message.activations is not None
+        return self._progress(session) if is_upload else None
 
-    def _current_seat(self, message: HopMessage) -> HopSession | None:
-        seat = self._seats.get(message.key)
-        return seat if seat is not None and seat.hop.plan.epoch == message.epoch else None
+    def _current_session(self, message: HopMessage) -> HopSession | None:
+        session = self._table.get(message.key)
+        if session is None or session.hop.plan.epoch != message.epoch:
+            return None
+        return session
 
     def _resume_sending(self, link: Link, holding: Holding) -> None:
-        if (seat := self._current_seat(holding)) is not None and link is seat.onward:
-            seat.holding = holding
-            seat.has_output.set()
+        session = self._current_session(holding)
+        if session is not None:
+            self._forwarder.take_holding(session, link, holding)
 
     def _steer(self, link: Link, message: Budget | Mask | Facts) -> None:
-        if (seat := self._current_seat(message)) is None or link is not seat.client:
+        session = self._current_session(message)
+        if session is None or link is not session.client.link:
             return
         if isinstance(message, Facts):
-            self._traffic.take_facts(seat, message)
+            self._forwarder.take_facts(session, message)
         elif isinstance(message, Mask):
-            seat.hop.mask = message.position, message.allowed
+            session.hop.set_mask(message.position, message.allowed)
             self._worker.wake()
         else:
-            seat.hop.budget = message.length
-            self._traffic.ring.hand_on(seat)
+            self._forwarder.set_budget(session, message.length)
 
     def _answer_heartbeat(self, link: Link, heartbeat: Heartbeat) -> Progress | Failed:
-        if (seat := self._current_seat(heartbeat)) is None or link is not seat.client:
+        session = self._current_session(heartbeat)
+        if session is None or link is not session.client.link:
             return Failed(heartbeat.key, heartbeat.epoch, "gone", "no longer holds the session")
-        seat.is_paused = heartbeat.paused
-        if seat.onward is not None:
-            seat.onward.keep_alive()
-        return self._progress(seat)
+        self._table.set_paused(session, heartbeat.paused)
+        onward = self._forwarder.onward_link(session)
+        if onward is not None:
+            onward.keep_alive()
+        return self._progress(session)
 
-    def _progress(self, seat: HopSession) -> Progress:
-        hop, plan, seat.heard_at = seat.hop, seat.hop.plan, self._now()
-        arrivals, inbound = self._arrivals[plan.predecessor], self._peers.open_link(plan.predecessor)
+    def _progress(self, session: HopSession) -> Progress:
+        """Answer a session's client, which thereby counts as heard."""
+        session.client.heard_at = self._now()
+        hop = session.hop
+        arrivals = self._arrivals[hop.plan.predecessor]
+        inbound = self._peers.open_link(hop.plan.predecessor)
         if inbound is not None and inbound.circuit is not None:  # through a capped relay, one step can take long
             arrivals += inbound.circuit.pieces_received
-        counts = hop.received, hop.computed, self._worker.passes, arrivals
         return Progress(
-            plan.key,
-            plan.epoch,
-            *counts,
-            min(seat.token_s, 3600),
-            self._is_draining,
-            seat.ringed,
-            self._seats.busy_streams(),
+            key=session.key,
+            epoch=hop.plan.epoch,
+            received=hop.received,
+            computed=hop.computed,
+            passes=self._worker.passes,
+            arrivals=arrivals,
+            token_s=min(session.timing.token_s, 3600),
+            is_draining=self._is_draining,
+            ringed=self._forwarder.ringed(session),
+            streams=self._table.busy_streams(),
         )
 
     def drain(self) -> None:
         self._is_draining = True
-        for seat in self._seats:
-            seat.client.send(self._progress(seat))
+        for session in self._table:
+            session.client.link.send(self._progress(session))
 
     def close(self) -> None:
         self._peers.forget_handlers(self)
-        for seat in self._seats:
-            self._seats.evict(seat, "refused", "no longer serves these layers")
+        for session in self._table:
+            self._table.evict(session, "refused", "no longer serves these layers")
 
     def _close(self, link: Link, close: Close) -> None:
-        if (seat := self._seats.get(close.key)) is not None and link.peer_id == close.key.client:
-            seat.hop.drop_from(close.length)
-            self._seats.free(seat)
+        session = self._table.get(close.key)
+        if session is not None and link.peer_id == close.key.client:
+            session.hop.drop_from(close.length)
+            self._table.free(session)
 
     def _link_closed(self, link: Link) -> None:
         self._arrivals.pop(link.peer_id, None)
-        for seat in self._seats:
-            if seat.client is link:
-                self._seats.free(seat)
-            elif seat.onward is link:
-                seat.report("link", link.failure or "closed the connection")
+        for session in self._table:
+            if session.client.link is link:
+                self._table.free(session)
+            elif self._forwarder.onward_link(session) is link:
+                session.report("link", link.failure or "closed the connection")
 
     async def sweep_forever(self, idle_timeout_s: float) -> None:
         """Free what silent clients left behind."""
@@ -208,9 +240,9 @@ class Sessions:
             while True:
                 await asyncio.sleep(_SWEEP_S)
                 self._early.expire(self._now())
-                self._seats.trim()
-                for seat in self._seats:
-                    if seat.heard_at + idle_timeout_s < self._now():
-                        self._seats.evict(seat, "gone", "dropped the session, because the client was silent")
+                self._table.trim()
+                for session in self._table:
+                    if session.client.heard_at + idle_timeout_s < self._now():
+                        self._table.evict(session, "gone", "dropped the session, because the client was silent")
         finally:
             await self._tasks.close()

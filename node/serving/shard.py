@@ -15,27 +15,33 @@ _POLL_S = 0.05
 
 
 class Shard:
+    """Joins an engine, its session table and its worker, and serves them to peers from `open` to `close`."""
+
     def __init__(self, engine: Engine, cache_bytes: int, compute: Compute, tenancy: Tenancy = USUAL_TENANCY) -> None:
-        self.engine, self.seats = engine, SessionTable(engine, cache_bytes, tenancy)
+        self.engine = engine
+        self.seats = SessionTable(engine, cache_bytes, tenancy)
         self.worker = Worker(engine, self.seats, compute)
         self._sessions: Sessions | None = None
         self._loops: list[asyncio.Task[None]] = []
 
     def open(self, peers: Peers, offer: Offer, idle_timeout_s: float, tasks: asyncio.TaskGroup) -> None:
         self._sessions = Sessions(peers, self.engine, offer, self.seats, self.worker)
-        loops = self.worker.run_forever(), self._sessions.sweep_forever(idle_timeout_s)
-        self._loops = [tasks.create_task(loop) for loop in loops]
+        self._loops = [
+            tasks.create_task(self.worker.run_forever()),
+            tasks.create_task(self._sessions.sweep_forever(idle_timeout_s)),
+        ]
 
     @property
     def stream_count(self) -> int:
-        return len({(seat.hop.plan.key.client, seat.hop.plan.key.session) for seat in self.seats})
+        return len({(session.key.client, session.key.session) for session in self.seats})
 
     async def drain(self, timeout_s: float) -> None:
         """Take no new stream, and serve each running one until it has moved or ended."""
         if self._sessions is not None:
             self._sessions.drain()
-        deadline = asyncio.get_running_loop().time() + timeout_s
-        while len(self.seats) and asyncio.get_running_loop().time() < deadline:
+        now = asyncio.get_running_loop().time
+        deadline = now() + timeout_s
+        while len(self.seats) and now() < deadline:
             await asyncio.sleep(_POLL_S)
 
     def close(self) -> None:

@@ -25,7 +25,9 @@ class Flood:
 
     def __init__(self, port: int, home: Path, count: int = 300) -> None:
         self.begun = Counter[str]()
-        self._address, self._host, self._count = Address("127.0.0.1", port), client_host(home), count
+        self._address = Address("127.0.0.1", port)
+        self._host = client_host(home)
+        self._count = count
         self._ended: dict[m.HopKey, asyncio.Event] = {}
 
     async def run_forever(self) -> None:
@@ -67,8 +69,10 @@ class Flood:
             with suppress(OSError, aiohttp.ClientError, PeerError):
                 async with http.ws_connect(f"http://{self._address}{PATH}") as socket:
                     await socket.send_bytes(greeting(self._host.identity))
-                    if (theirs := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
-                        (tunnel := Tunnel(self._host.identity, theirs.data, listening=False)).shake_hands()
+                    theirs = await socket.receive()
+                    if theirs.type is aiohttp.WSMsgType.BINARY:
+                        tunnel = Tunnel(self._host.identity, theirs.data, listening=False)
+                        tunnel.shake_hands()
                         await socket.send_bytes(tunnel.take_ciphertext())
                         self.begun["half handshakes"] += 1
                     async for _ in socket:
@@ -79,7 +83,9 @@ class Flood:
         own_id = self._host.identity.peer_id
         while True:
             key = m.HopKey(own_id, random.randbytes(16), offer.start, offer.stop)
-            ids, ended = tuple(random.choices(range(200), k=random.choice([1, 60, 200]))), asyncio.Event()
+            length = random.choice([1, 60, 200])
+            ids = tuple(random.choices(range(200), k=length))
+            ended = asyncio.Event()
             self._ended[key] = ended
             link.send(m.Open(key, 0, offer.fingerprint, "generate", ids, own_id, None, len(ids) - 1, age_s=1e9))
             self.begun["sessions"] += 1

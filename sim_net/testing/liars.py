@@ -19,10 +19,15 @@ Lie = Literal["skips a layer", "adds 1 % noise", "runs int4", "serves other weig
 
 def corrupt(engine: Engine, lie: Lie, model: str | Path, cache: Path) -> None:
     """`model` is the one to load in secret, for the two lies that load one."""
-    honestly, run, rng = engine.backend.run_layers, engine.run, np.random.default_rng(0)
+    honestly = engine.backend.run_layers
+    run = engine.run
+    rng = np.random.default_rng(0)
 
     def skip_a_layer(layers: Range, extensions: Sequence[Extension], hidden: Floats) -> Floats:
-        return honestly((layers[0], layers[1] - 1), extensions, hidden) if layers[1] - layers[0] > 1 else hidden
+        start, stop = layers
+        if stop - start == 1:
+            return hidden
+        return honestly((start, stop - 1), extensions, hidden)
 
     def add_noise(layers: Range, extensions: Sequence[Extension], hidden: Floats) -> Floats:
         rows = honestly(layers, extensions, hidden)
@@ -32,15 +37,18 @@ def corrupt(engine: Engine, lie: Lie, model: str | Path, cache: Path) -> None:
         """It reports each token's true log-probability."""
         outcomes = run(jobs)
         for job, outcome in zip(jobs, outcomes, strict=True):
-            for number, logits in enumerate(engine.logits(outcome.hidden[-job.predict :]) if job.predict else ()):
+            if not job.predict:
+                continue
+            for number, logits in enumerate(engine.logits(outcome.hidden[-job.predict :])):
                 token = next(int(each) for each in np.argsort(-logits) if each != outcome.ids[number])
                 outcome.ids[number] = token
                 outcome.logprobs[number] = float(logits[token] - np.logaddexp.reduce(logits))
         return outcomes
 
     if lie in ("runs int4", "serves other weights"):
-        loader = Loader(open_checkpoint(model, cache), "int4" if lie == "runs int4" else engine.precision, cache)
-        engine.backend = Engine(dataclasses.replace(loader.load(engine.layers), spec=engine.spec), 1).backend
+        precision = "int4" if lie == "runs int4" else engine.precision
+        weights = Loader(open_checkpoint(model, cache), precision, cache).load(engine.layers)
+        engine.backend = Engine(dataclasses.replace(weights, spec=engine.spec), 1).backend
     elif lie == "picks other tokens":
         engine.run = pick_other_tokens  # type: ignore[method-assign]
     else:

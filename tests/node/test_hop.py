@@ -58,7 +58,7 @@ def test_in_a_new_epoch_nothing_is_sent_until_the_successor_says_what_it_holds()
     compute(hop)
     hop.open(plan([1, 2, 3], epoch=1))
     assert (hop.computed, hop.take_output(99)) == (3, None)
-    hop.sent = 2
+    hop.send_from(2)
     assert hop.take_output(99) == (2, [3], [b"out3"])
 
 
@@ -81,17 +81,17 @@ def test_the_last_hop_gives_a_token_again_that_the_client_never_got():
     assert (results.epoch, results.position, results.ids) == (1, 1, (3,))
 
 
-def test_guesses_count_only_if_they_extend_exactly_what_is_held():
+def test_draft_tokens_count_only_if_they_extend_exactly_what_is_held():
     hop = Hop(plan([1, 2]))
     give(hop, 0, [1, 2, 3])
     assert [hop.extends(*hint) for hint in ((2, [3, 4]), (3, [9]), (2, [8, 4]), (4, [5]))] == [True, True, False, False]
 
 
-def test_the_last_hop_computes_no_guess_that_it_knows_to_be_wrong_and_hands_on_within_its_budget():
+def test_the_last_hop_computes_no_draft_token_that_it_knows_to_be_wrong_and_hands_on_within_its_budget():
     hop = Hop(plan([1, 2], successor=None))
     give(hop, 0, [1, 2, 3])
     compute(hop)
     give(hop, 3, [9, 10])
     assert (hop.waiting, hop.take_for_ring(9)) == (0, None)
-    hop.budget = 3
+    hop.set_budget(3)
     assert [hop.take_for_ring(9), hop.take_for_ring(9)] == [(2, (3,)), None]
