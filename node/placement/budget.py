@@ -1,16 +1,21 @@
 """How a node divides its memory: the process itself, the weights, and the rest for sessions."""
 
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from layerswarm.common.errors import LocalError
 from layerswarm.common.units import Range, format_ranges, format_size
 from layerswarm.engine.devices.selection import Device
 from layerswarm.model.formats import (
+    MAX_BATCH_TOKENS,
     PAGE_TOKENS,
     TORCH_QUERY_TOKENS,
     dtype_for,
-    kv_token_bytes,
     round_up,
+    state_bytes,
     unit_bytes,
 )
 from layerswarm.model.layout import layer_unit, units_for
@@ -24,11 +29,13 @@ TORCH_BYTES = 300_000_000
 GPU_BYTES = 700_000_000  # for its context, its graphs, and what its allocator cannot use
 DEFAULT_STREAMS = 16  # without --memory, room for at most this many streams of full length
 _BOOKKEEPING_BYTES = 384  # for each position: its id, its hashes, and Python's share of its row
-_PASS_TOKENS, _HEAD_TOKENS = 96, 32
+_HEAD_TOKENS = 32  # whose logits are held at once, rounded up
 
 
 @dataclass(frozen=True)
 class Budget:
+    """A node's memory, as it is divided for one range of layers."""
+
     weight_bytes: int
     working_bytes: int
     cache_bytes: int
@@ -40,37 +47,70 @@ class Budget:
 
 
 def session_bytes(spec: ModelSpec, layers: Range, precision: Precision, tokens: int) -> int:
-    """Return what a hop holds for a stream: keys and values, and each position's input or output."""
+    """Return the most that a hop holds for a stream: its layers' state, and each position's input or output."""
     row_bytes = spec.hidden_size * VALUE_BYTES[dtype_for(precision)]
-    token_bytes = (layers[1] - layers[0]) * kv_token_bytes(spec, precision) + row_bytes + _BOOKKEEPING_BYTES
-    return round_up(tokens, PAGE_TOKENS) * token_bytes
+    rows_bytes = round_up(tokens, PAGE_TOKENS) * (row_bytes + _BOOKKEEPING_BYTES)
+    return state_bytes(spec, layers, precision, tokens) + rows_bytes
 
 
 def working_bytes(spec: ModelSpec, uses_torch: bool) -> int:
-    mixtures = {layer.experts for layer in spec.layers}
-    mlps = [(each.chosen, each.width) if each else (1, spec.mlp_width) for each in mixtures]
-    row = 14 * spec.hidden_size + 5 * spec.heads * spec.head_dim
-    row += sum(fanout * (4 * width + 3 * spec.hidden_size) for fanout, width in mlps)
-    scratch = 4 * (_PASS_TOKENS * row + _HEAD_TOKENS * spec.vocab_size)
-    return PROCESS_BYTES + scratch + (TORCH_BYTES + scratch) * uses_torch
+    row_values = 14 * spec.hidden_size + 5 * spec.heads * spec.head_dim
+    for experts in {layer.experts for layer in spec.layers}:
+        fanout = experts.chosen if experts else 1
+        width = experts.width if experts else spec.mlp_width
+        row_values += fanout * (4 * width + 3 * spec.hidden_size)
+    scratch_bytes = 4 * (MAX_BATCH_TOKENS * row_values + _HEAD_TOKENS * spec.vocab_size)
+    if uses_torch:
+        return PROCESS_BYTES + TORCH_BYTES + 2 * scratch_bytes
+    return PROCESS_BYTES + scratch_bytes
 
 
 def _fixed_bytes(spec: ModelSpec, uses_torch: bool, uses_lan: bool, device: Device) -> int:
+    size_bytes = working_bytes(spec, uses_torch)
     if device.is_card:
-        return working_bytes(spec, uses_torch) - PROCESS_BYTES - TORCH_BYTES + GPU_BYTES
-    return working_bytes(spec, uses_torch) + LAN_BYTES * uses_lan + GPU_BYTES * (not device.is_cpu)
+        return size_bytes - PROCESS_BYTES - TORCH_BYTES + GPU_BYTES
+    if uses_lan:
+        size_bytes += LAN_BYTES
+    if not device.is_cpu:
+        size_bytes += GPU_BYTES
+    return size_bytes
 
 
-def _units(spec: ModelSpec, layers: Range, device: Device) -> list[str]:
+def _units(spec: ModelSpec, layers: Range, device: Device) -> set[str]:
     """A card holds the embedding only if it is the head too."""
-    is_head = spec.tied_head and layers[1] == spec.layer_count
-    on_disk = ["positions", *["embedding"] * (not is_head)] if device.is_card else []
-    return [unit for unit in units_for(spec, layers) if unit not in on_disk]
+    units = set(units_for(spec, layers))
+    if device.is_card:
+        units.discard("positions")
+        is_head = spec.tied_head and layers[1] == spec.layer_count
+        if not is_head:
+            units.discard("embedding")
+    return units
 
 
-def _torch_token_bytes(spec: ModelSpec) -> int:
+def _units_bytes(spec: ModelSpec, units: Iterable[str], precision: Precision) -> int:
+    return sum(unit_bytes(spec, unit, precision) for unit in units)
+
+
+def _attention_bytes(spec: ModelSpec, tokens: int, uses_torch: bool, device: Device) -> int:
     """For each token of a stream, torch holds a few copies of its scores, and of one layer's keys and values."""
-    return 16 * (TORCH_QUERY_TOKENS * spec.heads + 2 * spec.kv_heads * spec.head_dim)
+    if not uses_torch or device.backend == "triton":
+        return 0
+    token_bytes = 16 * (TORCH_QUERY_TOKENS * spec.heads + 2 * spec.kv_heads * spec.head_dim)
+    return round_up(tokens, PAGE_TOKENS) * token_bytes
+
+
+def _further_layer_bytes(sizes: Sequence[int]) -> int:
+    """Return the least size for each layer beyond one, with which the largest size covers every run of layers."""
+    least = min(sizes)
+    largest = max(sizes)
+    if least == largest:
+        return least
+    ends = [0, *itertools.accumulate(sizes)]
+    for start in range(len(sizes)):
+        for stop in range(start + 2, len(sizes) + 1):
+            rest_bytes = ends[stop] - ends[start] - largest
+            least = max(least, math.ceil(rest_bytes / (stop - start - 1)))
+    return least
 
 
 def footprint(
@@ -81,15 +121,28 @@ def footprint(
     uses_lan: bool = False,
     device: Device = Device(),
 ) -> Footprint:
-    """Return the least that `plan_memory` needs, with every layer counted as the largest."""
-    count, tokens = spec.layer_count, round_up(context, PAGE_TOKENS)
-    kinds = {layer: index for index, layer in enumerate(spec.layers)}
-    layer = max(unit_bytes(spec, layer_unit(index), precision) for index in kinds.values())
-    first, last = set(_units(spec, (0, 0), device)), set(_units(spec, (count, count), device))
-    ends = [sum(unit_bytes(spec, unit, precision) for unit in units) for units in (first, last, first & last)]
-    base = _fixed_bytes(spec, uses_torch, uses_lan, device) + session_bytes(spec, (0, 0), precision, tokens)
-    base += tokens * _torch_token_bytes(spec) * (uses_torch and device.backend != "triton")
-    return Footprint(base, layer + tokens * kv_token_bytes(spec, precision), *ends)
+    """Return what is enough for `plan_memory`, whichever layers a node takes.
+
+    A footprint has one size for all layers, so each has the weights of the largest. Their states differ far more: the
+    base holds the excess of one layer with full attention over what the pattern of windows lets a further layer take.
+    """
+    count = spec.layer_count
+    examples = {layer: index for index, layer in enumerate(spec.layers)}
+    weight_bytes = max(unit_bytes(spec, layer_unit(index), precision) for index in examples.values())
+    states = [state_bytes(spec, (index, index + 1), precision, context) for index in range(count)]
+    further_bytes = _further_layer_bytes(states)
+    base_bytes = _fixed_bytes(spec, uses_torch, uses_lan, device)
+    base_bytes += session_bytes(spec, (0, 0), precision, context)
+    base_bytes += _attention_bytes(spec, context, uses_torch, device)
+    first = _units(spec, (0, 0), device)
+    last = _units(spec, (count, count), device)
+    return Footprint(
+        base_bytes=base_bytes + max(states) - further_bytes,
+        layer_bytes=weight_bytes + further_bytes,
+        first_bytes=_units_bytes(spec, first, precision),
+        last_bytes=_units_bytes(spec, last, precision),
+        shared_bytes=_units_bytes(spec, first & last, precision),
+    )
 
 
 def check_context(spec: ModelSpec, context: int | None) -> None:
@@ -112,28 +165,44 @@ def plan_memory(
     advice: str = "",
 ) -> Budget:
     check_context(spec, context)
-    weights = sum(unit_bytes(spec, unit, precision) for unit in _units(spec, layers, device))
-    working = _fixed_bytes(spec, uses_torch, uses_lan, device)
-    longest = context or spec.context
-    token_bytes = _torch_token_bytes(spec) * (uses_torch and device.backend != "triton")
-    page_bytes = session_bytes(spec, layers, precision, PAGE_TOKENS) + PAGE_TOKENS * token_bytes
-    least = round_up(context or 1, PAGE_TOKENS) // PAGE_TOKENS * page_bytes
-    room = (free_bytes if limit_bytes is None else limit_bytes) - weights - working
-    if room < least:
+
+    def stream_bytes(tokens: int) -> int:
+        return session_bytes(spec, layers, precision, tokens) + _attention_bytes(spec, tokens, uses_torch, device)
+
+    weight_bytes = _units_bytes(spec, _units(spec, layers, device), precision)
+    fixed_bytes = _fixed_bytes(spec, uses_torch, uses_lan, device)
+    least_bytes = stream_bytes(context or 1)
+    usable_bytes = free_bytes if limit_bytes is None else limit_bytes
+    room_bytes = usable_bytes - weight_bytes - fixed_bytes
+    if room_bytes < least_bytes:
+        least_mb = round_up(weight_bytes + fixed_bytes + least_bytes, 10**6) // 10**6
         have = f"only {format_size(free_bytes)} is free" if limit_bytes is None else "--memory allows less"
-        remedies = (
-            "fewer layers" + ", a lower --precision" * (precision != "int4") + ", a shorter --context" * bool(context)
-        )
         raise LocalError(
-            f"Layers {format_ranges(layers)} at {precision} need at least "
-            f"{round_up(weights + working + least, 10**6) // 10**6}MB of memory, and {have}. "
-            f"Choose {remedies} or a higher --memory.{advice}"
+            f"Layers {format_ranges(layers)} at {precision} need at least {least_mb}MB of memory, and {have}. "
+            f"Choose {_remedies(precision, context)} or a higher --memory.{advice}"
         )
     if limit_bytes is None:
-        room = max(least, room * 9 // 10 if device.is_card else room // 2)
-    longest = min(longest, room // page_bytes * PAGE_TOKENS)
-    working += (attention_bytes := round_up(longest, PAGE_TOKENS) * token_bytes)
-    room, one_stream = room - attention_bytes, session_bytes(spec, layers, precision, longest)
+        share_bytes = room_bytes * 9 // 10 if device.is_card else room_bytes // 2
+        room_bytes = max(least_bytes, share_bytes)
+    longest = _longest_stream(stream_bytes, room_bytes, context or spec.context)
+    attention_bytes = _attention_bytes(spec, longest, uses_torch, device)
+    cache_bytes = room_bytes - attention_bytes
     if limit_bytes is None or not is_limit_chosen:
-        room = min(room, DEFAULT_STREAMS * one_stream)
-    return Budget(weights, working, room, longest)
+        cache_bytes = min(cache_bytes, DEFAULT_STREAMS * session_bytes(spec, layers, precision, longest))
+    return Budget(weight_bytes, fixed_bytes + attention_bytes, cache_bytes, longest)
+
+
+def _longest_stream(stream_bytes: Callable[[int], int], room_bytes: int, limit: int) -> int:
+    """Search by whole pages: with sliding windows, a stream's size is no multiple of its length."""
+    lengths = range(PAGE_TOKENS, round_up(limit, PAGE_TOKENS) + 1, PAGE_TOKENS)
+    pages = bisect.bisect_right(lengths, room_bytes, key=stream_bytes)
+    return min(limit, pages * PAGE_TOKENS)
+
+
+def _remedies(precision: Precision, context: int | None) -> str:
+    remedies = ["fewer layers"]
+    if precision != "int4":
+        remedies.append("a lower --precision")
+    if context:
+        remedies.append("a shorter --context")
+    return ", ".join(remedies)

@@ -168,17 +168,28 @@ class Hop:
         del self.ids[position:]
         del self.digests[position:]
         del self.outputs[position:]
-        if self._valid_until is not None:
-            self._valid_until = min(self._valid_until, position)
         if self.sent is not None and self.plan.successor is not None:
             self.sent = min(self.sent, position)
+        self._discard_work_from(position)
+
+    def rewind(self, position: int) -> None:
+        """Compute again from an earlier position. A hop that embeds has its inputs; others must be sent them again."""
+        if not self.embeds:
+            self.drop_from(position)
+            return
+        del self.outputs[position:]
+        self._inputs = [b""] * (self.received - position)
+        self._discard_work_from(position)
+
+    def _discard_work_from(self, position: int) -> None:
+        if self._valid_until is not None:
+            self._valid_until = min(self._valid_until, position)
         self._on_drop(position)
 
     @property
     def skippable(self) -> int:
         """How far the prefix cache may take this hop: through the prompt, but not past a result that is due."""
-        limit = self._answered if self.predicts else len(self.plan.ids)
-        return min(self.received, limit)
+        return self._answered if self.predicts else len(self.plan.ids)
 
     def skip(self, outputs: Sequence[bytes]) -> None:
         self.outputs += outputs

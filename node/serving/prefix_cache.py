@@ -7,18 +7,26 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from msgspec.structs import replace
 
 from layerswarm.common.sequences import agreement
+from layerswarm.model.formats import CHECKPOINT_TOKENS
 from layerswarm.node.serving.sealer import SealedPrefix
 from layerswarm.protocol.messages import HopKey
 
-Cache = TypeVar("Cache")
-
 KEEP_S = 900.0
 MAX_ENTRIES = 256
+
+
+class Resumable(Protocol):
+    """A KV cache. One with sliding-window layers cannot go on from every position that it has seen."""
+
+    def resume_point(self, position: int) -> int: ...
+
+
+Cache = TypeVar("Cache", bound=Resumable)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +40,20 @@ class Prefix(Generic[Cache]):
     cache: Cache
     size_bytes: int
     sealed: SealedPrefix
+    prompt_tokens: int  # where the cache has its checkpoint
+
+    def usable_length(self, length: int) -> int:
+        """Return how many of its first `length` positions a session can go on from."""
+        return self.cache.resume_point(min(length, len(self.ids)))
+
+    def replaces(self, other: "Prefix[Cache]") -> bool:
+        """Say whether this begins with the other, and serves its next turn as well: with its answer, or without."""
+        length = len(other.digests)
+        if len(self.digests) < length or self.digests[length - 1] != other.digests[-1]:  # they are running hashes
+            return False
+        prompt_end = min(other.prompt_tokens, length)
+        turns = (length, prompt_end, max(0, prompt_end - CHECKPOINT_TOKENS))
+        return all(self.usable_length(position) >= other.usable_length(position) for position in turns)
 
     def cut(self, length: int) -> "Prefix[Cache]":
         return dataclasses.replace(
@@ -50,25 +72,27 @@ class PrefixCache(Generic[Cache]):
         return [entry for entry in reversed(self._used_at) if replace(entry.key, session=key.session) == key]
 
     def find(self, key: HopKey, ids: Sequence[int], now: float) -> Prefix[Cache] | None:
-        """Return the longest stored beginning of these ids. Its digests have the last word.
+        """Return the longest stored beginning of these ids that can be resumed. Its digests have the last word.
 
         A session's own entry comes first: activations that a client uploads all have the same ids.
         """
-        lengths = {entry: agreement(entry.ids, ids) for entry in self._entries_for(key)}
-        best = max(lengths, key=lambda entry: (entry.key == key, lengths[entry]), default=None)
-        if best is None or lengths[best] == 0:
+        lengths = {entry: entry.usable_length(agreement(entry.ids, ids)) for entry in self._entries_for(key)}
+        usable = [entry for entry in lengths if lengths[entry]]
+        if not usable:
             return None
+        best = max(usable, key=lambda entry: (entry.key == key, lengths[entry]))
         del self._used_at[best]
         self._used_at[best] = now
         return best.cut(lengths[best])
 
     def add(self, new: Prefix[Cache], now: float) -> None:
+        if not new.usable_length(len(new.ids)):
+            return
         for old in self._entries_for(new.key):
-            shorter = min(len(old.digests), len(new.digests))
-            if old.digests[shorter - 1] == new.digests[shorter - 1]:  # running hashes: one begins with the other
-                if shorter < len(old.digests):
-                    return
+            if new.replaces(old):
                 self._remove(old)
+            elif old.replaces(new):
+                return
         self._used_at[new] = now
         self.size_bytes += new.size_bytes
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from layerswarm.common.sequences import agreement
 from layerswarm.engine.kv_cache import KvCache
 from layerswarm.engine.runner import Engine
+from layerswarm.model.formats import PAGE_TOKENS, round_up
 from layerswarm.node.placement.budget import session_bytes
 from layerswarm.node.serving.batch_cost import SessionTiming
 from layerswarm.node.serving.hop import Hop
@@ -58,6 +59,8 @@ class _Entry:
 
     session: HopSession
     size_bytes: int
+    reserved_tokens: int  # for which that is enough
+    prompt_tokens: int  # where its cache has its checkpoint
     is_paused: bool = False  # its client says that nobody is reading
     prefix: Prefix[KvCache] | None = None  # from which it has borrowed, until it has to compute
 
@@ -123,22 +126,29 @@ class SessionTable:
             client=ClientLink(link, now),
             timing=SessionTiming(),
         )
-        self._entries[plan.key] = _Entry(session, size_bytes)
+        # After a failover `delivered` lies in the answer, and only penalties make a client say where that began.
+        prompt_tokens = plan.sampling.prompt_tokens or plan.delivered + 1
+        entry = _Entry(session, size_bytes, round_up(len(plan.ids), PAGE_TOKENS), prompt_tokens)
+        self._entries[plan.key] = entry
         self.used_bytes += size_bytes
-        self._borrow_prefix(session)
+        self._borrow_prefix(entry)
+        session.cache.checkpoint(entry.prompt_tokens)
         self.trim()
         return session
 
-    def _borrow_prefix(self, session: HopSession) -> None:
+    def _borrow_prefix(self, entry: _Entry) -> None:
         """The borrowed pages count as the session's, and it keeps them if `trim` evicts their entry."""
+        session = entry.session
         hop = session.hop
-        prefix = self.prefixes.find(session.key, hop.plan.ids, self._now())
+        prefix = self.prefixes.find(session.key, hop.plan.ids[: hop.skippable], self._now())
         if prefix is None:
             return
         session.cache.borrow(prefix.cache, len(prefix.ids))
-        self._entries[session.key].prefix = prefix
-        if prefix.key == session.key and not hop.embeds:  # its client's link broke, or it was preempted
-            hop.restore(prefix.ids, prefix.digests, prefix.outputs)
+        entry.prefix = prefix
+        if prefix.key == session.key:  # its client's link broke, or it was preempted
+            entry.prompt_tokens = prefix.prompt_tokens
+            if not hop.embeds:
+                hop.restore(prefix.ids, prefix.digests, prefix.outputs)
         self.skip_cached(session)
 
     def skip_cached(self, session: HopSession) -> None:
@@ -149,23 +159,39 @@ class SessionTable:
             return
         hop = session.hop
         first = hop.computed
-        count = agreement(hop.digests[first : hop.skippable], prefix.digests[first : hop.skippable])
+        end = min(hop.received, hop.skippable)
+        count = agreement(hop.digests[first:end], prefix.digests[first:end])
         hop.skip(prefix.outputs[first : first + count])
         session.sealer.inherit(hop, prefix.sealed)
         if hop.received > hop.computed:  # computing will overwrite the borrowed pages
             entry.prefix = None
 
+    def rewind_to_cache(self, session: HopSession) -> bool:
+        """Take a hop back to where its cache can go on, if it has dropped more than sliding windows still hold.
+
+        Return whether it went back. A hop that is still following a prefix stays, since that leads to such a place.
+        """
+        if self._entries[session.key].prefix is not None:
+            return False
+        position = session.cache.resume_point(session.hop.computed)
+        if position == session.hop.computed:
+            return False
+        session.hop.rewind(position)
+        return True
+
     def has_room(self, session: HopSession, tokens: int) -> bool:
-        more_bytes = self._size(session.key, tokens) - self._entries[session.key].size_bytes
-        return self.used_bytes + more_bytes <= self.capacity_bytes
+        entry = self._entries[session.key]
+        if tokens <= entry.reserved_tokens:
+            return True
+        return self.used_bytes - entry.size_bytes + self._size(session.key, tokens) <= self.capacity_bytes
 
     def grow(self, session: HopSession, tokens: int) -> bool:
         """Take room for a longer stream. If there is none, the session is freed and its client told."""
         entry = self._entries[session.key]
         entry.is_paused = False
-        size_bytes = self._size(session.key, tokens)
-        if size_bytes <= entry.size_bytes:
+        if tokens <= entry.reserved_tokens:
             return True
+        size_bytes = self._size(session.key, tokens)
         plan = session.hop.plan
         claimant = entry.as_tenant(self._now())._replace(size_bytes=size_bytes)
         if not self._make_room(claimant, plan, is_running=True):
@@ -174,6 +200,7 @@ class SessionTable:
             return False
         self.used_bytes += size_bytes - entry.size_bytes
         entry.size_bytes = size_bytes
+        entry.reserved_tokens = round_up(tokens, PAGE_TOKENS)
         self.trim()
         return True
 
@@ -251,6 +278,7 @@ class SessionTable:
             cache=session.cache,
             size_bytes=self._size(session.key, hop.computed),
             sealed=session.sealer.export(hop),
+            prompt_tokens=entry.prompt_tokens,
         )
         self.prefixes.add(prefix, self._now())
         self.trim()

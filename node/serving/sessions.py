@@ -129,6 +129,7 @@ class Sessions:
         session.client.heard_at = self._now()
         session.hop.open(plan)
         self._table.skip_cached(session)
+        self._table.rewind_to_cache(session)  # before its predecessor asks what it holds
         return self._table.grow(session, len(plan.ids))
 
     def _close_path(self, failed: Link) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 
 from layerswarm.common.errors import LocalError, printable
 from layerswarm.common.waiting import wait_for_event
-from layerswarm.engine.runner import MAX_BATCH_TOKENS, Engine, Job, Outcome
-from layerswarm.model.formats import dtype_for
+from layerswarm.engine.runner import Engine, Job, Outcome
+from layerswarm.model.formats import MAX_BATCH_TOKENS, dtype_for
 from layerswarm.node.serving.batch_cost import TIMED_TOKENS, CostModel
 from layerswarm.node.serving.fair_queue import FairQueue, is_contended
 from layerswarm.node.serving.hop import Work
@@ -93,6 +93,7 @@ class Worker:
                 await self._has_work.wait()
                 continue
             await self._gather()
+            self._rewind_to_caches()
             plan = self._plan()
             if plan:
                 await self._run_batch(plan)
@@ -107,6 +108,15 @@ class Worker:
             if not self._has_work.is_set():
                 return
             self._has_work.clear()
+
+    def _rewind_to_caches(self) -> None:
+        """Let no job begin where its cache cannot go on. No batch is running, so the caches stand still.
+
+        A predecessor sends its outputs again only in a new epoch. `gone` makes the client start one on the same route.
+        """
+        for session in self._table:
+            if session.hop.waiting and self._table.rewind_to_cache(session) and not session.hop.embeds:
+                session.report("gone", "needs inputs again that its sliding windows have left behind")
 
     def _demand(self, session: HopSession) -> Demand:
         return self.costs.demand(session.hop, session.timing, self._now())

@@ -1,6 +1,5 @@
 """A node faced with peers that speak the protocol by hand."""
 
-import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
@@ -8,30 +7,11 @@ from msgspec.structs import replace
 
 from layerswarm.node.p2p.addresses import rank_ips
 from layerswarm.protocol import messages as m
-from layerswarm.protocol.transport.peers import Peers
 from layerswarm.sim_net.virtual import VirtualSwarm
+from support.callers import Caller
 from support.swarms import SAMPLED, alone, collect, take, virtual
 
 ROW = m.Tensor("bf16", (1, 96), b"\x80\x3f" * 96)
-
-
-class Caller:
-    async def connect(self, swarm, node):
-        machine = swarm.net.add_machine()
-        self.peers, self.heard = Peers(machine.host.identity, machine), []
-        for kind in (m.Progress, m.Failed, m.Step, m.Results):
-            self.peers.handle(kind, lambda _, message: self.heard.append(message))
-        self.link, me = await self.peers.dial(node.address), self.peers.peer_id
-        self.key = m.HopKey(me, b"s" * 16, 2, 4)
-        self.plan = m.Open(self.key, 0, node.node.describe().offer.fingerprint, "forward", (0,), me, None)
-        return self
-
-    async def say(self, *messages):
-        self.heard.clear()
-        for message in messages:
-            self.link.send(message)
-            await asyncio.sleep(0.1)
-        return [each for each in self.heard if not isinstance(each, m.Progress)]
 
 
 @asynccontextmanager
@@ -74,6 +54,7 @@ async def test_an_impossible_hop_is_refused_with_the_reason(tiny, home, change, 
         ((0,), None),
         ((0,), m.Tensor("bf16", (1, 2), b"abcd")),
         ((0,), replace(ROW, values=b"\xc0\x7f" * 96)),
+        ((0,), replace(ROW, values=ROW.values[2:] + b"\x80\xff")),
         ((999,), ROW),
         ((1,), ROW),
     ],
