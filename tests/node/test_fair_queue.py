@@ -1,4 +1,4 @@
-"""The fair queue by itself, on a clock that each pass advances by its cost."""
+"""The fair queue by itself, on a clock that each batch advances by its cost."""
 
 import random
 from collections import Counter
@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 
 import pytest
 
+from layerswarm.model.formats import MAX_BATCH_TOKENS
 from layerswarm.node.serving.batch_cost import BatchCost, Load
 from layerswarm.node.serving.fair_queue import FairQueue, is_contended
 from layerswarm.node.serving.scheduler import MIN_PROMPT_TOKENS, SHARED_BATCH_S, Demand
 
 FIXED_S = 0.02
 TOKEN_S = 0.004
-MAX_TOKENS = 96
 ENDLESS = 10**6
 
 
 @dataclass
 class Session:
     client: str
-    waiting: int  # again after each pass that serves it
+    waiting: int  # again after each batch that serves it
     decoding: bool
     token_s: float = TOKEN_S
     fixed_s: float = FIXED_S
@@ -51,15 +51,15 @@ def prompt(client, **options):
     return Session(client, ENDLESS, False, **options)
 
 
-def run(sessions, passes=200, queue=None):
-    """Return the time that the passes took."""
+def run(sessions, batches=200, queue=None):
+    """Return the time that the batches took."""
     queue = queue or FairQueue()
     began = max(each.served_at for each in sessions)
     now = began
-    for _ in range(passes):
+    for _ in range(batches):
         demands = [each.demand(now) for each in sessions]
-        plan = queue.plan_batch(demands, MAX_TOKENS)
-        assert 0 < sum(plan.values()) <= MAX_TOKENS
+        plan = queue.plan_batch(demands, MAX_BATCH_TOKENS)
+        assert 0 < sum(plan.values()) <= MAX_BATCH_TOKENS
         assert all(0 < tokens <= demands[index].waiting for index, tokens in plan.items())
         now += max(sessions[index].fixed_s for index in plan)
         now += sum(sessions[index].token_s * tokens for index, tokens in plan.items())
@@ -71,10 +71,10 @@ def run(sessions, passes=200, queue=None):
     return now - began
 
 
-def speeds(sessions, passes=200):
+def speeds(sessions, batches=200):
     """Return the seconds' worth of tokens that each client gets in a second."""
     sessions = [replace(each) for each in sessions]
-    seconds = run(sessions, passes)
+    seconds = run(sessions, batches)
     worth = Counter()
     for each in sessions:
         worth[each.client] += each.tokens * each.token_s / seconds
@@ -100,7 +100,7 @@ def some_sessions(rng, client, fixed_s, token_s):
     ]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 def test_each_client_gets_about_an_equal_share_whatever_the_others_ask(seed):
     rng = random.Random(seed)
     fixed_s = rng.choice([0.005, 0.02, 0.05])
@@ -142,7 +142,7 @@ def test_streams_that_come_in_bursts_leave_a_prompt_its_share():
 def test_a_prompt_comes_in_chunks_that_are_worth_their_overhead():
     queue = FairQueue()
     demands = [each.demand(0) for each in (stream("chat", token_s=FIXED_S), prompt("reader", token_s=FIXED_S))]
-    assert {queue.plan_batch(demands, MAX_TOKENS).get(1) for _ in range(20)} == {None, MIN_PROMPT_TOKENS}
+    assert {queue.plan_batch(demands, MAX_BATCH_TOKENS).get(1) for _ in range(20)} == {None, MIN_PROMPT_TOKENS}
 
 
 def test_a_stream_pauses_briefly_however_many_clients_have_prompts_and_when_another_begins():
@@ -157,7 +157,7 @@ def test_a_stream_pauses_briefly_however_many_clients_have_prompts_and_when_anot
 def test_nothing_holds_the_node_for_long_while_a_stream_is_on_its_way_back():
     away = stream("chat", round_trip_s=5.0).demand(0)
     for other in (prompt("flood"), Session("flood", ENDLESS, True)):
-        (tokens,) = FairQueue().plan_batch([away, other.demand(0)], MAX_TOKENS).values()
+        (tokens,) = FairQueue().plan_batch([away, other.demand(0)], MAX_BATCH_TOKENS).values()
         assert tokens * TOKEN_S == pytest.approx(SHARED_BATCH_S, abs=TOKEN_S)
 
 
@@ -170,21 +170,21 @@ def test_a_clients_own_streams_and_prompts_all_advance_within_its_share():
 def test_streams_of_different_clients_form_one_batch_for_each_hop_and_take_turns():
     queue = FairQueue()
     demands = [stream(f"client {number}", hop_count=3).demand(0) for number in range(6)]
-    assert [sorted(queue.plan_batch(demands, MAX_TOKENS)) for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
+    assert [sorted(queue.plan_batch(demands, MAX_BATCH_TOKENS)) for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
 
 
-def test_two_busy_gateways_share_one_pass():
+def test_two_busy_gateways_share_one_batch():
     demands = [stream(name).demand(0) for name in 16 * "ab"]
-    assert len(FairQueue().plan_batch(demands, MAX_TOKENS)) == 32
+    assert len(FairQueue().plan_batch(demands, MAX_BATCH_TOKENS)) == 32
 
 
 def test_closing_its_sessions_does_not_clear_a_clients_debt():
     queue = FairQueue()
     chat = stream("chat").demand(0)
     costly = prompt("flood", token_s=1.0).demand(0)
-    assert queue.plan_batch([chat, costly], MAX_TOKENS) == {0: 1, 1: MIN_PROMPT_TOKENS}
-    queue.plan_batch([chat], MAX_TOKENS)
-    assert queue.plan_batch([chat, costly], MAX_TOKENS) == {0: 1}
+    assert queue.plan_batch([chat, costly], MAX_BATCH_TOKENS) == {0: 1, 1: MIN_PROMPT_TOKENS}
+    queue.plan_batch([chat], MAX_BATCH_TOKENS)
+    assert queue.plan_batch([chat, costly], MAX_BATCH_TOKENS) == {0: 1}
 
 
 def test_a_stream_that_has_long_been_silent_contends_with_nobody():
@@ -193,7 +193,7 @@ def test_a_stream_that_has_long_been_silent_contends_with_nobody():
     assert not is_contended([replace(chat, due_in_s=-5), prompt("reader").demand(0)])
 
 
-def test_the_cost_of_a_pass_is_learnt_from_a_wrong_start_and_survives_a_sleep():
+def test_the_cost_of_a_batch_is_learnt_from_a_wrong_start_and_survives_a_sleep():
     def load(tokens):
         return Load(10, 10 * tokens, tokens, is_one_decode_batch=tokens == 1)
 

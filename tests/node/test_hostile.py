@@ -45,6 +45,7 @@ async def beside_a_real_stream(local, tiny):
         assert begun + await collect(stream) == expected
 
 
+@pytest.mark.slow
 async def test_each_malformed_message_gets_an_error_or_a_closed_link(tiny, local, tmp_path):
     async with beside_a_real_stream(local, tiny) as (node, _):
         host, address = client_host(tmp_path), Address.parse(node.address)
@@ -79,6 +80,7 @@ async def test_each_malformed_message_gets_an_error_or_a_closed_link(tiny, local
         assert psutil.Process(node.process.pid).memory_info().rss - before < 20e6
 
 
+@pytest.mark.slow
 async def test_in_a_flood_a_node_keeps_to_its_limits_and_takes_a_new_client(tiny, local, tmp_path):
     limits = ["handshakes-per-address=20", "sessions-per-client=10", "connects-per-second=1000"]
     node = await asyncio.to_thread(local.start, (0, 6), limit=limits)
@@ -100,6 +102,7 @@ async def test_in_a_flood_a_node_keeps_to_its_limits_and_takes_a_new_client(tiny
         await asyncio.wait([flooding])
 
 
+@pytest.mark.slow
 @seeded(25)
 @given(data=st.data())
 def test_no_well_typed_message_upsets_a_node(tiny, home, data):

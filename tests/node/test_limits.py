@@ -109,6 +109,7 @@ async def test_sessions_are_limited_by_client_and_shared_at_the_nodes_limit(tiny
         assert list(Counter(each.key.client for each in node.node._service._shard.seats).values()) == [4, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("secret", [None, b"s" * 32], ids=["open", "private"])
 @virtual
 async def test_a_lab_behind_one_address_with_a_busy_gateway_trips_no_limit(tiny, home, secret, tmp_path):
@@ -132,7 +133,7 @@ async def test_a_lab_behind_one_address_with_a_busy_gateway_trips_no_limit(tiny,
         assert (sum(stream.failovers for stream in streams), now() - began < 5, set(tolls)) == (0, True, {0})
 
 
-def test_a_greedy_client_gets_no_more_of_a_pass_than_costs_little():
+def test_a_greedy_client_gets_no_more_of_a_batch_than_costs_little():
     modest = Demand(1, True, 1, 10.0, 0.01, "modest")
     greedy = [Demand(200, number % 2, 1000, 0.0, 0.01, "greedy") for number in range(100)]
     plan = plan_batch(share_out([*greedy, modest], 3), 96)

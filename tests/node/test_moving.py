@@ -48,6 +48,7 @@ async def test_five_that_start_together_cover_the_model_and_close_a_gap_under_a_
         assert begun + await rest == expected
 
 
+@pytest.mark.slow
 @virtual
 async def test_nodes_without_a_precision_take_the_best_that_covers_and_step_down_for_a_gap(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -62,6 +63,7 @@ async def test_nodes_without_a_precision_take_the_best_that_covers_and_step_down
         assert {offer.precision for offer in offers(swarm)} != {"bf16"}
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_node_serves_its_old_layers_while_it_fetches_and_hands_its_stream_on_before_it_moves(tiny, home):
     expected = await alone(tiny, home, lambda client: collect(ask(client, 400)))
@@ -159,6 +161,7 @@ async def test_a_node_that_no_client_can_reach_does_not_count_as_holding_layers(
         assert volunteer.node.describe().offer.start == 4
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_short_outage_lowers_no_precision(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:

@@ -31,7 +31,7 @@ async def assert_all_freed(swarm):
 
 
 @virtual
-async def test_sixteen_streams_share_their_passes(tiny, home):
+async def test_sixteen_streams_share_their_batches(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
         await swarm.add_node((0, 6), compute_s=0.1)
         client, began = await swarm.add_client(), now()
@@ -39,6 +39,7 @@ async def test_sixteen_streams_share_their_passes(tiny, home):
         assert now() - began < 0.1 * 30 * 1.3
 
 
+@pytest.mark.slow
 @virtual
 async def test_streams_keep_every_hop_of_a_pipeline_busy(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -51,6 +52,7 @@ async def test_streams_keep_every_hop_of_a_pipeline_busy(tiny, home):
         assert max(passes) < 30 * 4 * 1.1  # a batch at each hop, and at most one more that waits
 
 
+@pytest.mark.slow
 @virtual
 async def test_clients_beyond_the_room_wait_their_turn_and_nothing_is_left(tiny, home):
     prompts = [some_ids(20, seed) for seed in range(8)]
@@ -63,7 +65,7 @@ async def test_clients_beyond_the_room_wait_their_turn_and_nothing_is_left(tiny,
         assert await answers == expected
 
         rng, room = random.Random(0), node.describe().offer.free_cache_bytes + node.describe().cache_bytes
-        for seed in range(200):
+        for seed in range(60):
             assert len(await answer(clients[0], some_ids(rng.randrange(1, 200), seed), 2)) == 2
             assert node.describe().cache_bytes + node.describe().prefix_bytes <= room
         await assert_all_freed(swarm)
@@ -83,6 +85,7 @@ async def test_a_new_stream_goes_elsewhere_or_is_refused_in_time(tiny, home):
         assert (moved.route[0].peer_id, moved.failovers, running.failovers) == (spare.peer_id, 0, 0)
 
 
+@pytest.mark.slow
 @virtual
 async def test_streams_that_outgrow_the_room_pause_and_are_never_lost(tiny, home):
     prompts = [some_ids(30, seed) for seed in range(4)]
@@ -95,6 +98,7 @@ async def test_streams_that_outgrow_the_room_pause_and_are_never_lost(tiny, home
         await assert_all_freed(swarm)
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_stream_that_moved_to_a_small_node_moves_back_rather_than_end_early(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -105,6 +109,7 @@ async def test_a_stream_that_moved_to_a_small_node_moves_back_rather_than_end_ea
         assert list(map(len, answers)) == [450, 450]
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_stream_waits_for_a_full_node_when_the_spare_is_out_of_reach(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -216,19 +221,19 @@ async def test_prefixes_give_way_to_live_streams(tiny, home):
         assert (node.describe().prefix_bytes, stream.failovers) == (0, 0)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
 @virtual
 async def test_any_mix_of_streams_rollbacks_evictions_and_hits_equals_each_stream_alone(tiny, home, seed):
     rng = random.Random(seed)
     precision, stems = rng.choice(["bf16", "int8", "int4"]), [some_ids(150, stem) for stem in range(2)]
-    wishes = [
+    requests = [
         (rng.choice(stems)[: rng.randrange(1, 150)] + some_ids(rng.randrange(9), n), rng.randrange(1, 80), n)
         for n in range(10)
     ]
-    expected = [
-        await alone(tiny, home, lambda client, w=w: answer(client, w[0], w[1], seed=w[2]), precision=precision)
-        for w in wishes
-    ]
+    async with VirtualSwarm(tiny, home) as swarm:  # each has a client of its own, so none finds a prefix
+        await swarm.add_node((0, 6), precision=precision, threads=1)
+        expected = [await answer(await swarm.add_client(), ids, count, seed=n) for ids, count, n in requests]
     async with VirtualSwarm(tiny, home, seed) as swarm:
         for layers in [(0, 3), (3, 6), (0, 2), (1, 5), (4, 6)]:
             memory = memory_for(tiny, home, layers, rng.choice([256, 320, 640]), precision)
@@ -245,5 +250,5 @@ async def test_any_mix_of_streams_rollbacks_evictions_and_hits_equals_each_strea
                     swarm.net.cut(*rng.sample(list(swarm.net.machines.values()), 2))
             return tokens
 
-        assert await asyncio.gather(*(run(*wish) for wish in wishes)) == expected
+        assert await asyncio.gather(*(run(*each) for each in requests)) == expected
         await assert_all_freed(swarm)

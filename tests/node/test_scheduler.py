@@ -9,7 +9,7 @@ def prompt(waiting, served_at=0.0, token_s=0.01):
     return Demand(waiting, False, 1, served_at, token_s)
 
 
-def test_one_pass_serves_every_waiting_stream():
+def test_one_batch_serves_every_waiting_stream():
     assert plan_batch([decoder(), decoder(waiting=0), decoder(), prompt(5), prompt(3)], 96) == {0: 1, 2: 1, 3: 5, 4: 3}
 
 

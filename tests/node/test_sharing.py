@@ -1,4 +1,4 @@
-"""Clients of an open swarm share a node's time. Here a pass takes a fixed time, and a time for each token."""
+"""Clients of an open swarm share a node's time. Here a batch takes a fixed time, and a time for each token."""
 
 import asyncio
 import itertools
@@ -105,6 +105,7 @@ async def test_a_prompt_gets_the_time_that_a_stream_spends_elsewhere_on_its_ring
         assert pause_s < len(HALVES) * (SHARED_BATCH_S + 2 * sum(CPU))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranges", [[(0, 6)], HALVES], ids=["one hop", "two hops"])
 @virtual
 async def test_many_prompts_of_one_client_take_no_more_from_a_stream_than_one(tiny, home, ranges):
@@ -115,7 +116,7 @@ async def test_many_prompts_of_one_client_take_no_more_from_a_stream_than_one(ti
 
 
 @virtual
-async def test_a_flood_that_slows_every_pass_gets_no_longer_turns_for_it(tiny, home):
+async def test_a_flood_that_slows_every_batch_gets_no_longer_turns_for_it(tiny, home):
     def extra_s():
         return 0.3 * sum(CPU) if swarm.nodes and swarm.nodes[0].node.describe().sessions > 1 else 0.0
 
@@ -124,6 +125,7 @@ async def test_a_flood_that_slows_every_pass_gets_no_longer_turns_for_it(tiny, h
         assert await speed_in_flood(swarm, [some_ids(40, seed) for seed in range(10)], max_tokens=1) > 0.5
 
 
+@pytest.mark.slow
 @virtual
 async def test_many_streams_of_one_client_leave_another_clients_stream_half_its_speed(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
