@@ -1,10 +1,43 @@
+import gc
 import logging
 import os
+import shutil
+from collections import Counter
 
 import pytest
 
 from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints
+
+
+def pytest_configure():
+    # The idle threads of torch and NumPy spin, on cores that other workers and nodes need.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import stays to the end, so the garbage collector need not go through it again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("hub"):
+        item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Workers take whole files. Slow files go first, so that quick ones are left to even out the workers' ends."""
+    if hasattr(config, "workerinput"):
+        tests = Counter(item.path for item in items)
+        slow_tests = Counter(item.path for item in items if item.get_closest_marker("slow"))
+        items.sort(key=lambda item: -slow_tests[item.path] / tests[item.path])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,10 +64,16 @@ def no_crash_is_logged(caplog):
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def kept_folder(request, tmp_path_factory):
+    """Gives a folder by name, which workers and runs share if pytest's cache is on."""
+    cache = getattr(request.config, "cache", None)
+    return cache.mkdir if cache else tmp_path_factory.mktemp
+
+
+@pytest.fixture(scope="session")
+def tiny(kept_folder, tmp_path_factory):
     """A random Llama of six layers, in several files."""
-    folder = tmp_path_factory.mktemp("models") / "tiny"
-    return checkpoints.save(checkpoints.random_model().bfloat16(), folder, max_shard_size="400KB")
+    return shutil.copytree(checkpoints.tiny_llama(kept_folder("models")), tmp_path_factory.mktemp("models") / "tiny")
 
 
 @pytest.fixture

@@ -1,21 +1,28 @@
-"""What a user installs."""
+"""What a user installs, and the shape of its source."""
 
+import ast
+import graphlib
 import re
 import shutil
 import subprocess
 import sys
 import tomllib
 import zipfile
+from collections import Counter
 from pathlib import Path
 
+import grimp
 import pytest
 
 from layerswarm.client import Swarm
 from layerswarm.protocol import codec, messages
+from layerswarm.sim_net.processes import LocalSwarm
 from support.swarms import error_of
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = sorted(path.parent.name for path in ROOT.glob("*/py.typed"))
+SOURCES = sorted(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))
+MAX_MODULES = 15
 WITHOUT = """
 import os, sys
 import asyncio, subprocess  # the standard library picks its own platform's modules
@@ -30,6 +37,38 @@ def run_python(code, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
+@pytest.fixture(scope="module")
+def address(tiny, home):
+    with LocalSwarm(tiny, home / "cache") as swarm:
+        yield swarm.start((0, 6)).address
+
+
+def test_no_folder_has_too_many_modules():
+    counts = Counter(path.parent for path in SOURCES if path.name != "__init__.py")
+    assert not {folder: count for folder, count in counts.items() if count > MAX_MODULES}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and for type checking count too."""
+    graph = grimp.build_graph(*(f"layerswarm.{folder}" for folder in FOLDERS), cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert any(imports.values())
+    try:
+        graphlib.TopologicalSorter(imports).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" is imported by ".join(error.args[1]))
+
+
+def test_every_public_class_has_a_docstring():
+    lacking = []
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_") and not ast.get_docstring(node):
+                lacking.append(f"{path.relative_to(ROOT)}: {node.name}")
+    assert not lacking
+
+
+@pytest.mark.slow
 def test_the_wheel_holds_every_source_file_and_nothing_else(tmp_path):
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
@@ -46,12 +85,14 @@ def test_every_package_is_checked_by_mypy_and_import_linter():
     assert tools["mypy"]["packages"] == tools["importlinter"]["root_packages"] == [f"layerswarm.{f}" for f in FOLDERS]
 
 
+@pytest.mark.slow
 def test_the_client_and_help_work_without_the_engine_unix_modules_or_fork():
     start = WITHOUT.format(modules=[*UNIX_ONLY, "torch", "numba", "llvmlite"])
     result = run_python(f"{start}import layerswarm.client\nfrom layerswarm.cli.__main__ import main; main()", "--help")
     assert (result.returncode, "status" in result.stdout) == (0, True), result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["sim", "--model"], ["node", "--listen", "127.0.0.1:0"]])
 def test_a_command_that_needs_the_engine_says_so_in_one_line(tiny, arguments):
     start = WITHOUT.format(modules=["torch", "numba", "llvmlite"])
@@ -60,33 +101,35 @@ def test_a_command_that_needs_the_engine_says_so_in_one_line(tiny, arguments):
     assert "[node] extra" in result.stderr
 
 
-def test_a_client_at_work_loads_neither_torch_nor_numba(local, tiny):
+@pytest.mark.slow
+def test_a_client_at_work_loads_neither_torch_nor_numba(address, tiny):
     code = f"""
 import sys
 from layerswarm.client import Swarm
-with Swarm({str(tiny)!r}, {local.start((0, 6)).address!r}) as swarm:
+with Swarm({str(tiny)!r}, {address!r}) as swarm:
     print(len(list(swarm.generate("a", max_tokens=3, ignore_eos=True))), {{"torch", "numba"}} & set(sys.modules))
 """
     assert run_python(code).stdout == "3 set()\n"
 
 
 def test_the_product_uses_nothing_that_windows_lacks():
-    sources = "".join(path.read_text(encoding="utf-8") for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))
+    sources = "".join(path.read_text(encoding="utf-8") for path in SOURCES)
     assert not [word for word in ("fcntl", "os.fork", "add_signal_handler", "signal.SIGKILL") if word in sources]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "output"), [("chat.py", "(layers 0:6)"), ("many_at_once.py", "Honey is made by")])
-def test_the_examples_run(local, tiny, name, output):
-    command = [sys.executable, "-X", "utf8", ROOT / "examples" / name, tiny, local.start((0, 6)).address]
+def test_the_examples_run(address, tiny, name, output):
+    command = [sys.executable, "-X", "utf8", ROOT / "examples" / name, tiny, address]
     assert output in subprocess.check_output(command, encoding="utf-8", timeout=120)
 
 
-def test_the_bare_client_gets_the_librarys_tokens(local, tiny):
-    node = local.start((0, 6))
+@pytest.mark.slow
+def test_the_bare_client_gets_the_librarys_tokens(address, tiny):
     said = subprocess.check_output(
-        [sys.executable, ROOT / "examples" / "bare_client.py", node.address, "5", "6"], timeout=120
+        [sys.executable, ROOT / "examples" / "bare_client.py", address, "5", "6"], timeout=120
     )
-    with Swarm(tiny, node.address) as swarm:
+    with Swarm(tiny, address) as swarm:
         tokens = swarm.generate([5, 6], max_tokens=8, temperature=0, ignore_eos=True)
         assert [int(each) for each in said.split()] == [token.id for token in tokens]
 
@@ -111,6 +154,7 @@ def test_every_link_in_the_manual_leads_somewhere():
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_an_example_without_arguments_says_how_to_run_it(example):
     result = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=120)

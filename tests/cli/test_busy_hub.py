@@ -11,7 +11,10 @@ from support import checkpoints
 from support.hub import NAME, Hub
 from support.swarms import COMMAND, run_command
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals, and any bytes in file names")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs signals, and any bytes in file names"),
+]
 
 
 @pytest.mark.parametrize("command", ["node", "chat", "chat --model"])

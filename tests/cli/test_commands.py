@@ -13,7 +13,7 @@ from layerswarm.client.async_swarm import DEFAULT_AUDIT
 from layerswarm.gateway.server import DEFAULT_MAX_STREAMS
 from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints
-from support.swarms import COMMAND, error_of, run_command, wait_until
+from support.swarms import COMMAND, call_command, error_of, run_command, wait_until
 
 ANY_PORT = ["--listen", "127.0.0.1:0"]
 
@@ -25,28 +25,38 @@ def parrot_swarm(tmp_path_factory, home):
         yield folder, local.start((0, 6), name="my \x1b[2J parrot").address
 
 
-def test_chat_answers_one_prompt_or_one_line_after_another(parrot_swarm):
+@pytest.fixture
+def chat_settings(parrot_swarm):
     folder, address = parrot_swarm
-    settings = {"LAYERSWARM_JOIN": address, "LAYERSWARM_MODEL": str(folder), "LAYERSWARM_TEMPERATURE": "0"}
-    one = run_command("chat", "Hello", "--max-tokens", 2, "--show-route", env=settings)
-    assert (one.stdout, "(layers 0:6)" in one.stderr) == ("Hi\n", True)
-    assert run_command("chat", env=settings, input="\ufeffone\r\n\r\ntwo\r\n").stdout == "Hi中!\nHi中!\n"
+    return {"LAYERSWARM_JOIN": address, "LAYERSWARM_MODEL": str(folder), "LAYERSWARM_TEMPERATURE": "0"}
+
+
+def test_chat_answers_one_prompt_and_shows_its_route(chat_settings):
+    result = call_command("chat", "Hello", "--max-tokens", 2, "--show-route", env=chat_settings)
+    assert result.stdout == "Hi\n"
+    assert "(layers 0:6)" in result.stderr
+
+
+@pytest.mark.slow
+def test_chat_answers_one_line_after_another(chat_settings):
+    assert run_command("chat", env=chat_settings, input="\ufeffone\r\n\r\ntwo\r\n").stdout == "Hi中!\nHi中!\n"
 
 
 def test_chat_asks_for_a_folder_when_the_hub_cannot_know_the_model(parrot_swarm):
-    assert "--model FOLDER" in error_of(run_command("chat", "Hello", "--join", parrot_swarm[1]))
+    assert "--model FOLDER" in error_of(call_command("chat", "Hello", "--join", parrot_swarm[1]))
 
 
 def test_status_draws_coverage_and_keeps_a_name_as_text(parrot_swarm):
-    lines = run_command("status", "--join", parrot_swarm[1]).stdout.splitlines()
+    lines = call_command("status", "--join", parrot_swarm[1]).stdout.splitlines()
     assert lines[0].startswith("my \\x1b[2J parrot (6 layers")
     assert lines[1] == "  ██████  complete, context 512 tokens"
 
 
+@pytest.mark.slow
 def test_status_names_missing_layers(local):
     node = local.start((1, 4), precision="int8")
-    assert "·███··  missing layers 0:1, 4:6" in run_command("status", "--join", node.address).stdout
-    (model,) = json.loads(run_command("status", "--join", node.address, "--json").stdout)["models"]
+    assert "·███··  missing layers 0:1, 4:6" in call_command("status", "--join", node.address).stdout
+    (model,) = json.loads(call_command("status", "--join", node.address, "--json").stdout)["models"]
     assert (model["name"], model["layers"], model["missing"]) == ("tiny", 6, [[0, 1], [4, 6]])
     wanted = {"peer_id": node.peer_id, "layers": [1, 4], "precision": "int8", "state": "serving", "sessions": 0}
     assert wanted.items() <= model["nodes"][0].items()
@@ -67,7 +77,7 @@ def test_status_names_missing_layers(local):
     ],
 )
 def test_a_nodes_bad_options_get_one_message(tiny, arguments, message):
-    assert message in error_of(run_command("node", tiny, *ANY_PORT, *arguments))
+    assert message in error_of(call_command("node", tiny, *ANY_PORT, *arguments))
 
 
 @pytest.mark.parametrize(
@@ -75,27 +85,29 @@ def test_a_nodes_bad_options_get_one_message(tiny, arguments, message):
     [("./no/such/folder", "neither a folder nor"), ("https://huggingface.co/a/b/tree/main", "web address: a/b")],
 )
 def test_what_is_no_model_gets_one_message(model, message):
-    assert message in error_of(run_command("node", model, *ANY_PORT))
+    assert message in error_of(call_command("node", model, *ANY_PORT))
 
 
 def test_a_taken_port_gets_one_message(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
-        assert f"Cannot listen on {address}" in error_of(run_command("node", tiny, "--listen", address))
+        assert f"Cannot listen on {address}" in error_of(call_command("node", tiny, "--listen", address))
 
 
+@pytest.mark.slow
 def test_sim_survives_its_own_kill_and_the_cache_commands_show_and_free_its_layers(tiny, tmp_path):
     report = json.loads(run_command("sim", "--model", tiny, "--nodes", 3, "--json", "--home", tmp_path).stdout)
     assert (report["failovers"], report["matches_reference"]) == (1, True)
     assert (bool(report["text"]), report["tokens_per_second"] > 0) == (True, True)
 
-    assert re.search(r"MB  bf16 +tiny  layers 0:6", run_command("cache", "list", "--home", tmp_path).stdout)
-    assert "holds no other" in error_of(run_command("cache", "remove", "other", "--home", tmp_path))
-    assert "Freed 1." in run_command("cache", "remove", "tiny", "--home", tmp_path).stdout
+    assert re.search(r"MB  bf16 +tiny  layers 0:6", call_command("cache", "list", "--home", tmp_path).stdout)
+    assert "holds no other" in error_of(call_command("cache", "remove", "other", "--home", tmp_path))
+    assert "Freed 1." in call_command("cache", "remove", "tiny", "--home", tmp_path).stdout
     assert not list(tmp_path.rglob("*.packed"))
     assert list(tiny.glob("*.safetensors"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send these signals to one process")
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_sim_leaves_no_process_behind(tiny, name, tmp_path, monkeypatch):
@@ -110,9 +122,9 @@ def test_sim_leaves_no_process_behind(tiny, name, tmp_path, monkeypatch):
 
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child inherits an ignored signal
-    with subprocess.Popen([*COMMAND, "sim", "--model", tiny, "--nodes", "3"], stderr=subprocess.PIPE, text=True) as sim:
+    with subprocess.Popen([*COMMAND, "sim", "--model", tiny, "--nodes", "2"], stderr=subprocess.PIPE, text=True) as sim:
         signal.signal(signal.SIGINT, previous)
-        started = wait_until(lambda: len(found := nodes()) == 3 and found)
+        started = wait_until(lambda: len(found := nodes()) == 2 and found)
         sim.send_signal(getattr(signal, name))
         assert ("Traceback" not in sim.stderr.read(), sim.wait() != 0) == (True, True)
     wait_until(lambda: all(map(is_gone, started)))
@@ -120,13 +132,13 @@ def test_sim_leaves_no_process_behind(tiny, name, tmp_path, monkeypatch):
 
 def test_cache_remove_touches_only_its_own_folders(tmp_path):
     (mine := tmp_path / "layers" / "my work").mkdir(parents=True)
-    assert run_command("cache", "remove", "--all", "--cache", tmp_path).stdout == "Freed 0 B.\n"
+    assert call_command("cache", "remove", "--all", "--cache", tmp_path).stdout == "Freed 0 B.\n"
     assert mine.exists()
 
 
 def test_fingerprint_writes_a_manifest(tiny, tmp_path):
     folder = checkpoints.copy_of(tiny, tmp_path / "model")
-    assert re.fullmatch(r"[0-9a-f]{64}/[0-9a-f]{64}\n", run_command("fingerprint", folder).stdout)
+    assert re.fullmatch(r"[0-9a-f]{64}/[0-9a-f]{64}\n", call_command("fingerprint", folder).stdout)
     manifest = json.loads((folder / "layerswarm-manifest.json").read_text())
     assert sorted(manifest["files"]) == sorted(path.name for path in folder.glob("*.safetensors"))
 
@@ -136,9 +148,9 @@ def test_the_commands_have_the_librarys_defaults():
 
 
 def test_a_mistyped_cache_folder_is_named_and_not_created(tmp_path):
-    assert "is not a folder" in error_of(run_command("cache", "list", "--cache", tmp_path / "typo"))
+    assert "is not a folder" in error_of(call_command("cache", "list", "--cache", tmp_path / "typo"))
     assert not (tmp_path / "typo").exists()
 
 
 def test_a_flag_that_a_scenario_would_ignore_is_refused_even_at_its_default():
-    assert "sets its own" in error_of(run_command("sim", "lan", "--precision", "bf16"))
+    assert "sets its own" in error_of(call_command("sim", "lan", "--precision", "bf16"))

@@ -20,9 +20,10 @@ from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.sources import hub
 from layerswarm.protocol.identity.secret import write_new_secret
 from layerswarm.protocol.transport.address import Address
-from support.swarms import error_of, free_port, run_command
+from support.swarms import call_command, error_of, free_port
 
 
+@pytest.mark.slow
 def test_a_wrong_port_and_a_wrong_secret_each_get_their_own_advice(local, tiny, tmp_path):
     for name in ("ours", "other"):
         write_new_secret(tmp_path / name)
@@ -80,7 +81,7 @@ def test_a_secret_that_does_not_fit_the_disk_leaves_no_file(monkeypatch, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-def test_no_room_for_the_kernels_is_said_before_they_are_compiled(monkeypatch, tiny, tmp_path):
+def test_a_disk_too_full_for_the_kernels_is_named_before_they_are_compiled(monkeypatch, tiny, tmp_path):
     loader = loading.Loader(open_checkpoint(tiny, tmp_path), "bf16", tmp_path)
     loader.prepare((1, 2))
     full = shutil.disk_usage(tmp_path)._replace(free=0)
@@ -90,16 +91,17 @@ def test_no_room_for_the_kernels_is_said_before_they_are_compiled(monkeypatch, t
         loader.load((1, 2))
 
 
-@pytest.mark.parametrize("arguments", [["--verbose", "status"], ["status", "--verbose"]])
-def test_verbose_may_stand_before_or_after_the_command(local, arguments):
-    first, gone = local.start(None), local.start(None)
-    gone.kill()
-    assert "cannot be reached" in run_command(*arguments, "--join", first.address).stderr
+@pytest.mark.slow
+def test_verbose_may_stand_before_or_after_the_command(local):
+    first = local.start(None)
+    local.start(None).kill()
+    for arguments in (["--verbose", "status"], ["status", "--verbose"]):
+        assert "cannot be reached" in call_command(*arguments, "--join", first.address).stderr
 
 
 def test_help_cuts_no_sentence_short():
-    assert "...\n" not in run_command("--help").stdout.partition("Commands:")[2]
-    assert "[[" not in error_of(result := run_command("chat", "two", "prompts")) + result.stderr
+    assert "...\n" not in call_command("--help").stdout.partition("Commands:")[2]
+    assert "[[" not in error_of(result := call_command("chat", "two", "prompts")) + result.stderr
 
 
 def test_at_a_terminal_a_log_line_does_not_run_into_an_answer(capsys, monkeypatch):

@@ -13,7 +13,7 @@ from layerswarm.model.cache import list_cached
 from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints
-from support.swarms import COMMAND, error_of, run_command
+from support.swarms import COMMAND, call_command, error_of, run_command
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a shell, links, and any bytes in file names")
 
@@ -40,6 +40,7 @@ def test_a_node_serves_despite_numba_settings_that_are_meant_for_other_programs(
         assert len(list(swarm.generate("a", max_tokens=2, ignore_eos=True))) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "value"), [("NUMBA_DISABLE_JIT", "1"), ("NUMBA_NUM_THREADS", "0")])
 def test_the_library_names_a_numba_setting_that_it_cannot_work_with(name, value):
     last_line = run_python("import layerswarm.client.decoding.draft_model", **{name: value}).stderr.splitlines()[-1]
@@ -47,6 +48,7 @@ def test_the_library_names_a_numba_setting_that_it_cannot_work_with(name, value)
     assert name in last_line
 
 
+@pytest.mark.slow
 def test_kernels_run_without_a_folder_to_keep_them_in(tmp_path):
     (tmp_path / "file").touch()
     code = "import numpy; from layerswarm.engine.weights.packing import pack; pack(numpy.ones((1, 1), 'f'), 'int4')"
@@ -92,6 +94,7 @@ def test_a_user_without_a_home_folder_is_told_so(tiny, address, tmp_path, monkey
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_deleted_working_directory_matters_only_to_relative_paths(tiny, address, tmp_path, monkeypatch):
     (tmp_path / "gone").mkdir()
     monkeypatch.chdir(tmp_path / "gone")
@@ -116,10 +119,12 @@ def test_a_cache_that_cannot_hold_layers_is_named_by_the_loader(tiny, tmp_path):
         Loader(open_checkpoint(tiny, tmp_path), "bf16", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_command_works_with_all_its_standard_streams_closed(tiny, address):
     assert run_in_shell('"$@" <&- >&- 2>&-', "chat", "--model", tiny, "--join", address).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
 def test_a_log_that_cannot_be_written_neither_ends_a_command_nor_reaches_its_output(address, redirection):
     result = run_in_shell(f'"$@" {redirection}', "--verbose", "status", "--json", "--join", address)
@@ -127,6 +132,7 @@ def test_a_log_that_cannot_be_written_neither_ends_a_command_nor_reaches_its_out
     assert json.loads(result.stdout)["models"]
 
 
+@pytest.mark.slow
 def test_input_that_is_not_text_is_refused(tiny, address):
     script = r"""printf 'caf\351\n' | PYTHONIOENCODING=utf-8:strict "$@" """
     assert "not valid Unicode" in error_of(run_in_shell(script, "chat", "--model", tiny, "--join", address))
@@ -136,15 +142,16 @@ def test_input_that_is_not_text_is_refused(tiny, address):
     ("name", "value"), [("LAYERSWARM_SEED", "x"), ("LAYERSWARM_AUDIT", "5"), ("LAYERSWARM_SECRET_FILE", "old.key")]
 )
 def test_a_bad_value_is_traced_to_its_variable(tiny, address, name, value):
-    result = run_command("chat", "Hi", "--model", tiny, "--join", address, env={name: value})
+    result = call_command("chat", "Hi", "--model", tiny, "--join", address, env={name: value})
     assert error_of(result)
     assert name in result.stderr
 
 
 def test_a_variable_that_a_flag_overrides_is_not_blamed():
-    assert "'--seed'" in error_of(run_command("chat", "--seed=x", env={"LAYERSWARM_SEED": "1"}))
+    assert "'--seed'" in error_of(call_command("chat", "--seed=x", env={"LAYERSWARM_SEED": "1"}))
 
 
+@pytest.mark.slow
 def test_a_command_works_although_the_tls_key_log_cannot_be_written(address, tmp_path):
     result = run_command("status", "--join", address, env={"SSLKEYLOGFILE": str(tmp_path)})
     assert result.returncode == 0

@@ -14,19 +14,21 @@ import pytest
 
 from layerswarm.client import AsyncSwarm, JoinError, Swarm
 from layerswarm.protocol.identity.keystore import client_identity
-from support.forwarder import forward
+from support.network.forwarder import forward
 from support.room import memory_for
-from support.swarms import error_of, free_port, run_command, some_ids, wait_until
+from support.swarms import call_command, error_of, free_port, run_command, some_ids, wait_until
+
+pytestmark = pytest.mark.slow
 
 CHECKS = ["install", "device", "first addresses", "reachability", "protocol versions", "swarm secret", "layer coverage"]
 
 
 def status_of(local, *options):
-    return json.loads(run_command("status", "--json", "--join", local.addresses[0], *options).stdout)["models"][0]
+    return json.loads(call_command("status", "--json", "--join", local.addresses[0], *options).stdout)["models"][0]
 
 
 def doctor(*arguments):
-    result = run_command("doctor", *arguments)
+    result = call_command("doctor", *arguments)
     verdicts = {check: verdict for verdict, check in re.findall(r"(?m)^(\w+) +([a-z ]+):", result.stdout)}
     assert list(verdicts) == CHECKS, result.stderr
     assert (result.returncode != 0) == ("FAIL" in verdicts.values())
@@ -45,11 +47,12 @@ def test_three_volunteers_that_fit_only_at_int4_cover_the_model_and_status_says_
     )
     for node in [local.launch(None, volunteer=True, memory=memory) for _ in range(2)]:
         node.wait_until_ready()
-    model = wait_until(lambda: not (found := status_of(local))["missing"] and found)
+    model = wait_until(lambda: not (found := status_of(local))["missing"] and found, pause_s=0.5)
     assert ({node["precision"] for node in model["nodes"]}, model["missing_memory_bytes"]) == ({"int4"}, {})
 
 
-def test_a_volunteer_states_its_minimum_and_keeps_to_its_memory_and_one_core(local, tiny, tmp_path):
+def test_a_volunteer_states_its_minimum_and_keeps_to_its_memory_and_one_core(local, tiny, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
     refusal = run_command("node", tiny, "--listen", "127.0.0.1:0", "--memory", "100 MiB", "--cache", tmp_path)
     least = int(re.search(r"One layer at int4 .* at least (\d+)MB", error_of(refusal))[1])
     assert not list(tmp_path.rglob("*.packed"))
@@ -75,7 +78,7 @@ def test_a_copied_state_folder_gets_a_new_identity_and_keeps_the_old_key(local, 
     assert first.peer_id != second.peer_id
 
 
-def test_a_restart_needs_no_first_address_but_another_one_starts_afresh(local, tiny, tmp_path):
+def test_a_restart_needs_no_bootstrap_peer_but_another_one_starts_afresh(local, tiny, tmp_path):
     local.start((0, 3))
     assert local.start((3, 6), home=tmp_path).stop() == 0
     local.start((3, 6), home=tmp_path, join=[]).stop()
@@ -92,7 +95,7 @@ def test_a_restart_needs_no_first_address_but_another_one_starts_afresh(local, t
 
 def test_a_private_swarm_and_what_the_doctor_says_at_each_step(local, tiny, tmp_path):
     key, wrong = tmp_path / "key", tmp_path / "wrong"
-    assert [run_command("secret", each).returncode for each in (key, wrong)] == [0, 0]
+    assert [call_command("secret", each).returncode for each in (key, wrong)] == [0, 0]
     failed, text = doctor("--join", f"127.0.0.1:{free_port()}")
     assert (failed, "Connection refused" in text or "cannot be reached" in text) == (["first addresses"], True)
     address = local.start((0, 3), secret_file=key).address

@@ -9,7 +9,9 @@ import pytest
 
 from layerswarm.sim_net.processes import LocalSwarm
 from support.release.client import ClientProcess, RemoteError
-from support.swarms import SAMPLED, run_command, some_ids, wait_until
+from support.swarms import SAMPLED, call_command, some_ids, wait_until
+
+pytestmark = pytest.mark.slow
 
 AGES = ("old", "new")
 HEAD = (0, 3)
@@ -129,7 +131,7 @@ def test_any_mix_of_client_and_nodes_gives_the_releases_bits(shared, nodes, clie
 
 @pytest.mark.parametrize("client", AGES)
 def test_each_release_passes_the_others_exact_audit(shared, nodes, clients, released, client):
-    """Each half has one node of each age, so its witness is always of the other."""
+    """Each half has one node of each age, so its verifier is always of the other."""
     shared.admit(clients[client], audit=1)
     answer = clients[client].call("generate", **ANSWER)
     assert (answer["audited"], answer["failovers"], answer["tokens"]) == ("exact", 0, released["sampled"])
@@ -189,7 +191,7 @@ def test_todays_nodes_and_client_go_on_from_the_home_that_the_release_wrote(swar
     with pytest.raises(RemoteError, match=f"{ids[1][:8]} computed wrong results in an audit"):
         clients["new"].call("generate", **ANSWER)
     clients["new"].call("leave")
-    assert run_command("reputation", "--pardon", ids[1], "--home", swarm.home).returncode == 0
+    assert call_command("reputation", "--pardon", ids[1], "--home", swarm.home).returncode == 0
     swarm.admit(clients["new"], join=[])
     assert clients["new"].call("generate", **ANSWER) == expected
     assert swarm.stamps_of_cache() == stamps

@@ -46,6 +46,7 @@ def test_the_table_lists_only_what_was_released():
         assert module in RELEASED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [

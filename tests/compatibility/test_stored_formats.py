@@ -41,11 +41,13 @@ def old_home(tmp_path):
     return shutil.copytree(GOLDEN / "home", tmp_path / "home")
 
 
+@pytest.mark.slow
 def test_the_golden_files_are_what_the_release_writes(release, tmp_path):
     release.run("support.release.write", tmp_path / "written")
     assert files_in(tmp_path / "written") == files_in(GOLDEN)
 
 
+@pytest.mark.slow
 def test_todays_code_writes_the_same_files_and_packs_every_family_to_the_same_bytes(today, tmp_path):
     today.run("support.release.write", tmp_path / "written")
     assert read_table(tmp_path / "written" / "models.json") == read_table(GOLDEN / "models.json")
@@ -77,7 +79,7 @@ def test_a_retired_identity_works_again_under_its_old_name(old_home):
         (None, [Address.parse(stored.JOIN)], stored.OPEN_CONTACTS, Locality.PUBLIC),
         (SECRET, [], stored.PRIVATE_CONTACTS, Locality.PRIVATE),
     ],
-    ids=["open", "open, with the same first address", "private"],
+    ids=["open", "open, with the same bootstrap peer", "private"],
 )
 async def test_known_peers_are_recalled(old_home, secret, join, contacts, reach):
     connection = Connection(client_host(old_home), [], secret)
@@ -130,6 +132,7 @@ def test_a_manifest_and_remembered_hashes_spare_the_hashing(tmp_path):
     assert open_checkpoint(folder, tmp_path / "empty").weights(no_progress)[0] == expected
 
 
+@pytest.mark.slow
 def test_a_download_that_the_release_broke_off_goes_on_from_its_journal_and_memos(old_home, tmp_path):
     cache = old_home / "cache"
     (piece,) = cache.glob("layers/*/*.fetched/*[0-9]")

@@ -19,7 +19,7 @@ from layerswarm.model.template import ChatTemplate
 from layerswarm.protocol.transport.address import Address
 from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints
-from support.swarms import run_command, until
+from support.swarms import call_command, until
 
 TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 CONTROLS = [*checkpoints.SPECIALS, *TAGS]
@@ -127,7 +127,7 @@ def test_the_library_and_the_command_keep_a_forged_turn_as_text_too(swarm):
         assert forged.prompt_tokens == real.prompt_tokens + len("<turn>") - 1
         assert list(real) == list(client.chat(FORGED, parse_special=True, **options)) != list(forged)
     command = ["chat", FORGED[0]["content"], f"--model={folder}", f"--join={addresses[0]}", "--temperature=0"]
-    assert run_command(*command, "--max-tokens=8", "--parse-special").stdout.split() == real.text.split()
+    assert call_command(*command, "--max-tokens=8", "--parse-special").stdout.split() == real.text.split()
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from layerswarm.gateway.openai import replies
 from layerswarm.gateway.openai.bodies import StreamOptions
 from layerswarm.protocol.transport.address import Address
 from support.gateways import gateway_for
-from support.namespaces import own_network
+from support.network.namespaces import own_network
 from support.room import memory_for
 from support.swarms import error_of, free_port, run_command, wait_until
 
@@ -30,6 +30,7 @@ def figure(text, name):
     return float(re.search(rf"(?m)^{re.escape(name)}\S* (\S+)$", text)[1])
 
 
+@pytest.mark.slow
 def test_a_killed_hop_is_invisible_until_no_spare_is_left_and_a_caller_that_leaves_frees_the_nodes(local, tiny):
     metrics = f"127.0.0.1:{free_port()}"
     first = local.start((0, 3), metrics=metrics)
@@ -104,7 +105,8 @@ def test_a_stream_that_waits_for_its_first_token_is_kept_alive(monkeypatch):
     asyncio.run(main())
 
 
-async def test_more_callers_than_room_each_get_an_answer_or_a_429(local, tiny, home):
+@pytest.mark.slow
+async def test_more_callers_than_fit_each_get_an_answer_or_a_429(local, tiny, home):
     local.start((0, 6), memory=f"{memory_for(tiny, home, (0, 6), 4 * 128) / 1000:.3f}kB")
     with gateway_for(local, tiny, options=["--wait", 0, "--max-streams", 12]) as gateway:
         async with openai.AsyncOpenAI(**gateway.settings) as client:
@@ -119,6 +121,7 @@ async def test_more_callers_than_room_each_get_an_answer_or_a_429(local, tiny, h
         wait_until(lambda: gateway.sessions() == 0)
 
 
+@pytest.mark.slow
 def test_other_pages_other_names_and_wrong_keys_are_refused(local, tiny):
     local.start((0, 6))
     with gateway_for(local, tiny, options=["--api-key", "sesame"]) as gateway:
@@ -159,6 +162,7 @@ def test_host_names(listen, host, passes):
         assert passes
 
 
+@pytest.mark.slow
 def test_by_default_it_is_on_loopback_and_a_wider_address_needs_a_key_or_an_opt_out(tiny, tmp_path):
     ask = """import sys, urllib.request as u
 request = u.Request(sys.argv[1], None, {"Authorization": "Bearer k"} if sys.argv[2:] else {})

@@ -1,17 +1,20 @@
-"""Real nodes that fetch their layers from a hub on loopback."""
+"""Loaders and real nodes that fetch their layers from a hub on loopback."""
 
 import hashlib
 import json
 import re
 
+import huggingface_hub as hf
 import pytest
 from safetensors.torch import load_file
 
 from layerswarm.client import Swarm
+from layerswarm.engine.weights.loader import Loader
+from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints
 from support.hub import COMMIT, NAME, Hub
-from support.swarms import error_of, run_command, some_ids, wait_until
+from support.swarms import call_command, error_of, run_command, some_ids, wait_until
 
 IDS = some_ids(20)
 
@@ -37,15 +40,34 @@ def reference(model, home):
             return client.forward(IDS, (0, 2)), client.forward(IDS, (0, 4)).tolist()
 
 
+def pack(name, cache):
+    """Prepare layers 2:4 in this process, and return the fingerprint and the hash of each packed file."""
+    loader = Loader(open_checkpoint(name, cache), "bf16", cache)
+    loader.prepare((2, 4))
+    hashes = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in cache.rglob("*.packed")}
+    assert len(hashes) == 2
+    return loader.fingerprint, hashes
+
+
+@pytest.fixture(scope="module")
+def packed(model, tmp_path_factory):
+    return pack(model, tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
-def hub(model):
-    with Hub(model) as server:
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def hub(model, tmp_path):
+    with Hub(model) as server, server.in_this_process(tmp_path / "hf"):
         yield server
 
 
 @pytest.fixture
-def swarm(tmp_path):
-    with LocalSwarm(NAME, tmp_path / "cache") as local:
+def swarm(cache):
+    with LocalSwarm(NAME, cache) as local:
         yield local
 
 
@@ -63,6 +85,7 @@ def fetched_bytes(tmp_path):
     return sum(path.stat().st_size for path in tmp_path.glob("cache/layers/*/*.fetched/*[0-9]"))
 
 
+@pytest.mark.slow
 def test_a_node_fetches_only_its_layers_reports_progress_and_is_not_routed_to_before(
     hub, env, swarm, model, needed_bytes, reference, tmp_path
 ):
@@ -71,7 +94,7 @@ def test_a_node_fetches_only_its_layers_reports_progress_and_is_not_routed_to_be
     node = swarm.launch((2, 4), env)
     wait_until(lambda: node.log.count("Downloading: ") >= 3)
     assert re.search(r"Downloading 3\.15 MB\. It needs .* of disk .* is free\.\nDownloading: 0 B of 3\.15 MB", node.log)
-    (status,) = json.loads(run_command("status", "--json", "--join", first.address).stdout)["models"]
+    (status,) = json.loads(call_command("status", "--json", "--join", first.address).stdout)["models"]
     assert (status["nodes"][0]["state"], status["missing"]) == ("loading", [[0, 8]])
 
     hub.hold_at = None
@@ -82,14 +105,14 @@ def test_a_node_fetches_only_its_layers_reports_progress_and_is_not_routed_to_be
     assert_serves(swarm, model, reference)
 
 
-def test_a_cut_transfer_resumes(hub, env, swarm, model, needed_bytes, reference):
+def test_a_cut_transfer_resumes(hub, cache, needed_bytes, packed):
     hub.cut_at = needed_bytes // 2
-    swarm.start((2, 4), env)
+    assert pack(NAME, cache) == packed
     assert hub.cut_at is None
     assert hub.weight_bytes <= 1.05 * needed_bytes
-    assert_serves(swarm, model, reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("power_cut", [False, True])
 def test_a_node_killed_in_mid_download_goes_on_from_what_is_sound(
     hub, env, swarm, model, needed_bytes, reference, tmp_path, power_cut
@@ -106,7 +129,8 @@ def test_a_node_killed_in_mid_download_goes_on_from_what_is_sound(
     assert_serves(swarm, model, reference)
 
 
-def test_two_nodes_that_share_a_cache_fetch_once_and_s8_restart_without_the_hub(
+@pytest.mark.slow
+def test_two_nodes_that_share_a_cache_fetch_once_and_restart_without_the_hub(
     hub, env, swarm, model, needed_bytes, reference
 ):
     for node in [swarm.launch((2, 4), env) for _ in range(2)]:
@@ -114,14 +138,19 @@ def test_two_nodes_that_share_a_cache_fetch_once_and_s8_restart_without_the_hub(
     assert hub.weight_bytes <= 1.05 * needed_bytes
     for node in swarm.nodes:
         node.kill()
-    hub.requests.clear()
-    swarm.start((2, 4), env | {"HF_HUB_OFFLINE": "1"}).kill()
-    assert not hub.requests
-    hub.token = "one that the node no longer has"
-    swarm.start((2, 4), env).kill()
     hub.__exit__()
     swarm.start((2, 4), env)
     assert_serves(swarm, model, reference)
+
+
+def test_cached_layers_need_neither_a_request_nor_a_token(hub, cache, packed, monkeypatch):
+    pack(NAME, cache)
+    hub.token = "one that the node does not have"
+    assert pack(NAME, cache) == packed
+    hub.requests.clear()
+    monkeypatch.setattr(hf.constants, "HF_HUB_OFFLINE", True)
+    assert pack(NAME, cache) == packed
+    assert not hub.requests
 
 
 def fill_hugging_face_cache(model, tmp_path):
@@ -132,34 +161,37 @@ def fill_hugging_face_cache(model, tmp_path):
     return snapshot
 
 
-@pytest.mark.parametrize(("offline", "name"), [("0", NAME), ("1", NAME), ("1", f"{NAME}@{COMMIT}")])
-def test_files_in_the_hugging_face_cache_are_used(hub, env, swarm, model, reference, tmp_path, offline, name):
+@pytest.mark.parametrize(("offline", "name"), [(False, NAME), (True, NAME), (True, f"{NAME}@{COMMIT}")])
+def test_files_in_the_hugging_face_cache_are_used(hub, cache, model, packed, tmp_path, monkeypatch, offline, name):
     fill_hugging_face_cache(model, tmp_path)
-    swarm.start((2, 4), env | {"HF_HUB_OFFLINE": offline}, model=name)
+    monkeypatch.setattr(hf.constants, "HF_HUB_OFFLINE", offline)
+    assert pack(name, cache) == packed
     assert hub.weight_bytes == 0
-    assert_serves(swarm, model, reference)
 
 
-def test_a_truncated_file_in_the_hugging_face_cache_is_named_and_fetched_again(env, swarm, model, reference, tmp_path):
+def test_a_truncated_file_in_the_hugging_face_cache_is_named_and_fetched_again(
+    hub, cache, model, packed, tmp_path, caplog
+):
     for path in fill_hugging_face_cache(model, tmp_path).glob("*.safetensors"):
         path.write_bytes(path.read_bytes()[:-1000])
-    assert re.search(r"model-0000\d-of-\d+\.safetensors is damaged", swarm.start((2, 4), env).log)
-    assert_serves(swarm, model, reference)
+    assert pack(NAME, cache) == packed
+    assert re.search(r"model-0000\d-of-\d+\.safetensors is damaged", caplog.text)
 
 
 def test_weights_cached_under_an_older_commit_are_used_and_a_cut_tokenizer_is_fetched_again(
-    hub, env, swarm, model, reference, tmp_path
+    hub, cache, model, packed, tmp_path, caplog
 ):
     snapshot = fill_hugging_face_cache(model, tmp_path)
     (blobs := snapshot.parents[1] / "blobs").mkdir()
     for path in snapshot.glob("*.safetensors"):
         path.rename(blobs / hashlib.sha256(path.read_bytes()).hexdigest())
     (snapshot / "tokenizer.json").write_text('{"version": ')
-    assert "tokenizer.json is damaged" in swarm.start((2, 4), env).log
+    assert pack(NAME, cache) == packed
+    assert "tokenizer.json is damaged" in caplog.text
     assert hub.weight_bytes == 0
-    assert_serves(swarm, model, reference)
 
 
+@pytest.mark.slow
 def test_a_node_stops_when_asked_although_the_hub_stalls(hub, env, swarm):
     hub.hold_at = 0
     node = swarm.launch((2, 4), env)
@@ -170,18 +202,18 @@ def test_a_node_stops_when_asked_although_the_hub_stalls(hub, env, swarm):
 def test_a_folder_that_lacks_a_file_is_refused_by_name(model, tmp_path):
     lost = sorted(checkpoints.copy_of(model, tmp_path / "copy").glob("*.safetensors"))[1]
     lost.unlink()
-    assert f"has no {lost.name}" in error_of(run_command("node", lost.parent, "--listen", "127.0.0.1:0"))
+    assert f"has no {lost.name}" in error_of(call_command("node", lost.parent, "--listen", "127.0.0.1:0"))
 
 
-def test_the_token_opens_a_gated_revision_and_does_not_follow_a_redirect(hub, env, swarm, model, reference):
+def test_the_token_opens_a_gated_revision_and_does_not_follow_a_redirect(hub, cache, model, packed, monkeypatch):
     hub.token = "hf_secret"
+    monkeypatch.setenv("HF_TOKEN", hub.token)
     with Hub(model) as storage:
         hub.redirect_to = storage.url
-        swarm.start((2, 4), env | {"HF_TOKEN": "hf_secret"}, model=f"{NAME}@v1")
+        assert pack(f"{NAME}@v1", cache) == packed
     assert any("/resolve/v1/" in path for _, path, _ in hub.requests)
     assert storage.weight_bytes > 0
     assert not any("Authorization" in headers for _, _, headers in storage.requests)
-    assert_serves(swarm, model, reference)
 
 
 @pytest.mark.parametrize(
@@ -196,17 +228,18 @@ def test_the_token_opens_a_gated_revision_and_does_not_follow_a_redirect(hub, en
         (NAME, {"files": ["config.json", "tokenizer.json", "pytorch_model.bin"]}, "pickled"),
     ],
 )
-def test_what_cannot_be_fetched_is_explained(hub, env, model, tmp_path, name, trouble, message):
+def test_what_cannot_be_fetched_is_explained(hub, model, tmp_path, name, trouble, message):
     vars(hub).update(trouble)
     if "files" in trouble:
         (folder := tmp_path / "repository").mkdir()
         for file in trouble["files"]:
             (folder / file).write_bytes((model / file).read_bytes() if (model / file).exists() else b"")
         hub.folder = folder
-    assert message in error_of(run_command("node", name, "--listen", "127.0.0.1:0", "--home", tmp_path, env=env))
+    assert message in error_of(call_command("node", name, "--listen", "127.0.0.1:0", "--home", tmp_path))
     assert not list(tmp_path.rglob("*.packed"))
 
 
+@pytest.mark.slow
 def test_chat_finds_the_swarms_model_on_the_hub_and_fetches_no_weights(hub, env, swarm, model, tmp_path):
     node = swarm.start((0, 8), model=model, name=NAME)
     result = run_command("chat", "Hi", "--max-tokens", 5, "--join", node.address, "--home", tmp_path, env=env)

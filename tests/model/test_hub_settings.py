@@ -13,7 +13,7 @@ from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.sources.download import fetch_bytes
 from layerswarm.model.tokenizer import Tokenizer
 from support.hub import NAME, Hub
-from support.socks import SocksProxy
+from support.network.socks import SocksProxy
 from support.swarms import error_of, run_command
 
 PLAN = ["plan", NAME, "--machine", "memory=16GB,bandwidth=50GB/s"]
@@ -108,6 +108,7 @@ def test_an_endpoint_that_is_no_hub_is_named(hub, dead, tmp_path, monkeypatch, e
     assert_named_unless_cached(tmp_path, monkeypatch, spoil, "HF_ENDPOINT")
 
 
+@pytest.mark.slow
 def test_settings_that_break_the_librarys_import_do_not_break_a_command(hub, dead, tmp_path):
     env = hub.environment(tmp_path / "hf")
     broken = env | {"HF_ENDPOINT": f"http://{dead}x"}

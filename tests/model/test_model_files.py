@@ -13,7 +13,7 @@ from layerswarm.model.tokenizer import Tokenizer, describe_tokenizer
 from support import checkpoints
 from support.chat_styles import STYLES
 from support.hub import NAME, Hub
-from support.swarms import error_of, run_command
+from support.swarms import call_command, error_of
 
 CONFIG = "tokenizer_config.json"
 NEXT = checkpoints.VOCAB_SIZE
@@ -45,8 +45,9 @@ def test_a_folder_with_an_adapter_is_refused(folder, has_base):
 
 
 def test_a_hub_repository_with_an_adapter_is_refused(folder, tmp_path):
-    with Hub(update(folder, {"adapter_config.json": {"peft_type": "LORA"}})) as hub:
-        result = run_command("chat", "Hi", "--model", NAME, "--home", tmp_path, env=hub.environment(tmp_path / "hf"))
+    update(folder, {"adapter_config.json": {"peft_type": "LORA"}})
+    with Hub(folder) as hub, hub.in_this_process(tmp_path / "hf"):
+        result = call_command("chat", "Hi", "--model", NAME, "--home", tmp_path)
     assert f"The hub repository {NAME} holds a PEFT adapter" in error_of(result)
 
 

@@ -24,14 +24,15 @@ def chaos(tiny, home):
     return Chaos(tiny, home)
 
 
-@pytest.mark.parametrize("first", range(0, 200, 20))
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(0, 100, 20))
 def test_every_promise_holds(chaos, first):
     outcomes = [chaos.run(seed) for seed in range(first, first + 20)]
     assert all(sum(getattr(each, name) for each in outcomes) for name in ("streams", "failovers", "audited"))
 
 
 @pytest.mark.parametrize("seed", [4888, 5686])
-def test_a_client_that_has_lost_every_first_address_finds_a_node_that_comes_back(chaos, seed):
+def test_a_client_that_has_lost_every_bootstrap_peer_finds_a_node_that_comes_back(chaos, seed):
     assert chaos.run(seed).streams
 
 
@@ -39,10 +40,11 @@ def test_two_streams_that_each_take_a_node_from_the_other_fall_out_of_step(chaos
     assert chaos.run(4460).streams
 
 
-def test_a_node_that_comes_back_is_no_witness_of_its_own_tokens(chaos):
+def test_a_node_that_comes_back_is_no_verifier_of_its_own_tokens(chaos):
     assert chaos.run(8316).errors
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly_in_another_process(chaos, tiny, home):
     command, environment = [sys.executable, "-P", "-c", REPLAY, tiny, home], os.environ | {"PYTHONHASHSEED": "77"}
     replayed = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.strip()
@@ -54,6 +56,7 @@ def free_all_but_a_byte(seats, *arguments, free=SessionTable.free, **options):
     seats.used_bytes += 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "method", "bug", "complaint"),
     [

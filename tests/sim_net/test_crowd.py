@@ -2,10 +2,14 @@
 
 import asyncio
 
+import pytest
+
 from layerswarm.routing.covering import gaps
 from layerswarm.sim_net.testing.crowd import Crowd
 from layerswarm.sim_net.testing.trials import count_offers_found, grow, try_lookups, try_placement
 from support.swarms import virtual
+
+pytestmark = pytest.mark.slow
 
 
 @virtual

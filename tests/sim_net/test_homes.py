@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 
 from support import checkpoints
-from support.namespaces import own_network
+from support.network import forwarder
+from support.network.namespaces import own_network
 from support.swarms import wait_until
+
+pytestmark = pytest.mark.slow
 
 SUPPORT = Path(checkpoints.__file__).parent
 RECORDING_NODE = """
@@ -74,7 +77,7 @@ def test_three_homes_with_one_forwarded_port_serve_a_client_in_each_and_the_rela
         home.ip(f"address add 192.168.{number}.2/32 dev lo")
         home.ip("route add blackhole 192.168.0.0/16")
     inside = [f"192.168.{number}.2:7447" for number in range(3)]
-    homes[0].start(sys.executable, SUPPORT / "forwarder.py", "11.0.0.1", "192.168.0.2", 7447).wait_until_ready()
+    homes[0].start(sys.executable, forwarder.__file__, "11.0.0.1", "192.168.0.2", 7447).wait_until_ready()
     relay = homes[0].start(
         *(sys.executable, "-P", "-c", RECORDING_NODE, tmp_path / "recording", "node", parrot, "--exit-with-stdin"),
         *("--layers", "0:2", "--listen", inside[0], "--announce", "11.0.0.1:7447"),

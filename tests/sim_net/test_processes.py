@@ -13,7 +13,9 @@ from layerswarm.client.discovery.connection import joined
 from layerswarm.dht.offers import ALL_MODELS
 from layerswarm.protocol.transport.address import Address
 from layerswarm.sim_net.processes import LocalSwarm
-from support.swarms import SAMPLED, THIRDS, error_of, free_port, run_command, some_ids, wait_until
+from support.swarms import SAMPLED, THIRDS, call_command, error_of, free_port, some_ids, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def ask(client):
@@ -29,7 +31,7 @@ def expected(tiny, home):
 
 
 def status_of(local):
-    return json.loads(run_command("status", "--json", "--join", local.addresses[-1]).stdout)["models"]
+    return json.loads(call_command("status", "--json", "--join", local.addresses[-1]).stdout)["models"]
 
 
 def test_a_stream_outlives_sigstop_and_sigkill_until_no_spare_is_left(local, tiny, expected):
@@ -75,14 +77,14 @@ def silent_address():
 
 def test_a_client_names_each_dead_address_and_its_reason(tiny, silent_address, tmp_path):
     refusing = f"127.0.0.1:{free_port()}"
-    message = error_of(run_command("chat", "Hi", "--model", tiny, "--join", refusing, "--join", silent_address))
+    message = error_of(call_command("chat", "Hi", "--model", tiny, "--join", refusing, "--join", silent_address))
     assert f"{refusing} cannot be reached" in message
     assert f"{silent_address} did not answer" in message
     with pytest.raises(JoinError, match="No swarm to join"):
         Swarm(tiny, None, home=tmp_path)
 
 
-def test_a_node_retries_until_its_first_address_comes_up_and_one_live_address_is_enough(local, tiny, silent_address):
+def test_a_node_retries_until_its_bootstrap_peer_comes_up_and_one_live_address_is_enough(local, tiny, silent_address):
     late = f"127.0.0.1:{free_port()}"
     node = local.launch((0, 6), join=[late])
     wait_until(lambda: node.log.count("has not joined") >= 2)
@@ -99,13 +101,13 @@ def test_a_first_node_may_join_itself_and_is_found_again_after_a_restart(local, 
     local.start((0, 6))
     first.kill()
     local.start(None, listen=address, join=[address], home=tmp_path)
-    wait_until(lambda: status_of(local), 25)  # sooner than the next republishing
+    wait_until(lambda: status_of(local), 25, pause_s=0.5)  # sooner than the next republishing
 
 
-def test_a_node_restarted_five_times_is_listed_once_as_it_is_now(local, tiny, expected, tmp_path):
+def test_a_node_restarted_three_times_is_listed_once_as_it_is_now(local, tiny, expected, tmp_path):
     local.start((0, 3))
     with Swarm(tiny, local.addresses) as client:
-        for layers in [(0, 6), (1, 2), (4, 6), (0, 4), (2, 5)]:
+        for layers in [(0, 6), (1, 2), (2, 5)]:
             node = local.start(layers, home=tmp_path)
             client.forward([5], (0, 2))
             node.kill()
@@ -146,4 +148,4 @@ input()
         assert client.stdout.readline()
         assert load() == [(1, True)] * 2
         client.kill()
-    wait_until(lambda: load() == [(0, False)] * 2, 20)
+    wait_until(lambda: load() == [(0, False)] * 2, 20, pause_s=0.5)

@@ -23,7 +23,7 @@ from layerswarm.sim_net.scenarios.scenario import (
     Scenario,
     read_scenario,
 )
-from support.swarms import COMMAND, error_of, run_command, wait_until
+from support.swarms import COMMAND, call_command, error_of, run_command, wait_until
 
 FORMAT_1 = """format = 1
 duration = "8s"
@@ -198,6 +198,7 @@ def test_each_expectation_can_fail():
     assert not summarise(record, Expectations(finished=0))["held"]  # nothing was compared
 
 
+@pytest.mark.slow
 def test_a_run_survives_its_events_equals_the_reference_and_its_status_tells_of_a_failed_expectation(tiny, tmp_path):
     path = written(tmp_path, f"{FORMAT_1}\n[expect]\ntokens_per_second = 1e9\n")
     result = run_command("sim", path, "--model", tiny, "--json", "--report", tmp_path / "report.html")
@@ -219,9 +220,10 @@ def test_a_run_survives_its_events_equals_the_reference_and_its_status_tells_of_
         False,
         [],
     )
-    assert "which has layers 0:6" in error_of(run_command("sim", "lan", "--model", tiny))
+    assert "which has layers 0:6" in error_of(call_command("sim", "lan", "--model", tiny))
 
 
+@pytest.mark.slow
 def test_a_run_that_loses_its_only_node_leads_with_what_failed_and_calls_the_node_by_its_name(tiny, tmp_path):
     text = """duration = "2s"
 nodes = [{name = "_only", layers = "0:6"}]
@@ -235,6 +237,7 @@ expect = {covered = 0.99, matches_reference = false}"""
     assert not re.findall(r"Node [0-9a-f]{8}\b", "\n".join(lines))
 
 
+@pytest.mark.slow
 def test_a_kept_swarm_can_be_asked_and_not_even_a_frozen_node_outlives_a_killed_simulator(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     text = """duration = "1s"
@@ -244,7 +247,7 @@ events = [{at = "0s", action = "freeze", node = "ice"}, {at = "0s", action = "jo
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as sim:
         try:
             chat = next(line for line in sim.stderr if "layerswarm chat" in line)
-            assert run_command(*shlex.split(chat)[1:], "Hi", "--max-tokens", 2).returncode == 0
+            assert call_command(*shlex.split(chat)[1:], "Hi", "--max-tokens", 2).returncode == 0
             nodes = psutil.Process(sim.pid).children()
         finally:
             sim.kill()
@@ -259,15 +262,16 @@ events = [{at = "0s", action = "freeze", node = "ice"}, {at = "0s", action = "jo
     wait_until(lambda: all(map(is_gone, nodes)))
 
 
+@pytest.mark.slow
 def test_a_plans_commands_make_the_swarm_that_it_describes(tiny, local, tmp_path):
     small = "memory=247.7MB,bandwidth=10GB/s x3"
-    plan = json.loads(run_command("plan", tiny, "--machine", small, "--json", "--plot", tmp_path / "a.png").stdout)
+    plan = json.loads(call_command("plan", tiny, "--machine", small, "--json", "--plot", tmp_path / "a.png").stdout)
     assert (plan["fits"], len(plan["route"]) > 1, (tmp_path / "a.png").read_bytes()[1:4]) == (True, True, b"PNG")
     for machine in plan["machines"]:
         flags = shlex.split(machine["command"])[3:]
         options = {flag[2:]: value for flag, value in zip(flags[::2], flags[1::2], strict=True) if flag != "--join"}
         local.start(tuple(machine["layers"]), **{name: value for name, value in options.items() if name != "layers"})
-    (model,) = json.loads(run_command("status", "--json", "--join", local.addresses[0]).stdout)["models"]
+    (model,) = json.loads(call_command("status", "--json", "--join", local.addresses[0]).stdout)["models"]
     assert (model["missing"], model["context"]) == ([], plan["context"])
     text = run_command("plan", "llama-3.1-405b", "--machine", "this", "--machine", "rtx4090x2").stdout
     assert ("does not fit at int4" in text, "One more machine would need" in text) == (True, True)

@@ -17,6 +17,7 @@ def test_a_wire_delays_queues_jitters_and_stalls():
     assert (sum(wait > 0 for wait in waits), max(waits) <= 1) == (10, True)
 
 
+@pytest.mark.slow
 def test_real_processes_feel_the_shape_of_each_link_and_ride_out_a_stall(tiny, home):
     """Only lower bounds on time are checked, which a slow machine cannot break."""
     with ShapedSwarm(tiny, home / "cache") as local:

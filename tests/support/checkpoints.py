@@ -1,10 +1,12 @@
-"""Tiny checkpoints, written by transformers."""
+"""Tiny checkpoints, written by transformers. It and torch take seconds to import, so only their users import them."""
 
+import hashlib
 import json
 import shutil
+from importlib import metadata
+from pathlib import Path
 
-import torch
-import transformers
+from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SPECIALS = ["<pad>", "<end>", "<turn>", "<stop>"]
@@ -20,7 +22,12 @@ SIZES = {
     "max_position_embeddings": 512,
 }
 
-transformers.utils.logging.disable_progress_bar()
+
+def _transformers():
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    return transformers
 
 
 def byte_tokenizer():
@@ -41,6 +48,9 @@ def save(model, folder, tokenizer=None, **options):
 
 def random_model(model_type="llama", seed=0, **settings):
     """Norm weights and biases are random too, so that leaving one out shows."""
+    import torch
+
+    transformers = _transformers()
     torch.manual_seed(seed)
     ids = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1}
     sizes = {} if model_type in ("gpt2", "gemma3") else SIZES
@@ -55,8 +65,21 @@ def random_model(model_type="llama", seed=0, **settings):
     return model.eval()
 
 
+def tiny_llama(parent):
+    """Return a random Llama in several files, saved under `parent` unless this code and its libraries already have."""
+    versions = [metadata.version(name) for name in ("torch", "transformers", "tokenizers")]
+    recipe = Path(__file__).read_bytes() + repr(versions).encode()
+    folder = parent / hashlib.sha256(recipe).hexdigest()[:16]
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            save(random_model().bfloat16(), folder.with_suffix(".part"), max_shard_size="400KB").rename(folder)
+    return folder
+
+
 def parrot(folder, *lines, tokenizer=None):
     """Save a model that follows each token of a line with the next. No token may occur twice."""
+    import torch
+
     tokenizer = tokenizer or byte_tokenizer()
     model = random_model(tie_word_embeddings=False, eos_token_id=[1, 3], vocab_size=tokenizer.get_vocab_size())
     with torch.no_grad():
@@ -70,13 +93,15 @@ def parrot(folder, *lines, tokenizer=None):
 
 
 def reference_scores(model, ids):
+    import torch
+
     with torch.no_grad():
         logprobs = model(torch.tensor([ids])).logits[0, :-1].float().log_softmax(-1)
     return logprobs[range(len(ids) - 1), ids[1:]].numpy()
 
 
-def load_reference(source, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, attn_implementation="eager")
+def load_reference(source, dtype="float32"):
+    return _transformers().AutoModelForCausalLM.from_pretrained(source, dtype=dtype, attn_implementation="eager")
 
 
 def copy_of(folder, target, *, weights=True, **config):
