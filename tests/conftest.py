@@ -8,6 +8,7 @@ import pytest
 
 from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints
+from support.network.threaded import ThreadedSwarm
 
 
 def pytest_configure():
@@ -79,4 +80,10 @@ def tiny(kept_folder, tmp_path_factory):
 @pytest.fixture
 def local(tiny, home):
     with LocalSwarm(tiny, home / "cache") as swarm:
+        yield swarm
+
+
+@pytest.fixture
+def threaded(tiny, home):
+    with ThreadedSwarm(tiny, home / "cache") as swarm:
         yield swarm

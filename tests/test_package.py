@@ -16,7 +16,7 @@ import pytest
 
 from layerswarm.client import Swarm
 from layerswarm.protocol import codec, messages
-from layerswarm.sim_net.processes import LocalSwarm
+from support.network.threaded import ThreadedSwarm
 from support.swarms import error_of
 
 ROOT = Path(__file__).parents[1]
@@ -39,8 +39,8 @@ def run_python(code, *arguments):
 
 @pytest.fixture(scope="module")
 def address(tiny, home):
-    with LocalSwarm(tiny, home / "cache") as swarm:
-        yield swarm.start((0, 6)).address
+    with ThreadedSwarm(tiny, home / "cache") as swarm:
+        yield swarm.start((0, 6))
 
 
 def test_no_folder_has_too_many_modules():

@@ -18,8 +18,8 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("command", ["node", "chat", "chat --model"])
-def test_one_ctrl_c_ends_a_wait_for_the_hub(local, tiny, tmp_path, monkeypatch, command):
-    join = ["--join", local.start((0, 6), name=NAME).address] if command == "chat" else []
+def test_one_ctrl_c_ends_a_wait_for_the_hub(threaded, tiny, tmp_path, monkeypatch, command):
+    join = ["--join", threaded.start((0, 6), name=NAME)] if command == "chat" else []
     arguments = {"node": ["node", NAME, "--listen", "127.0.0.1:0"], "chat": ["chat", "Hi", *join]}
     with Hub(tiny) as hub:
         hub.fail("", 429, {"Retry-After": "500"})
@@ -35,8 +35,8 @@ def test_one_ctrl_c_ends_a_wait_for_the_hub(local, tiny, tmp_path, monkeypatch, 
                 process.kill()
 
 
-def test_chat_says_why_the_hub_did_not_give_the_swarms_model(local, tiny, tmp_path):
-    address = local.start((0, 6), name=NAME).address
+def test_chat_says_why_the_hub_did_not_give_the_swarms_model(threaded, tiny, tmp_path):
+    address = threaded.start((0, 6), name=NAME)
     with Hub(tiny) as hub:
         hub.token = "hf_right"
         result = run_command("chat", "Hi", "--join", address, env=hub.environment(tmp_path) | {"HF_TOKEN": "hf_wrong"})

@@ -11,8 +11,8 @@ import pytest
 from layerswarm.cli import options
 from layerswarm.client.async_swarm import DEFAULT_AUDIT
 from layerswarm.gateway.server import DEFAULT_MAX_STREAMS
-from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints
+from support.network.threaded import ThreadedSwarm
 from support.swarms import COMMAND, call_command, error_of, run_command, wait_until
 
 ANY_PORT = ["--listen", "127.0.0.1:0"]
@@ -21,8 +21,8 @@ ANY_PORT = ["--listen", "127.0.0.1:0"]
 @pytest.fixture(scope="module")
 def parrot_swarm(tmp_path_factory, home):
     folder = checkpoints.parrot(tmp_path_factory.mktemp("parrot"), ":Hi中!<end>")
-    with LocalSwarm(folder, home / "cache") as local:
-        yield folder, local.start((0, 6), name="my \x1b[2J parrot").address
+    with ThreadedSwarm(folder, home / "cache") as swarm:
+        yield folder, swarm.start((0, 6), name="my \x1b[2J parrot")
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from layerswarm.client import LocalError, Swarm
 from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.cache import list_cached
 from layerswarm.model.checkpoint import open_checkpoint
-from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints
+from support.network.threaded import ThreadedSwarm
 from support.swarms import COMMAND, call_command, error_of, run_command
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a shell, links, and any bytes in file names")
@@ -20,9 +20,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a shell, 
 
 @pytest.fixture(scope="module")
 def address(tiny, home):
-    settings = {"NUMBA_DISABLE_JIT": "1", "NUMBA_NUM_THREADS": "0", "NUMBA_DEBUG_CACHE": "1"}
-    with LocalSwarm(tiny, home / "cache") as swarm:
-        yield swarm.start((0, 6), settings).address
+    with ThreadedSwarm(tiny, home / "cache") as swarm:
+        yield swarm.start((0, 6))
 
 
 def run_in_shell(script, *arguments, **options):
@@ -35,8 +34,10 @@ def run_python(code, **settings):
     return subprocess.run(command, capture_output=True, encoding="utf-8", env=os.environ | settings, timeout=240)
 
 
-def test_a_node_serves_despite_numba_settings_that_are_meant_for_other_programs(tiny, address):
-    with Swarm(tiny, address) as swarm:
+@pytest.mark.slow
+def test_a_node_serves_despite_numba_settings_that_are_meant_for_other_programs(tiny, local):
+    settings = {"NUMBA_DISABLE_JIT": "1", "NUMBA_NUM_THREADS": "0", "NUMBA_DEBUG_CACHE": "1"}
+    with Swarm(tiny, local.start((0, 6), settings).address) as swarm:
         assert len(list(swarm.generate("a", max_tokens=2, ignore_eos=True))) == 2
 
 

@@ -31,13 +31,13 @@ def picture(page, name):
         page.screenshot(path=f"{folder}/{name}.png", full_page=True)
 
 
-def test_a_flood_of_tokens_is_laid_out_together_and_not_token_by_token(page, local, tiny):
-    local.start((0, 6))
+def test_a_flood_of_tokens_is_laid_out_together_and_not_token_by_token(page, threaded, tiny):
+    threaded.start((0, 6))
     event = 'data: {"choices": [{"delta": {"content": "word "}}]}\n\n'
     page.route("**/v1/chat/completions", lambda route: route.fulfill(body=event * 5000 + "data: [DONE]\n\n"))
     devtools = page.context.new_cdp_session(page)
     devtools.send("Performance.enable")
-    with gateway_for(local, tiny) as gateway:
+    with gateway_for(threaded, tiny) as gateway:
         page.goto(gateway.url)
         expect(page.locator(".model")).to_contain_text("All 6 layers are served", **SOON)
         page.locator("#prompt").fill("Go")

@@ -9,9 +9,9 @@ import pydantic
 import pytest
 
 from layerswarm.client import Swarm
-from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints, schemas
 from support.gateways import gateway_for
+from support.network.threaded import ThreadedSwarm
 from support.swarms import some_ids
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -49,11 +49,11 @@ def served(tiny, home, tmp_path_factory):
     root = tmp_path_factory.mktemp("served")
     models = [checkpoints.parrot(root / "parrot", ":Hi中🐝!<end>"), tiny]
     models += [tool_model(root / name, *FORMATS[name]) for name in FORMATS]
-    with LocalSwarm(tiny, home / "cache") as local:
-        local.start((0, 3))
-        for node in [local.launch((0, 6) if model != tiny else (3, 6), model=model) for model in models]:
-            node.wait_until_ready()
-        with gateway_for(local, *models) as gateway, Swarm(tiny, local.addresses) as library:
+    with ThreadedSwarm(tiny, home / "cache") as nodes:
+        nodes.start((0, 3))
+        for model in models:
+            nodes.start((3, 6) if model == tiny else (0, 6), model)
+        with gateway_for(nodes, *models) as gateway, Swarm(tiny, nodes.addresses) as library:
             yield gateway, library
 
 
@@ -156,6 +156,7 @@ def test_parse_gives_a_pydantic_model(client):
     assert json.loads(client.chat.completions.create(**PARROT, **free).choices[0].message.content) == {}
 
 
+@pytest.mark.slow
 def test_a_lark_grammar_decides_the_answer_on_both_routes(client):
     grammar = {"grammar": 'start: "yes"'}
     assert client.chat.completions.create(**PARROT, extra_body=grammar).choices[0].message.content == "yes"
@@ -171,6 +172,7 @@ def as_tools(*parameters):
     return [{"type": "function", "function": function} for function in functions]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["union with default tags", "set", "int64", "keys from an enum", "unknown format"])
 def test_pydantic_schemas_work_as_formats_and_as_tools(client, name):
     model = schemas.MODELS[name]
@@ -184,6 +186,7 @@ def test_pydantic_schemas_work_as_formats_and_as_tools(client, name):
         model.model_validate_json(choice.message.tool_calls[0].function.arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("as_tool", [False, True])
 def test_an_answer_that_breaks_its_schema_is_an_error(client, as_tool, stream):
@@ -196,6 +199,7 @@ def test_an_answer_that_breaks_its_schema_is_an_error(client, as_tool, stream):
     assert ("of the tool tool0" in str(raised.value)) == as_tool
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -235,6 +239,7 @@ def test_a_tool_call_makes_the_round_trip_in_each_format(client, model):
     assert second.usage.prompt_tokens - first.usage.prompt_tokens == len("Tassistant\nOOsloTtoolSnow\n") + id_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [*FORMATS, "tiny"])
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "time"}}])
 def test_a_required_call_always_parses_even_with_a_template_that_knows_no_tools(client, model, choice):
@@ -281,6 +286,7 @@ def test_a_refusal_has_the_openai_shape_and_names_the_option(client, changes, st
     assert (raised.value.status_code, raised.value.param, raised.value.type) == (status, named, "invalid_request_error")
 
 
+@pytest.mark.slow
 def test_too_long_a_prompt_or_body_reaches_no_node_and_disturbs_nobody(served, client):
     gateway, library = served
     list(expected := library.generate("a", temperature=0.9, seed=7, ignore_eos=True, max_tokens=300))

@@ -17,8 +17,8 @@ from layerswarm.gateway.guard import Guard
 from layerswarm.gateway.server import Gateway
 from layerswarm.model.template import ChatTemplate
 from layerswarm.protocol.transport.address import Address
-from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints
+from support.network.threaded import ThreadedSwarm
 from support.swarms import call_command, until
 
 TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
@@ -36,9 +36,9 @@ def swarm(home, tmp_path_factory):
     tokenizer.post_processor = processors.TemplateProcessing(single="<stop> $A", special_tokens=[("<stop>", BOS)])
     model = checkpoints.random_model(vocab_size=tokenizer.get_vocab_size(), max_position_embeddings=2048)
     folder = checkpoints.save(model.bfloat16(), tmp_path_factory.mktemp("models") / "tagged", tokenizer)
-    with LocalSwarm(folder, home / "cache") as local:
-        local.start((0, 6))
-        yield folder, local.addresses
+    with ThreadedSwarm(folder, home / "cache") as nodes:
+        nodes.start((0, 6))
+        yield folder, nodes.addresses
 
 
 class Door:

@@ -122,9 +122,9 @@ async def test_more_callers_than_fit_each_get_an_answer_or_a_429(local, tiny, ho
 
 
 @pytest.mark.slow
-def test_other_pages_other_names_and_wrong_keys_are_refused(local, tiny):
-    local.start((0, 6))
-    with gateway_for(local, tiny, options=["--api-key", "sesame"]) as gateway:
+def test_other_pages_other_names_and_wrong_keys_are_refused(threaded, tiny):
+    threaded.start((0, 6))
+    with gateway_for(threaded, tiny, options=["--api-key", "sesame"]) as gateway:
         key = {"Authorization": "Bearer sesame"}
         for path in ("/v1/models", "/metrics", "/swarm", "/nowhere"):
             assert [gateway.get(path, **each)[0] for each in ({}, {"Authorization": "Bearer sesamé"})] == [401, 401]
@@ -137,7 +137,7 @@ def test_other_pages_other_names_and_wrong_keys_are_refused(local, tiny):
         for headers in ({"Origin": "http://other.example"}, {"Origin": "null"}, {"Host": "other.example"}):
             with gateway.open("/v1/completions", {"prompt": "a"}, **key, **headers) as response:
                 assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (403, None)
-    assert "--model FOLDER" in error_of(run_command("gateway", "--join", local.addresses[0]))
+    assert "--model FOLDER" in error_of(run_command("gateway", "--join", threaded.addresses[0]))
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ def masks_for(grammars, matcher, text):
     return masks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limits", "message"),
     [
@@ -99,6 +100,7 @@ def test_what_python_prints_at_its_start_does_not_disturb_a_worker(grammars, mon
     assert len(set(masks_for(grammars, grammars.matcher(None, DIGITS), "123a"))) == 2
 
 
+@pytest.mark.slow
 def test_a_running_stream_does_not_wait_for_schemas_that_never_compile(grammars, monkeypatch):
     monkeypatch.setattr(process, "MAX_PROCESSOR_S", math.inf)
     matcher = grammars.matcher(None, DIGITS)

@@ -14,6 +14,7 @@ from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.sim_net.processes import LocalSwarm
 from support import checkpoints
 from support.hub import COMMIT, NAME, Hub
+from support.network.threaded import ThreadedSwarm
 from support.swarms import call_command, error_of, run_command, some_ids, wait_until
 
 IDS = some_ids(20)
@@ -34,7 +35,7 @@ def needed_bytes(model):
 
 @pytest.fixture(scope="module")
 def reference(model, home):
-    with LocalSwarm(model, home / "cache") as swarm:
+    with ThreadedSwarm(model, home / "cache") as swarm:
         swarm.start((0, 8))
         with Swarm(model, swarm.addresses) as client:
             return client.forward(IDS, (0, 2)), client.forward(IDS, (0, 4)).tolist()
@@ -240,7 +241,7 @@ def test_what_cannot_be_fetched_is_explained(hub, model, tmp_path, name, trouble
 
 
 @pytest.mark.slow
-def test_chat_finds_the_swarms_model_on_the_hub_and_fetches_no_weights(hub, env, swarm, model, tmp_path):
-    node = swarm.start((0, 8), model=model, name=NAME)
-    result = run_command("chat", "Hi", "--max-tokens", 5, "--join", node.address, "--home", tmp_path, env=env)
+def test_chat_finds_the_swarms_model_on_the_hub_and_fetches_no_weights(hub, env, threaded, model, tmp_path):
+    address = threaded.start((0, 8), model, name=NAME)
+    result = run_command("chat", "Hi", "--max-tokens", 5, "--join", address, "--home", tmp_path, env=env)
     assert (result.returncode, result.stderr, hub.weight_bytes) == (0, "", 0)

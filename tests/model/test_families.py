@@ -11,9 +11,11 @@ from support import checkpoints, engines, families
 from support.swarms import SAMPLED, THIRDS, alone, collect, some_ids, take, virtual
 
 IDS = some_ids(150)  # longer than every window, and than two pages
+QUICK = ["gemma3-text"]
+FAMILIES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in families.CASES]
 
 
-@pytest.fixture(scope="module", params=families.CASES)
+@pytest.fixture(scope="module", params=FAMILIES)
 def family(request, tmp_path_factory):
     folder, model = families.save(request.param, tmp_path_factory.mktemp("family"))
     return folder, checkpoints.reference_scores(model, IDS)

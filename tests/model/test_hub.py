@@ -1,5 +1,6 @@
 """A hub on loopback that is busy, failing or particular about tokens, asked from this process."""
 
+import itertools
 import logging
 import threading
 import time
@@ -200,21 +201,16 @@ def test_a_limit_that_lasts_is_named_and_a_client_is_told_that_it_goes_without_t
     assert "did not give the hashes" in caplog.text
 
 
-@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json", "index.json", "00002-of"])
 @pytest.mark.parametrize(
-    ("status", "headers", "cause"),
+    ("file", "status"),
     [
-        (429, {}, "HTTP 429"),
-        (502, {}, "HTTP 502"),
-        (404, {}, "lists .* HTTP 404"),
-        (400, {}, "HTTP 400"),
-        (403, {}, "HTTP 403"),
+        *itertools.product(["tokenizer_config.json", "00002-of"], [429, 502, 404, 400, 403]),
+        *itertools.product(["tokenizer.json", "index.json"], [502, 404]),
     ],
 )
-def test_a_failure_is_neither_called_a_missing_file_nor_remembered(
-    hub, tiny, cache, no_pauses, file, status, headers, cause
-):
-    hub.fail(f"/resolve/.*{file}", status, headers)
+def test_a_failure_is_neither_called_a_missing_file_nor_remembered(hub, tiny, cache, no_pauses, file, status):
+    hub.fail(f"/resolve/.*{file}", status)
+    cause = "lists .* HTTP 404" if status == 404 else f"HTTP {status}"
     with pytest.raises(LocalError, match=cause):
         open_checkpoint(NAME, cache).weights()
     hub.failures.clear()

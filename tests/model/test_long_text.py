@@ -129,6 +129,7 @@ def test_up_to_twice_the_limit_the_count_is_exact(load, content):
             assert (refusal.value.tokens, refusal.value.is_exact) == (len(ids), True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["chatml", "mistral"])
 def test_a_window_may_end_inside_any_added_token(load, name, monkeypatch):
     long_token = f"<{'-a' * 60}>"

@@ -36,10 +36,12 @@ def test_a_client_that_has_lost_every_bootstrap_peer_finds_a_node_that_comes_bac
     assert chaos.run(seed).streams
 
 
+@pytest.mark.slow
 def test_two_streams_that_each_take_a_node_from_the_other_fall_out_of_step(chaos):
     assert chaos.run(4460).streams
 
 
+@pytest.mark.slow
 def test_a_node_that_comes_back_is_no_verifier_of_its_own_tokens(chaos):
     assert chaos.run(8316).errors
 

@@ -12,7 +12,7 @@ from layerswarm.client import JoinError, NoRouteError, Swarm, SwarmError, Timing
 from layerswarm.client.discovery.connection import joined
 from layerswarm.dht.offers import ALL_MODELS
 from layerswarm.protocol.transport.address import Address
-from layerswarm.sim_net.processes import LocalSwarm
+from support.network.threaded import ThreadedSwarm
 from support.swarms import SAMPLED, THIRDS, call_command, error_of, free_port, some_ids, wait_until
 
 pytestmark = pytest.mark.slow
@@ -24,10 +24,8 @@ def ask(client):
 
 @pytest.fixture(scope="module")
 def expected(tiny, home):
-    with LocalSwarm(tiny, home / "cache") as local:
-        local.start((0, 6))
-        with Swarm(tiny, local.addresses) as client:
-            return list(ask(client))
+    with ThreadedSwarm(tiny, home / "cache") as swarm, Swarm(tiny, swarm.start((0, 6))) as client:
+        return list(ask(client))
 
 
 def status_of(local):

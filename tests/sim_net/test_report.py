@@ -94,6 +94,7 @@ def test_a_narrow_miss_is_not_rounded_into_a_pass():
     assert "was 5.0004 s; expected at most 5 s." in text
 
 
+@pytest.mark.slow
 def test_an_outage_is_told_and_drawn_as_one_however_many_samples_it_has():
     report = report_of(coverage=[(0, 1.0), (10, 0.5), (12, 0.0), (20, 0.5), (25, 1.0)])
     (told,) = [line for line in describe(report) if "Outage of" in line]
@@ -102,14 +103,18 @@ def test_an_outage_is_told_and_drawn_as_one_however_many_samples_it_has():
     assert {"outage: 15 s", "How much of the model was served", "Wait for an answer to begin"} <= set(labels)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["_spare", "$x^$", "<b>&amp;", "小明的电脑"])
-def test_a_name_stays_text_in_the_page_and_in_its_plots(name):
+def test_names_stay_text_in_the_page_and_in_its_plots():
+    names = ["_spare", "$x^$", "<b>&amp;", "小明的电脑"]
     report = report_of(coverage=[(0, 1.0), (10, 0.5)])
-    report["node_states"] = {name: [{"start_s": 0, "end_s": 100, "state": "serving", "layers": (0, 3)}]}
-    report["events"] = [{"at_s": 10, "text": f"kill {name}"}]
-    page = render_page(name, report)
-    assert (name in plot_labels(page), f"kill {html.escape(name)}" in page, "<b>" in page) == (True, True, False)
+    span = {"start_s": 0, "end_s": 100, "state": "serving", "layers": (0, 3)}
+    report["node_states"] = {name: [span] for name in names}
+    report["events"] = [{"at_s": 10 + 20 * number, "text": f"kill {name}"} for number, name in enumerate(names)]
+    page = render_page(" ".join(names), report)
+    assert set(names) <= set(plot_labels(page))
+    assert not [name for name in names if f"kill {html.escape(name)}" not in page]
+    assert "<b>" not in page
 
 
 def test_the_json_keeps_the_keys_of_format_1_and_a_report_with_only_those_can_be_shown():
@@ -119,6 +124,7 @@ def test_the_json_keeps_the_keys_of_format_1_and_a_report_with_only_those_can_be
     assert "20 ms" in plot_labels(render_page("run", stored))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_a_run_without_a_prompt_says_so():
     report = summarise(Record(coverage=WHOLE, duration_s=1.0), Expectations(first_token_p95=1.0, longest_pause=1.0))

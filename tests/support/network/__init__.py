@@ -1,1 +1,1 @@
-"""Hosts, proxies and port forwarding that tests set up for themselves."""
+"""Nodes, hosts, proxies and port forwarding that tests set up for themselves."""
