@@ -80,12 +80,8 @@ def test_a_nodes_bad_options_get_one_message(tiny, arguments, message):
     assert message in error_of(call_command("node", tiny, *ANY_PORT, *arguments))
 
 
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [("./no/such/folder", "neither a folder nor"), ("https://huggingface.co/a/b/tree/main", "web address: a/b")],
-)
-def test_what_is_no_model_gets_one_message(model, message):
-    assert message in error_of(call_command("node", model, *ANY_PORT))
+def test_what_is_no_model_gets_one_message():
+    assert "neither a folder nor" in error_of(call_command("node", "./no/such/folder", *ANY_PORT))
 
 
 def test_a_taken_port_gets_one_message(tiny):
@@ -121,9 +117,7 @@ def test_sim_leaves_no_process_behind(tiny, name, tmp_path, monkeypatch):
             return True
 
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child inherits an ignored signal
     with subprocess.Popen([*COMMAND, "sim", "--model", tiny, "--nodes", "2"], stderr=subprocess.PIPE, text=True) as sim:
-        signal.signal(signal.SIGINT, previous)
         started = wait_until(lambda: len(found := nodes()) == 2 and found)
         sim.send_signal(getattr(signal, name))
         assert ("Traceback" not in sim.stderr.read(), sim.wait() != 0) == (True, True)

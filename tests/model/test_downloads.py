@@ -225,7 +225,11 @@ def test_the_token_opens_a_gated_revision_and_does_not_follow_a_redirect(hub, ca
         (NAME, {"token": "x"}, "Accept its licence"),
         (NAME, {"ignores_ranges": True}, "does not send the parts"),
         (NAME, {"files": ["m.gguf"]}, "GGUF"),
-        (NAME, {"files": ["adapter_config.json", "adapter_model.safetensors"]}, "PEFT adapter"),
+        (
+            NAME,
+            {"files": ["adapter_config.json", "adapter_model.safetensors"]},
+            f"{NAME} holds a PEFT adapter",
+        ),
         (NAME, {"files": ["config.json", "tokenizer.json", "pytorch_model.bin"]}, "pickled"),
     ],
 )

@@ -12,8 +12,6 @@ from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.tokenizer import Tokenizer, describe_tokenizer
 from support import checkpoints
 from support.chat_styles import STYLES
-from support.hub import NAME, Hub
-from support.swarms import call_command, error_of
 
 CONFIG = "tokenizer_config.json"
 NEXT = checkpoints.VOCAB_SIZE
@@ -42,13 +40,6 @@ def test_a_folder_with_an_adapter_is_refused(folder, has_base):
         (folder / "config.json").unlink()
     with pytest.raises(LocalError, match=r"holds a PEFT adapter.*merge_and_unload"):
         open_checkpoint(folder, folder.parent)
-
-
-def test_a_hub_repository_with_an_adapter_is_refused(folder, tmp_path):
-    update(folder, {"adapter_config.json": {"peft_type": "LORA"}})
-    with Hub(folder) as hub, hub.in_this_process(tmp_path / "hf"):
-        result = call_command("chat", "Hi", "--model", NAME, "--home", tmp_path)
-    assert f"The hub repository {NAME} holds a PEFT adapter" in error_of(result)
 
 
 def test_a_config_that_names_other_weights_is_refused(tiny, tmp_path, caplog):
