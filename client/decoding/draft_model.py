@@ -63,7 +63,7 @@ class ModelDrafter:
         position = self._known + agreement(self._held[self._known :], ids[self._known : -1])
         if len(ids) > spec.context or max(ids[position:]) >= spec.vocab_size:
             return None
-        del self._held[position:]
+        del self._held[self._cache.resume_point(position) :]
         while True:
             position = len(self._held)
             some = ids[position : position + _CHUNK_TOKENS]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from layerswarm.common.units import Range, format_ranges
-from layerswarm.model.formats import kv_token_bytes, weight_bytes
+from layerswarm.model.formats import state_bytes, weight_bytes
 from layerswarm.model.spec import ModelSpec
 from layerswarm.node.placement.budget import check_context, footprint
 from layerswarm.node.placement.sizing import DEFAULT_CONTEXT
@@ -95,7 +95,7 @@ class Plan:
         return described | {
             "download_bytes": weight_bytes(spec, layers, "bf16"),  # as most checkpoints are stored
             "disk_bytes": weight_bytes(spec, layers, self.precision),
-            "kv_bytes": (layers[1] - layers[0]) * self.context * kv_token_bytes(spec, self.precision),
+            "kv_bytes": state_bytes(spec, layers, self.precision, self.context),
             "least_memory_bytes": self._memory_needed(layers),
             "command": shlex.join(command),
         }

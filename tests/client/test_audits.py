@@ -157,7 +157,7 @@ async def test_a_verifier_that_runs_other_ids_gets_no_honest_node_blamed(tiny, h
     async with VirtualSwarm(tiny, home) as swarm:
         await halves(swarm)
         liar = await swarm.add_node((0, 3), compute_s=0.02)
-        traffic = liar.node._service._shard._sessions._traffic
+        traffic = liar.node._service._shard._sessions._forwarder
         take_step = traffic.take_step
         traffic.take_step = lambda seat, step, by: take_step(seat, replace(step, ids=(9,) * len(step.ids)), by)
         client = await swarm.add_client(audit=1)

@@ -83,7 +83,7 @@ async def slow_down(nodes):
     """Nodes size their batches by how long the last ones took, and at first by what they measured."""
     for node in nodes:
         node.machine.compute_s = SLOW_BATCH_S
-        node.node._service._shard.worker._effort_s = 1.0
+        node.node._service._shard.worker.costs.effort_s = 1.0
 
 
 @asynccontextmanager

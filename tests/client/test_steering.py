@@ -1,5 +1,6 @@
 """Options that steer sampling, and answers that follow a grammar."""
 
+import asyncio
 import json
 
 import jsonschema
@@ -161,3 +162,13 @@ async def test_a_grammars_dead_end_is_an_error_and_blames_no_node(tiny, home):
         with pytest.raises(LocalError, match="no text that begins as the answer does"):
             await collect(stream)
         assert (stream.text, stream.failovers) == ("a", 0)
+
+
+@virtual
+async def test_a_clients_own_slow_masks_do_not_count_against_a_node(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        node = await swarm.add_node((0, 6))
+        client = await swarm.add_client(swarm.net.add_machine(compute_s=0.6), audit=0)
+        await collect(client.generate(PROMPT, grammar="start: /[a-z]{90}/", max_tokens=20))
+        await asyncio.sleep(1)
+        assert client._runtime.directory.reputation.of(node.peer_id).slowness == 1

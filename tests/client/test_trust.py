@@ -101,7 +101,7 @@ async def test_a_node_that_failed_or_hides_its_slowness_is_remembered(tiny, home
         honest = await swarm.add_node((0, 6), compute_s=0.02)
         boasting.machine.compute_s, worker = 0.4, boasting.node._service._shard.worker
         finish = worker._finish
-        worker._finish = lambda seat, *rest: (finish(seat, *rest), setattr(seat, "token_s", 0.005))
+        worker._finish = lambda seat, *rest: (finish(seat, *rest), setattr(seat.timing, "token_s", 0.005))
         client = await swarm.add_client(swarm.net.add_machine(identity=identity), audit=0)
         await take(stream := ask(client), 3)
         dying.kill()
