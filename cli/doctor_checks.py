@@ -10,7 +10,7 @@ from layerswarm.client.discovery.connection import Connection, client_host
 from layerswarm.client.discovery.survey import ModelStatus, format_missing_memory, survey_with_problems
 from layerswarm.common.errors import LocalError, PeerError, SecretError, VersionError, printable
 from layerswarm.common.units import format_ranges
-from layerswarm.dht.dial_back import WITNESSES, ask_to_dial_back, list_neighbours
+from layerswarm.dht.dial_back import DIAL_BACK_PEERS, ask_to_dial_back, list_neighbours
 from layerswarm.dht.kademlia import JoinError
 from layerswarm.dht.refusals import SECRET_ADVICE, VERSION_ADVICE
 from layerswarm.node.p2p.addresses import is_wildcard, offered_addresses
@@ -106,7 +106,7 @@ async def _check_reachability(connection: Connection, listen: Address | None, an
     check = "reachability"
     peers = connection.peers
     neighbours = await list_neighbours(peers, connection.dht.table, connection.rng)
-    dialers = neighbours[:WITNESSES]
+    dialers = neighbours[:DIAL_BACK_PEERS]
     if listen is None:
         is_local = all(each.locality == Locality.LOOPBACK for each in dialers)
         listen = Address("127.0.0.1", 0) if is_local else Address("0.0.0.0", DEFAULT_PORT)

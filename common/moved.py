@@ -57,6 +57,7 @@ MOVED = {
     "client.witness:Summons": "client.audit.verifier_selection:VerifierCandidates",
     "client.witness:CrampedError": "client.audit.verifier_selection:CrampedError",
     "client.witness:Witness": "client.audit.verifier:Verifier",
+    "dht.dial_back:WITNESSES": "dht.dial_back:DIAL_BACK_PEERS",
     "engine.cpu.attention": "engine.cpu.kernels.attention",
     "engine.cpu.crew": "engine.cpu.thread_pool",
     "engine.cpu.crew:Crew": "engine.cpu.thread_pool:ThreadPool",

@@ -15,7 +15,7 @@ from layerswarm.protocol.transport.link import Link
 from layerswarm.protocol.transport.peers import Peers
 
 DIAL_BACK_S = 3.0
-WITNESSES = 3  # how many peers are asked to dial us
+DIAL_BACK_PEERS = 3  # how many peers are asked to dial us
 _MAX_AT_ONCE = 32
 _CANDIDATES = 32
 

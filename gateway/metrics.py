@@ -25,7 +25,7 @@ class Metrics:
         self.requests = counter("requests", "Requests answered.", "route", "status")
         self._tokens = counter("tokens", "Tokens of prompts and of answers.", "model", "kind")
         self._failovers = counter("failovers", "Times that a stream went on with other nodes.", "model")
-        self._guesses = counter("guesses", "Tokens guessed ahead.", "model", "outcome")
+        self._guesses = counter("guesses", "Draft tokens.", "model", "outcome")
         self.streams = Gauge("layerswarm_gateway_streams", "Streams in flight.", registry=registry)
         self._missing = Gauge(
             "layerswarm_gateway_missing_layers", "Layers that no node serves.", ["model"], registry=registry

@@ -146,7 +146,7 @@ class Service:
         budget = self._loader.plan_memory(share)
         try:
             if self._shard is not None:
-                with self._shard.seats.lending(_PACKING_BYTES):
+                with self._shard.table.lending(_PACKING_BYTES):
                     await self._background(partial(self._loader.prepare, share, self._stop))
                 if self._stop.is_set():
                     return False
@@ -198,7 +198,7 @@ class Service:
             return Description()
         if self._shard is None:
             return Description(self.current_offer(), tokens_computed=self._tokens_before)
-        sessions = self._shard.seats
+        sessions = self._shard.table
         free_bytes = max(0, sessions.capacity_bytes - sessions.used_bytes)
         return Description(
             offer=self._offer.with_load(free_bytes),

@@ -40,14 +40,14 @@ def _speak(engine: Engine, asks: list[tuple[list[int], Sampling]]) -> list[list[
     return answers
 
 
-def _worst_strains(witness: Engine, asks, answers, tolerance: Tolerance) -> list[float]:
+def _worst_strains(verifier: Engine, asks, answers, tolerance: Tolerance) -> list[float]:
     """Return, for each answer, the most that any window of it uses."""
     strains = []
     for (ids, sampling), said in zip(asks, answers, strict=True):
-        cache = witness.new_cache(witness.layers)
-        heard = _claims(witness.run([Job(cache, 0, ids, None, 1, sampling)])[0])
+        cache = verifier.new_cache(verifier.layers)
+        heard = _claims(verifier.run([Job(cache, 0, ids, None, 1, sampling)])[0])
         rest = [claim.token for claim in said[:-1]]
-        heard += _claims(witness.run([Job(cache, len(ids), rest, None, len(rest), sampling)])[0])
+        heard += _claims(verifier.run([Job(cache, len(ids), rest, None, len(rest), sampling)])[0])
         pairs = list(zip(said, heard, strict=True))
         strains.append(max(strain(pairs[max(0, end - WINDOW) : end], tolerance) for end in range(1, TOKENS + 1)))
     return strains
@@ -72,4 +72,6 @@ def run() -> Iterator[Row]:
                 sum(each > 1 for each in _worst_strains(engines[precision], asks, said, tolerance))
                 for precision, tolerance in (("int8", FINE), ("int4", COARSE))
             )
-            yield Row(f"{label}: caught of {len(asks)}, if it {lie}", fine, "", detail=f"{coarse} with an int4 witness")
+            yield Row(
+                f"{label}: caught of {len(asks)}, if it {lie}", fine, "", detail=f"{coarse} with an int4 verifier"
+            )

@@ -40,7 +40,7 @@ def _compare(name: str, ours: Sequence[Run], plain: Sequence[Run], target: float
         raise RuntimeError(f"{name}: guessing changed a token or a log-probability.")
     count = sum(len(run.tokens) - 1 for run in ours)
     rate, plain_rate = (count / sum(run.seconds for run in runs) for runs in (ours, plain))
-    guesses = f"{sum(run.accepted for run in ours)} of {sum(run.sent for run in ours)} guesses accepted"
+    guesses = f"{sum(run.accepted for run in ours)} of {sum(run.sent for run in ours)} draft tokens accepted"
     return Row(name, rate / plain_rate, at_least=target, detail=f"{rate:.1f} and {plain_rate:.1f} tokens/s; {guesses}")
 
 

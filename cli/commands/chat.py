@@ -124,7 +124,7 @@ class _Conversation:
         if self._show_route:
             rate = (len(times) - 2) / max(times[-1] - times[1], 1e-9)
             log.info(
-                "%s; first token after %.2f s, then %.1f a second; %d of %d guesses accepted; audit: %s.",
+                "%s; first token after %.2f s, then %.1f a second; %d of %d draft tokens accepted; audit: %s.",
                 format_hop_times(stream.hop_times),
                 times[1] - times[0],
                 rate,

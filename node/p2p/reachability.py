@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from layerswarm.common.errors import PeerError
 from layerswarm.common.tasks import Tasks
 from layerswarm.common.waiting import wait_for_event
-from layerswarm.dht.dial_back import WITNESSES, Neighbour, Verdict, ask_to_dial_back, list_neighbours
+from layerswarm.dht.dial_back import DIAL_BACK_PEERS, Neighbour, Verdict, ask_to_dial_back, list_neighbours
 from layerswarm.dht.kademlia import Dht
 from layerswarm.protocol.messages import Bridged, Reserve, Reserved
 from layerswarm.protocol.transport.address import Address, Locality, through
@@ -129,7 +129,7 @@ class Reachability:
         return own != last.addresses or most_public < last.locality or self._now() > last.valid_until
 
     async def _check(self, own: tuple[str, ...], neighbours: Sequence[Neighbour]) -> None:
-        verdicts = await ask_to_dial_back(self._peers, own, neighbours[:WITNESSES])
+        verdicts = await ask_to_dial_back(self._peers, own, neighbours[:DIAL_BACK_PEERS])
         if verdicts or own != self._last_check.addresses:
             self._verdicts = verdicts
         is_clear = any(verdict.reached for verdict in verdicts) or self._relays

@@ -19,13 +19,13 @@ class Shard:
 
     def __init__(self, engine: Engine, cache_bytes: int, compute: Compute, tenancy: Tenancy = USUAL_TENANCY) -> None:
         self.engine = engine
-        self.seats = SessionTable(engine, cache_bytes, tenancy)
-        self.worker = Worker(engine, self.seats, compute)
+        self.table = SessionTable(engine, cache_bytes, tenancy)
+        self.worker = Worker(engine, self.table, compute)
         self._sessions: Sessions | None = None
         self._loops: list[asyncio.Task[None]] = []
 
     def open(self, peers: Peers, offer: Offer, idle_timeout_s: float, tasks: asyncio.TaskGroup) -> None:
-        self._sessions = Sessions(peers, self.engine, offer, self.seats, self.worker)
+        self._sessions = Sessions(peers, self.engine, offer, self.table, self.worker)
         self._loops = [
             tasks.create_task(self.worker.run_forever()),
             tasks.create_task(self._sessions.sweep_forever(idle_timeout_s)),
@@ -33,7 +33,7 @@ class Shard:
 
     @property
     def stream_count(self) -> int:
-        return len({(session.key.client, session.key.session) for session in self.seats})
+        return len({(session.key.client, session.key.session) for session in self.table})
 
     async def drain(self, timeout_s: float) -> None:
         """Take no new stream, and serve each running one until it has moved or ended."""
@@ -41,7 +41,7 @@ class Shard:
             self._sessions.drain()
         now = asyncio.get_running_loop().time
         deadline = now() + timeout_s
-        while len(self.seats) and now() < deadline:
+        while len(self.table) and now() < deadline:
             await asyncio.sleep(_POLL_S)
 
     def close(self) -> None:

@@ -106,7 +106,7 @@ async def test_sessions_are_limited_by_client_and_shared_at_the_nodes_limit(tiny
         await squat(swarm, node, 20, 1)
         assert node.node.describe().sessions == 6
         await squat(swarm, node, 20, 1)
-        assert list(Counter(each.key.client for each in node.node._service._shard.seats).values()) == [4, 4]
+        assert list(Counter(each.key.client for each in node.node._service._shard.table).values()) == [4, 4]
 
 
 @pytest.mark.slow

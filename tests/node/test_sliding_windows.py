@@ -54,7 +54,7 @@ def computed(nodes):
 
 
 def sessions_of(node):
-    return list(node.node._service._shard.seats)
+    return list(node.node._service._shard.table)
 
 
 async def add_nodes(swarm, ranges, **options):
