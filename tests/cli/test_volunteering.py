@@ -140,6 +140,6 @@ async def test_a_node_behind_a_reverse_proxy(local, tiny, tmp_path):
         async with AsyncSwarm(tiny, node.address) as client:
             assert len(await client.score([5, 6])) == 1
         with pytest.raises(JoinError, match="certificate that is not trusted"):
-            await AsyncSwarm(tiny, url).start()
+            await AsyncSwarm(tiny, url, home=tmp_path / "newcomer").start()  # it knows no peers to fall back on
         assert set(names) == {"localhost"}
         local.close()
