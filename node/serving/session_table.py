@@ -93,7 +93,8 @@ class SessionTable:
         return len(self._entries)
 
     def __contains__(self, session: HopSession) -> bool:
-        return self.get(session.key) is session
+        entry = self._entries.get(session.key)
+        return entry is not None and entry.session is session
 
     def get(self, key: HopKey) -> HopSession | None:
         entry = self._entries.get(key)
