@@ -30,6 +30,7 @@ def a_third(tiny, home, precision="bf16"):
     return memory_for(tiny, home, (4, 6), 512, precision)
 
 
+@pytest.mark.slow
 @virtual
 async def test_five_that_start_together_cover_the_model_and_close_a_gap_under_a_waiting_stream(tiny, home):
     expected = await alone(tiny, home, lambda client: collect(ask(client)))
@@ -131,6 +132,7 @@ async def test_a_stopping_node_hands_its_stream_on_or_lets_it_finish(tiny, home,
         assert ["is draining" in line for line in warnings] == [True] * has_spare
 
 
+@pytest.mark.slow
 @virtual
 async def test_far_newcomers_do_not_slow_a_near_node_and_the_route_tells_where_time_goes(tiny, home):
     async def timed(client):

@@ -149,6 +149,7 @@ async def test_a_prompt_gets_about_half_of_a_node_beside_another_clients_many_st
         assert alone_s / shared_s > 0.4
 
 
+@pytest.mark.slow
 @virtual
 async def test_sharing_a_node_changes_no_bit_of_an_answer(tiny, home):
     def answer(client, tokens):
