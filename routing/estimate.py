@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from layerswarm.common.units import Range
-from layerswarm.model.formats import dtype_for, kv_token_bytes, part_bytes
+from layerswarm.model.formats import MAX_BATCH_TOKENS, dtype_for, kv_token_bytes, part_bytes
 from layerswarm.model.layout import layer_unit, parts_of
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.messages import Fingerprint, Footprint, Offer, Precision
@@ -24,7 +24,7 @@ from layerswarm.routing.route import Route, choose_route, token_delay_s
 BANDWIDTH_SHARE = 0.65
 ARITHMETIC_SHARE = 0.65
 BATCH_SHARE = 0.7  # the speed of many decoding streams together, as a share of prefill's
-CHUNK_TOKENS = 96
+CHUNK_TOKENS = MAX_BATCH_TOKENS
 _NO_FINGERPRINT = Fingerprint("0" * 64, "0" * 64)
 
 

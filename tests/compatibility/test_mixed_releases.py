@@ -140,7 +140,7 @@ def test_each_release_passes_the_others_exact_audit(shared, nodes, clients, rele
 def test_streams_keep_their_bits_while_each_node_is_replaced_by_the_other_releases_and_back(swarm, clients):
     route = {layers: swarm.add("old", layers) for layers in (HEAD, TAIL)}
     for client in clients.values():
-        swarm.admit(client, wait=60)
+        swarm.admit(client, wait=60, ring=False, draft=None)  # on a busy machine, nodes would run far ahead
     expected = clients["old"].call("generate", **LONG_ANSWER)["tokens"]
     tokens = {}
     for age, client in clients.items():

@@ -61,11 +61,10 @@ async def add_nodes(swarm, ranges, **options):
     return [await swarm.add_node(layers, **options) for layers in ranges]
 
 
-def test_gemma_27b_at_32k_is_accounted_a_quarter_of_its_pages_beside_its_rows(gemma_27b):
+def test_a_session_of_gemma_27b_at_32k_takes_at_most_a_quarter_of_what_every_page_would(gemma_27b):
     rows_bytes = session_bytes(gemma_27b, (0, 0), "bf16", 32_768)
     every_page_bytes = 62 * 32_768 * kv_token_bytes(gemma_27b, "bf16")
-    cache_bytes = session_bytes(gemma_27b, (0, 62), "bf16", 32_768) - rows_bytes
-    assert 10 / 62 < cache_bytes / every_page_bytes <= 0.25
+    assert 10 / 62 < session_bytes(gemma_27b, (0, 62), "bf16", 32_768) / (every_page_bytes + rows_bytes) <= 0.25
 
 
 @pytest.mark.parametrize("pattern", ["wwwwwf", "wf", "ffffwwww", "w", "f"])

@@ -58,11 +58,11 @@ class _Client:
 
         return str(Path(layerswarm.client.__file__).parents[1])
 
-    def join_swarm(self, **settings):
-        from layerswarm.client import Swarm
+    def join_swarm(self, ring=True, **settings):
+        from layerswarm.client import Swarm, Timing
 
         self.leave()
-        self._swarm = Swarm(**settings)
+        self._swarm = Swarm(timing=Timing(ring=ring), **settings)
 
     def leave(self):
         if self._swarm is not None:
