@@ -15,6 +15,7 @@ from layerswarm.sim_net.testing.audits import ALMOST_ALL, Tally, try_audits
 from layerswarm.sim_net.testing.liars import Lie, corrupt
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints
+from support.cases import quick_first
 from support.room import memory_for
 from support.swarms import SAMPLED, alone, collect, some_ids, take, until, virtual
 
@@ -107,6 +108,7 @@ async def test_two_liars_that_differ_are_both_caught(tiny, home, expected):
         assert (await collect(ask(client)), barred(client, swarm)) == (expected, [route[0], verifier])
 
 
+@pytest.mark.slow
 @virtual
 async def test_an_audited_hop_gets_the_same_messages_as_any_other(tiny, home):
     async def heard(audit):
@@ -152,6 +154,7 @@ async def test_a_disagreement_without_a_third_node_blames_nobody(tiny, home):
         assert (stream.audited, barred(client, swarm), barred(other, swarm)) == ("disputed", [], [])
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_verifier_that_runs_other_ids_gets_no_honest_node_blamed(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -195,7 +198,7 @@ async def test_checked_streams_that_each_need_all_the_room_take_turns(tiny, home
         assert await asyncio.gather(*(collect(ask(askers[n % clients])) for n in range(3))) == [expected] * 3
 
 
-@pytest.mark.parametrize(("audit", "wire"), [(ALMOST_ALL, "int8"), (1, "bf16"), (1, "int8")])
+@pytest.mark.parametrize(("audit", "wire"), quick_first([(ALMOST_ALL, "int8"), (1, "bf16"), (1, "int8")]))
 @virtual
 async def test_a_failover_to_other_numbers_blames_nobody_and_is_audited_roughly(tiny, home, audit, wire):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -209,7 +212,7 @@ async def test_a_failover_to_other_numbers_blames_nobody_and_is_audited_roughly(
         assert (stream.audited, barred(client, swarm)) == ("rough", [])
 
 
-@pytest.mark.parametrize("audit", [ALMOST_ALL, 1])
+@pytest.mark.parametrize("audit", quick_first([ALMOST_ALL, 1]))
 @virtual
 async def test_a_rough_audit_catches_a_gross_lie_and_only_doubts_the_node(tiny, home, audit):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -250,7 +253,7 @@ async def test_a_node_that_forges_its_predecessors_seal_is_blamed_itself(tiny, h
         assert (await collect(ask(client)), barred(client, swarm)) == (expected, [route[1]])
 
 
-@pytest.mark.parametrize("deed", ["sends other activations than it seals", "accuses every predecessor"])
+@pytest.mark.parametrize("deed", quick_first(["sends other activations than it seals", "accuses every predecessor"]))
 @virtual
 async def test_a_dispute_between_neighbours_parts_them_and_blames_neither(tiny, home, expected, deed):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -286,6 +289,7 @@ async def test_a_signed_chain_with_a_bad_seal_in_it_is_the_fault_of_the_next_hop
     assert [seals.find_forger(chain_with(bad), signers, b"ids") for bad in (None, 0, 1, 2)] == [None, 1, 2, 2]
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_stop_string_ends_a_checked_answer(tiny, home, expected):
     text = "".join(token.text for token in expected)

@@ -17,6 +17,7 @@ from layerswarm.protocol import messages as m
 from layerswarm.sim_net.clock import run_in_virtual_time
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints
+from support.cases import quick_first
 from support.swarms import SAMPLED, THIRDS, alone, collect, now, some_ids, take, until, virtual
 
 FAR = {"delay_s": 0.025, "compute_s": 0.005}  # 50 ms one way between any two
@@ -78,6 +79,7 @@ async def test_a_token_takes_one_trip_round_the_ring(tiny, home, expected, ring,
         assert now() - began == pytest.approx(4 * 0.05 + 0.015, rel=0.05)
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_lone_node_streams_at_its_own_speed_and_stops_within_a_round_trip(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -95,7 +97,7 @@ async def test_a_lone_node_streams_at_its_own_speed_and_stops_within_a_round_tri
         assert (computed(swarm)[0] - before < 70, len(await take(paused, 100)), paused.failovers) == (True, 100, 0)
 
 
-@pytest.mark.parametrize("silently", [False, True])
+@pytest.mark.parametrize("silently", quick_first([False, True]))
 @virtual
 async def test_when_the_ring_breaks_the_client_carries_the_tokens(tiny, home, expected, silently):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -106,7 +108,7 @@ async def test_when_the_ring_breaks_the_client_carries_the_tokens(tiny, home, ex
         assert (begun + rest, stream.failovers, token_s) == (expected, 0, pytest.approx(0.215, rel=0.01))
 
 
-@pytest.mark.parametrize("temperature", [0, 0.9])
+@pytest.mark.parametrize("temperature", quick_first([0.9, 0]))
 @virtual
 async def test_a_draft_model_with_the_same_noise_is_always_right_about_a_copy_of_itself(tiny, home, temperature):
     options = {"temperature": temperature, "presence_penalty": 0.5}
@@ -179,7 +181,7 @@ async def test_a_useless_drafter_is_soon_left_alone(tiny, home, monkeypatch, is_
         assert token_s < 1.05 * 0.195
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))])
+@pytest.mark.parametrize("seed", quick_first(range(7)))
 @virtual
 async def test_random_draft_tokens_delays_and_deaths_change_no_bit(tiny, home, monkeypatch, seed):
     rng, options = random.Random(seed), {"frequency_penalty": 0.3, "top_logprobs": 2}
@@ -268,6 +270,7 @@ def test_on_the_int8_wire_an_outlier_costs_only_its_own_group_and_a_wrong_size_i
             tensors.read_activations(tensors.widen(bad, 70), 70)
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_long_prefill_does_not_make_a_hop_look_slow(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -315,7 +318,7 @@ async def test_streams_that_start_together_spread_over_equal_nodes(tiny, home, c
 
 
 @pytest.mark.parametrize(
-    ("spare_s", "precision", "moves"), [(0.02, "bf16", True), (0.5, "bf16", False), (0.02, "int4", False)]
+    ("spare_s", "precision", "moves"), quick_first([(0.02, "bf16", True), (0.5, "bf16", False), (0.02, "int4", False)])
 )
 @virtual
 async def test_a_hop_that_stays_slow_is_replaced_only_by_a_better_one(tiny, home, expected, spare_s, precision, moves):

@@ -15,6 +15,7 @@ from layerswarm.protocol import messages as m
 from layerswarm.sim_net.clock import run_in_virtual_time
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints
+from support.cases import quick_first
 from support.swarms import SAMPLED, THIRDS, alone, collect, now, some_ids, take, until, virtual
 
 PROMPT = some_ids(300)
@@ -42,10 +43,16 @@ async def thirds(swarm, spares=THIRDS):
 
 @pytest.mark.parametrize(
     ("phase", "victims"),
-    [
-        *(("prefill", victims) for victims in ([0], [1], [2], [0, 2])),
-        *(("decoding", victims) for victims in ([0], [1], [2], [0, 1], [1, 2], [0, 1, 2])),
-    ],
+    quick_first(
+        [
+            ("decoding", [1]),
+            ("prefill", [0, 2]),
+            ("decoding", [0, 1, 2]),
+            *(("prefill", victims) for victims in ([0], [1], [2])),
+            *(("decoding", victims) for victims in ([0], [2], [0, 1], [1, 2])),
+        ],
+        3,
+    ),
     ids=str,
 )
 @virtual
@@ -77,6 +84,7 @@ async def test_two_spares_share_the_lost_layers_and_one_line_tells_of_it(tiny, h
         assert all(node.peer_id[:8] in line for node in (route[1], *spares))
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_node_can_take_over_from_its_own_successor(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -88,7 +96,7 @@ async def test_a_node_can_take_over_from_its_own_successor(tiny, home, expected)
         assert [hop.peer_id for hop in stream.route] == [whole.peer_id] * 3
 
 
-@pytest.mark.parametrize("victim", [1, *(pytest.param(victim, marks=pytest.mark.slow) for victim in (0, 2))])
+@pytest.mark.parametrize("victim", quick_first([1, 0, 2]))
 @virtual
 async def test_a_frozen_node_is_left_in_time_not_waited_for_and_used_again_later(tiny, home, expected, victim):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -111,7 +119,7 @@ async def test_a_frozen_node_is_left_in_time_not_waited_for_and_used_again_later
         assert await collect(ask(client)) == expected
 
 
-@pytest.mark.parametrize("silently", [False, True])
+@pytest.mark.parametrize("silently", quick_first([False, True]))
 @pytest.mark.parametrize("lasting", [False, True])
 @virtual
 async def test_a_broken_link_between_live_hops_is_mended_or_avoided(tiny, home, expected, silently, lasting):
@@ -137,14 +145,17 @@ async def test_a_link_that_stays_broken_ends_the_stream_with_the_reason(tiny, ho
 
 @pytest.mark.parametrize(
     ("work", "victim"),
-    [
-        ("score", 0),
-        ("score", 2),
-        ("forward", 1),
-        ("forward", 2),
-        ("forward from the middle", 0),
-        ("forward from the middle", 1),
-    ],
+    quick_first(
+        [
+            ("score", 0),
+            ("forward from the middle", 1),
+            ("score", 2),
+            ("forward", 1),
+            ("forward", 2),
+            ("forward from the middle", 0),
+        ],
+        2,
+    ),
 )
 @virtual
 async def test_a_death_during_score_or_forward_changes_nothing(tiny, home, work, victim):
@@ -182,6 +193,7 @@ async def test_without_a_spare_the_error_names_the_layers_and_a_replacement_mend
         assert await collect(ask(client)) == expected
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_stream_waits_for_a_replacement_that_comes_in_time(tiny, home, expected):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -209,7 +221,7 @@ def poison(liar):
     return tamper
 
 
-@pytest.mark.parametrize("liar", range(3))
+@pytest.mark.parametrize("liar", quick_first(range(3)))
 @virtual
 async def test_a_node_that_returns_nan_has_failed(tiny, home, expected, liar):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -235,7 +247,7 @@ async def test_other_weights_under_the_same_name_get_no_work(tiny, home, tmp_pat
         assert computed(theirs) == 0
 
 
-@pytest.mark.parametrize("trouble", ["hangs", "raises"])
+@pytest.mark.parametrize("trouble", quick_first(["hangs", "raises"]))
 @virtual
 async def test_a_node_that_answers_heartbeats_but_cannot_compute_is_left(tiny, home, expected, trouble, caplog):
     async def compute(_work):
@@ -251,6 +263,7 @@ async def test_a_node_that_answers_heartbeats_but_cannot_compute_is_left(tiny, h
     caplog.clear()
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_long_prefill_on_a_slow_far_node_is_no_hang(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:

@@ -17,6 +17,7 @@ from layerswarm.protocol import messages as m
 from layerswarm.protocol.identity.keystore import client_identity
 from layerswarm.sim_net.clock import run_in_virtual_time
 from layerswarm.sim_net.virtual import VirtualSwarm
+from support.cases import quick_first
 from support.laptop import Laptop
 from support.swarms import SAMPLED, alone, collect, now, some_ids, take, until, virtual
 
@@ -111,15 +112,18 @@ async def go_offline(swarm, machine, seconds, *, silently, but=()):
 
 @pytest.mark.parametrize(
     ("work", "link"),
-    [
-        ("generate", "client to first"),
-        ("generate", "first to last"),
-        ("generate", "all"),
-        ("score", "client to last"),
-        ("forward", "client to last"),
-        ("forward from the middle", "client to first"),
-        ("forward from the middle", "all"),
-    ],
+    quick_first(
+        [
+            ("generate", "client to first"),
+            ("generate", "first to last"),
+            ("generate", "all"),
+            ("score", "client to last"),
+            ("forward", "client to last"),
+            ("forward from the middle", "client to first"),
+            ("forward from the middle", "all"),
+        ],
+        2,
+    ),
 )
 @virtual
 async def test_a_prefill_goes_on_through_any_number_of_resets(tiny, home, identity, caplog, work, link):
@@ -139,7 +143,7 @@ async def test_a_prefill_goes_on_through_any_number_of_resets(tiny, home, identi
     assert (standings(identity), accusations(caplog)) == ({}, [])
 
 
-@pytest.mark.parametrize("link", ["client", "predecessor"])
+@pytest.mark.parametrize("link", quick_first(["client", "predecessor"]))
 @virtual
 async def test_a_verifiers_prefill_goes_on_through_resets(tiny, home, identity, link):
     expected = await alone(tiny, home, WORKS["generate"])
@@ -176,7 +180,7 @@ async def test_a_hop_needs_no_activations_again_after_its_client_link_was_reset(
         assert min(positions) >= 60
 
 
-@pytest.mark.parametrize("silently", [False, True])
+@pytest.mark.parametrize("silently", quick_first([False, True]))
 @virtual
 async def test_one_broken_link_to_a_live_node_does_not_move_the_stream(
     tiny, home, expected, identity, caplog, silently
@@ -197,16 +201,19 @@ async def test_one_broken_link_to_a_live_node_does_not_move_the_stream(
 
 @pytest.mark.parametrize(
     ("layout", "silently", "outage_s"),
-    [
-        ("one node", False, 6),
-        ("one node", True, 9),
-        ("one node and a spare", False, 0.3),
-        ("one node and a spare", True, 2),
-        ("two nodes", True, 0.3),
-        ("two nodes", False, 0.3),
-        ("two nodes and spares", False, 6),
-        ("two nodes and spares", True, 9),
-    ],
+    quick_first(
+        [
+            ("one node", False, 6),
+            ("one node", True, 9),
+            ("one node and a spare", False, 0.3),
+            ("one node and a spare", True, 2),
+            ("two nodes", True, 0.3),
+            ("two nodes", False, 0.3),
+            ("two nodes and spares", False, 6),
+            ("two nodes and spares", True, 9),
+        ],
+        2,
+    ),
 )
 @virtual
 async def test_a_client_whose_own_link_flaps_blames_nobody(
@@ -227,6 +234,7 @@ async def test_a_client_whose_own_link_flaps_blames_nobody(
     assert (standings(identity), accusations(caplog)) == ({}, [])
 
 
+@pytest.mark.slow
 @virtual
 async def test_a_node_at_home_is_no_proof_that_the_homes_uplink_works(tiny, home, expected, identity, caplog):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -273,7 +281,7 @@ SLEEPS = {
 
 
 @pytest.mark.parametrize("sleep", SLEEPS)
-@pytest.mark.parametrize("layout", ["one node", pytest.param("two nodes and spares", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", quick_first(["one node", "two nodes and spares"]))
 @virtual
 async def test_a_client_that_sleeps_goes_on_where_it_was(tiny, home, expected, identity, caplog, layout, sleep):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -385,7 +393,7 @@ async def test_a_reader_that_blocks_the_event_loop_makes_no_node_look_slow(tiny,
 
 
 @pytest.mark.parametrize("trouble", ["dies", "hangs"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", quick_first(LAYOUTS, 2))
 @virtual
 async def test_a_node_that_really_fails_is_noticed_in_time_and_noted(tiny, home, identity, layout, trouble):
     async with VirtualSwarm(tiny, home) as swarm:
@@ -444,7 +452,7 @@ CLAIMS = {
 
 
 @pytest.mark.parametrize("claims", CLAIMS)
-@pytest.mark.parametrize("layout", [pytest.param("one node", marks=pytest.mark.slow), "one node and a spare"])
+@pytest.mark.parametrize("layout", quick_first(["one node and a spare", "one node"]))
 @virtual
 async def test_a_node_that_never_gets_further_cannot_keep_a_stream_alive(tiny, home, identity, layout, claims):
     expected = await alone(tiny, home, WORKS["generate"])
@@ -462,6 +470,7 @@ async def test_a_node_that_never_gets_further_cannot_keep_a_stream_alive(tiny, h
         assert round(standings(identity)[liar.peer_id].failures) == 1
 
 
+@pytest.mark.slow
 @virtual
 async def test_work_that_piles_up_before_a_broken_link_is_no_reason_to_stay(tiny, home):
     async with VirtualSwarm(tiny, home) as swarm:

@@ -11,6 +11,7 @@ import torch
 from layerswarm.client import GrammarError, InvalidAnswerError, LocalError
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints, schemas
+from support.cases import quick_first
 from support.swarms import THIRDS, alone, collect, some_ids, take, virtual
 
 PROMPT = some_ids(30)
@@ -47,6 +48,7 @@ async def test_penalties_bias_and_alternatives_agree_with_the_formula_on_transfo
     assert len(set(ids)) < len(ids)
 
 
+@pytest.mark.slow
 @virtual
 async def test_min_p_keeps_only_tokens_near_the_likeliest(tiny, home):
     async def widest_gap(client, min_p):
@@ -58,7 +60,7 @@ async def test_min_p_keeps_only_tokens_near_the_likeliest(tiny, home):
     assert 0 < with_min_p <= -2 * np.log(0.7) + 1e-4 < await alone(tiny, home, lambda client: widest_gap(client, 0))
 
 
-@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("victim", quick_first([2, 0]))
 @pytest.mark.parametrize(
     "options",
     [
@@ -129,7 +131,7 @@ async def test_a_schema_or_grammar_that_cannot_be_enforced_raises_a_grammar_erro
                 client.generate(PROMPT, **options)
 
 
-@pytest.mark.parametrize("audit", [0, 0.999999, 1])
+@pytest.mark.parametrize("audit", quick_first([0, 0.999999, 1]))
 @virtual
 async def test_an_answer_that_breaks_its_schema_ends_in_an_error_and_not_in_stop(tiny, home, audit):
     async with VirtualSwarm(tiny, home) as swarm:

@@ -6,6 +6,7 @@ import pytest
 from layerswarm.client import ContextLengthError, LocalError, NoRouteError, SwarmError
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import checkpoints
+from support.cases import quick_first
 from support.swarms import SAMPLED, THIRDS, alone, collect, now, some_ids, take, until, virtual
 
 
@@ -18,9 +19,7 @@ def sessions(swarm):
     return sum(each.node.describe().sessions + each.node.describe().cache_bytes for each in swarm.nodes)
 
 
-@pytest.mark.parametrize(
-    "options", [pytest.param({"temperature": 0, "ignore_eos": True}, marks=pytest.mark.slow), SAMPLED]
-)
+@pytest.mark.parametrize("options", quick_first([SAMPLED, {"temperature": 0, "ignore_eos": True}]))
 @virtual
 async def test_cuts_and_threads_change_no_bit(tiny, home, options):
     def work(client):
@@ -74,7 +73,7 @@ async def test_clients_at_once_each_get_their_own_answer_and_none_waits_for_anot
         assert max(firsts) < min(ends)
 
 
-@pytest.mark.parametrize("way", ["close", "forget", "close the swarm", "die", "freeze"])
+@pytest.mark.parametrize("way", quick_first(["close", "forget", "close the swarm", "die", "freeze"], 2))
 @virtual
 async def test_nodes_free_the_session_of_a_caller_that_leaves(tiny, home, way):
     async with VirtualSwarm(tiny, home) as swarm:
