@@ -29,22 +29,22 @@ def signers_of(route: Route, wire: Wire) -> list[tuple[bytes, bytes]]:
     return signers
 
 
-def has_twins(offer: Offer) -> bool:
+def is_bit_exact(offer: Offer) -> bool:
     """Say whether equal nodes give equal bits."""
     return offer.backend.startswith("cpu-kernels/")
 
 
-def are_twins(one: Offer, other: Offer) -> bool:
+def can_verify_exactly(one: Offer, other: Offer) -> bool:
     """Say whether each of two nodes is an exact verifier of the other."""
-    return has_twins(one) and (one.precision, one.backend) == (other.precision, other.backend)
+    return is_bit_exact(one) and (one.precision, one.backend) == (other.precision, other.backend)
 
 
-def with_twins(servers: Sequence[Server]) -> list[Server]:
+def exactly_verifiable(servers: Sequence[Server]) -> list[Server]:
     """Return the nodes all of whose layers others can check exactly."""
     sealing = [each for each in servers if can_seal(each)]
 
     def has_exact_verifiers(one: Server) -> bool:
-        verifiers = [each.offer for each in sealing if each is not one and are_twins(one.offer, each.offer)]
+        verifiers = [each.offer for each in sealing if each is not one and can_verify_exactly(one.offer, each.offer)]
         verifiable = [(offer.start, offer.stop) for offer in verifiers]
         return not missing_ranges(verifiable, (one.offer.start, one.offer.stop))
 

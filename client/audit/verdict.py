@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from layerswarm.client.session.request import Claim
 from layerswarm.protocol.seals import output_digest
 from layerswarm.routing.route import Hop, Route
-from layerswarm.routing.verifiability import are_twins, is_sealed
+from layerswarm.routing.verifiability import can_verify_exactly, is_sealed
 
 Grade = Literal["exact", "rough", "none", "disputed"]
 WITNESS_TOPS = 8  # so many alternatives a verifier gives at least, among which a claimed token is looked up
@@ -41,7 +41,7 @@ def exact_hops(route: Route, other: Route, is_narrow: bool) -> int:
         return 0
     for index, hop in enumerate(route):
         others = stand_ins(hop, other)
-        are_alike = all(are_twins(hop.server.offer, each.server.offer) for each in others)
+        are_alike = all(can_verify_exactly(hop.server.offer, each.server.offer) for each in others)
         if not are_alike or (is_narrow and len(others) > 1):
             return index
     return len(route)

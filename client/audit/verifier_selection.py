@@ -11,7 +11,7 @@ from layerswarm.common.errors import SwarmError
 from layerswarm.common.units import Range, format_ranges
 from layerswarm.routing.cost import Server
 from layerswarm.routing.route import Route, choose_route
-from layerswarm.routing.verifiability import are_twins, can_seal
+from layerswarm.routing.verifiability import can_seal, can_verify_exactly
 
 
 class CrampedError(NoRouteError):
@@ -28,7 +28,7 @@ class VerifierCandidates(NamedTuple):
 
     def is_exact(self, index: int, server: Server) -> bool:
         """Say whether a node would compute this hop's layers bit for bit as the hop does."""
-        return are_twins(self.route[index].server.offer, server.offer)
+        return can_verify_exactly(self.route[index].server.offer, server.offer)
 
     def may_stand_in(self, index: int, server: Server) -> bool:
         if index < self.exact_hops and not self.is_exact(index, server):

@@ -10,7 +10,7 @@ from layerswarm.common.errors import SwarmError
 from layerswarm.protocol.messages import Precision
 from layerswarm.routing.cost import TYPICAL_ANSWER_TOKENS, Need, Server
 from layerswarm.routing.route import Route, answer_s, choose_route
-from layerswarm.routing.verifiability import with_twins
+from layerswarm.routing.verifiability import exactly_verifiable
 
 SPREAD = 0.08  # each stream sees each node as up to this much slower, so that clients do not all choose alike
 _RELUCTANCE = 1000.0  # how many times as slow a node of second choice looks
@@ -48,7 +48,7 @@ class RouteSelector:
             among = partial(
                 choose_route, layers=requirements.layers, before=earlier, broken_pairs=broken_pairs, need=need
             )
-            verifiable = among(with_twins(roomy)) if requirements.wants_exact_verifiers else None
+            verifiable = among(exactly_verifiable(roomy)) if requirements.wants_exact_verifiers else None
             return verifiable or among(roomy) or among(usable)
 
         route = choose_after(before)
