@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from layerswarm.common.sequences import agreement
 from layerswarm.engine.kv_cache import KvCache
 from layerswarm.engine.runner import Engine
-from layerswarm.model.formats import PAGE_TOKENS, round_up
+from layerswarm.model.formats import PAGE_TOKENS, round_up, state_bytes
 from layerswarm.node.placement.budget import session_bytes
 from layerswarm.node.serving.batch_cost import SessionTiming
 from layerswarm.node.serving.hop import Hop
@@ -271,13 +271,17 @@ class SessionTable:
         hop = session.hop
         if not keep or not hop.computed:
             return
+        # A hop that has gone back still has the pages of what it dropped.
+        layers = (session.key.start, session.key.stop)
+        needed_bytes = state_bytes(self._engine.spec, layers, self._engine.precision, hop.computed)
+        surplus_bytes = max(0, session.cache.size_bytes - needed_bytes)
         prefix = Prefix(
             key=session.key,
             ids=tuple(hop.ids[: hop.computed]),
             digests=tuple(hop.digests[: hop.computed]),
             outputs=tuple(hop.outputs),
             cache=session.cache,
-            size_bytes=self._size(session.key, hop.computed),
+            size_bytes=self._size(session.key, hop.computed) + surplus_bytes,
             sealed=session.sealer.export(hop),
             prompt_tokens=entry.prompt_tokens,
         )

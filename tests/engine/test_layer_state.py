@@ -157,8 +157,8 @@ def test_a_cache_can_go_back_as_far_as_promised_within_its_bound(window):
 def test_a_resume_point_is_the_last_position_that_every_kind_of_layer_can_see_from():
     cache = written(spec_with([100, 0, 300]), 4000, checkpoint=1000)
     resumable = [position for position in range(4100) if cache.resume_point(position) == position]
-    assert resumable == [0, *range(931, 1025), *range(3307, 4001)]
-    assert [cache.resume_point(position) for position in (930, 3306, 5000)] == [0, 1024, 4000]
+    assert resumable == [0, *range(931, 1025), *range(3563, 4001)]
+    assert [cache.resume_point(position) for position in (930, 3562, 5000)] == [0, 1024, 4000]
 
 
 @pytest.mark.parametrize("position", [500, 2000, 4001])
@@ -259,3 +259,14 @@ def test_a_model_with_gemmas_pattern_gives_the_same_bits_to_the_end_of_a_long_st
         assert outcome.hidden.tobytes() == expected.hidden.tobytes()
     assert np.isfinite(outcome.hidden).all()
     assert cache.size_bytes <= 0.25 * reference.size_bytes
+
+
+def test_a_write_at_a_freed_page_gets_a_new_one():
+    cache = cache_of(spec_with([16]))
+    (state,) = cache.states.values()
+    for position in range(REWIND_TOKENS + 129):
+        cache.open_for_writing(position, 1)
+    assert state.pages[0] is None
+    for position, count in [(100, 1), (0, 96)]:
+        cache.open_for_writing(position, count)
+    assert [page is not None for page in state.pages] == [True, True]

@@ -224,3 +224,16 @@ async def test_a_first_hop_computes_again_when_its_client_replaces_tokens_that_a
         await caller.peers.close()
         (token,) = await collect((await swarm.add_client()).generate(changed, max_tokens=1, temperature=0))
         assert (heard[-1].ids[-1], heard[-1].logprobs[-1]) == (token.id, token.logprob)
+
+
+@virtual
+async def test_a_prefix_is_charged_for_the_pages_of_what_its_hop_had_dropped(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        node = await swarm.add_node((0, 6))
+        await anext(stream := ask(await swarm.add_client(), some_ids(400)))
+        table = node.node._service._shard.table
+        (session,) = table
+        session.hop.drop_from(1)
+        table.free(session)
+        assert table.prefixes.size_bytes >= session.cache.size_bytes > 0
+        await stream.close()
