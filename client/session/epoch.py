@@ -157,9 +157,9 @@ class Epoch:
                 return failure
 
     def _is_own_delay(self, due_at: float) -> bool:
-        """Say whether this client was offline or did not run, so that the time says nothing of the route."""
+        """Say whether this client was offline, did not run or owed a mask. Such time says nothing of the route."""
         is_late = self._now() > due_at + self._pace.fair_token_s(self._conditions().streams)
-        return is_late or self._detector.hears_nobody
+        return is_late or self._detector.hears_nobody or self._flow_control.owes_mask
 
     def _find_failure(self) -> Failure | None:
         for index, link in enumerate(self.links):

@@ -138,10 +138,16 @@ class FlowControl:
         self.furthest = max(self.furthest, limit)
         return limit
 
+    @property
+    def owes_mask(self) -> bool:
+        """Whether the last hop waits for a grammar mask."""
+        transcript = self._transcript
+        return transcript.request.mask is not None and self._masked <= transcript.delivered < len(transcript.ids)
+
     def next_mask(self) -> tuple[int, bytes] | None:
         """Return a position and its grammar mask, if the last hop waits for one and it has been worked out."""
         transcript = self._transcript
-        if transcript.request.mask is None or not self._masked <= transcript.delivered < len(transcript.ids):
+        if transcript.request.mask is None or not self.owes_mask:
             return None
         mask = transcript.request.mask()
         if not mask:

@@ -30,9 +30,6 @@ class PaceMeter:
         """`limit` is how many ids the nodes may work on."""
         self._count_open_beats()
         transcript = self._transcript
-        mask = transcript.request.mask
-        if mask is not None and not mask():
-            return  # the route waits for our own grammar workers
         if self._delivered_before < transcript.delivered < min(len(transcript.ids), limit):
             self._open_beats += 1
 
