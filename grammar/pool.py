@@ -1,17 +1,22 @@
 """The grammar workers of one model. They start when they are needed, and any thread may borrow one."""
 
+from __future__ import annotations
+
 import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from layerswarm.common.errors import SwarmError
 from layerswarm.grammar.assignment import Ask, WorkerState, assign
 from layerswarm.grammar.ipc import Vocabulary
-from layerswarm.grammar.process import WorkerProcess
 from layerswarm.grammar.rules import GrammarError
+
+if TYPE_CHECKING:
+    from layerswarm.grammar.process import WorkerProcess
 
 # With the time that the request itself may take, this stays below the time after which a node counts as stalled.
 MAX_QUEUE_S = 10.0
@@ -102,10 +107,15 @@ class WorkerPool:
             if choice == "wait":
                 continue
             if choice == "start":
-                self._slots[WorkerProcess(self._vocabulary(), self._dispatch)] = _Slot()
+                self._start_worker()
             else:
                 self._lend(workers[choice], waiter, now)
             workers, states = self._survey(now)
+
+    def _start_worker(self) -> None:
+        from layerswarm.grammar.process import WorkerProcess  # a client that uses no grammar needs no psutil
+
+        self._slots[WorkerProcess(self._vocabulary(), self._dispatch)] = _Slot()
 
     def _survey(self, now: float) -> tuple[list[WorkerProcess], list[WorkerState]]:
         states = []

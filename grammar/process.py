@@ -12,17 +12,13 @@ import psutil
 
 from layerswarm.common.errors import explain_os_error, printable
 from layerswarm.grammar.ipc import GREETING, MaskReply, MaskRequest, Ready, Vocabulary, read_message, write_message
-from layerswarm.grammar.rules import GrammarError
+from layerswarm.grammar.rules import GrammarError, WorkerLostError
 
 MAX_PROCESSOR_S = 3.0  # for one request; a busy or sleeping machine does not use it up
 MAX_MEMORY_BYTES = 512 * 10**6  # beyond what a worker holds at its start
 _RETIRE_BYTES = MAX_MEMORY_BYTES // 2  # so that every request finds the other half free
 _POLL_S = 0.02
 _SIMPLIFY = "Use fewer or simpler alternatives, patterns and counted repeats."
-
-
-class WorkerLostError(GrammarError):
-    """A worker ended in the middle of a request: the grammar crashed it, or something else killed it."""
 
 
 class WorkerProcess:

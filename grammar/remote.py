@@ -1,13 +1,17 @@
 """A matcher whose work is done by grammar workers."""
 
+from __future__ import annotations
+
 import itertools
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from layerswarm.grammar.ipc import MaskReply, MaskRequest
 from layerswarm.grammar.matcher import BaseMatcher
 from layerswarm.grammar.pool import WorkerPool
-from layerswarm.grammar.process import WorkerLostError, WorkerProcess
-from layerswarm.grammar.rules import GrammarError
+from layerswarm.grammar.rules import GrammarError, WorkerLostError
+
+if TYPE_CHECKING:
+    from layerswarm.grammar.process import WorkerProcess
 
 _LEAST_PATIENCE_S = 0.05
 # A stream is slow once its masks have taken more than the first figure, beyond the second for each.

@@ -20,6 +20,10 @@ class GrammarError(LocalError):
     """A schema or grammar is invalid, is past a limit, or can be neither enforced nor checked."""
 
 
+class WorkerLostError(GrammarError):
+    """A worker ended in the middle of a request: the grammar crashed it, or something else killed it."""
+
+
 def json_rule(schema: Mapping[str, Any]) -> str:
     """Return the part of a Lark grammar that stands for JSON of this schema."""
     try:
