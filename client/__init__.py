@@ -2,7 +2,7 @@
 
 from layerswarm.common.deprecation import keep_old_paths
 
-keep_old_paths()  # before the imports below, which load packages that were modules
+keep_old_paths(__name__)  # before the imports below, which load packages that were modules
 
 # ruff: noqa: E402
 from layerswarm.client.async_swarm import AsyncSwarm

@@ -23,8 +23,17 @@ def _locate(module: str, name: str) -> tuple[ModuleType, str]:
     return importlib.import_module(_PREFIX + new_module), new_name
 
 
+def _listed_names(module: str) -> list[str]:
+    return [old.partition(":")[2] for old in MOVED if old.startswith(f"{module}:")]
+
+
 def _moved_name(module: str, name: str) -> Any:
     """The `__getattr__` of a module that is still there."""
+    if name == "__all__":
+        own = [each for each in vars(sys.modules[_PREFIX + module]) if not each.startswith("_")]
+        return [*own, *_listed_names(module)]
+    if f"{module}.{name}" in MOVED:
+        return importlib.import_module(f"{_PREFIX}{module}.{name}")
     if f"{module}:{name}" not in MOVED:
         raise AttributeError(f"module '{_PREFIX}{module}' has no attribute '{name}'")
     holder, new_name = _locate(module, name)
@@ -52,8 +61,7 @@ class _OldModule(ModuleType):
 
     def __dir__(self) -> list[str]:
         module = self.__name__.removeprefix(_PREFIX)
-        renamed = [old.partition(":")[2] for old in MOVED if old.startswith(f"{module}:")]
-        return [*dir(importlib.import_module(_PREFIX + MOVED[module])), *renamed]
+        return [*dir(importlib.import_module(_PREFIX + MOVED[module])), *_listed_names(module)]
 
 
 class _OldModuleLoader(Loader):
@@ -90,7 +98,8 @@ class _Finder(MetaPathFinder):
 _FINDER = _Finder()
 
 
-def keep_old_paths() -> None:
+def keep_old_paths(package: str) -> None:
     """Each package calls this when it is imported, which is before any of its modules."""
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+    vars(sys.modules[package])["__getattr__"] = partial(_moved_name, package.removeprefix(_PREFIX))

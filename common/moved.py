@@ -67,7 +67,7 @@ MOVED = {
     "engine.cpu.maths": "engine.cpu.kernels.maths",
     "engine.cpu.quantize": "engine.cpu.kernels.quantize",
     "engine.cpu.rowwise": "engine.cpu.kernels.rowwise",
-    "engine.cpu.sampling": "engine.cpu.kernels.sampling",
+    "engine.cpu.sampling": "engine.sampler",
     "engine.cpu.shapes": "engine.cpu.kernels.shapes",
     "engine.cpu.tiles": "engine.cpu.kernels.tiles",
     "engine.cpu.widened": "engine.cpu.kernels.widened",

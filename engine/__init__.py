@@ -2,4 +2,4 @@
 
 from layerswarm.common.deprecation import keep_old_paths
 
-keep_old_paths()
+keep_old_paths(__name__)

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from msgspec.structs import replace
 
 from layerswarm.common.units import Range
 from layerswarm.engine import transformer
 from layerswarm.engine.cpu.backend import CpuBackend
-from layerswarm.engine.cpu.kernels.sampling import Draw, Sampler
 from layerswarm.engine.devices.selection import BackendKind
 from layerswarm.engine.kv_cache import Extension, KvCache
 from layerswarm.engine.logits_processors import likeliest, steer
+from layerswarm.engine.sampler import Draw, Sampler
 from layerswarm.engine.weights.units import Weights
 from layerswarm.model.formats import MAX_BATCH_TOKENS
 from layerswarm.protocol.messages import Sampling, Top
@@ -57,8 +58,10 @@ class Job:
     def is_plain(self) -> bool:
         """A backend with a `draw` method samples for such a job itself."""
         sampling = self.sampling
-        is_cut = sampling.temperature and (sampling.top_k or sampling.top_p < 1)
-        return not (is_cut or sampling.revision or self.mask or self.targets is not None)
+        plain = Sampling(sampling.temperature, seed=sampling.seed, prompt_tokens=sampling.prompt_tokens)
+        if not sampling.temperature:  # these cannot rule out the likeliest token
+            plain = replace(plain, top_k=sampling.top_k, top_p=sampling.top_p)
+        return sampling == plain and not self.mask and self.targets is None
 
 
 @dataclass(frozen=True)

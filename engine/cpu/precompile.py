@@ -12,9 +12,9 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from layerswarm.engine.cpu import jit
-from layerswarm.engine.cpu.kernels.sampling import Sampler
 from layerswarm.engine.cpu.program import INSTRUCTION, TOKEN
 from layerswarm.engine.cpu.thread_pool import ThreadPool
+from layerswarm.engine.sampler import Sampler
 from layerswarm.engine.weights.packing import pack
 from layerswarm.protocol.messages import Sampling
 

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from layerswarm.common.units import Range
 from layerswarm.engine import transformer
-from layerswarm.engine.cpu.kernels.sampling import Draw
 from layerswarm.engine.cpu.program import MAX_ROWS
 from layerswarm.engine.cuda.matmul import Tiles
 from layerswarm.engine.cuda.operations import CudaOperations, Rows
 from layerswarm.engine.cuda.sampling import draw
 from layerswarm.engine.kv_cache import Extension, KvCache
 from layerswarm.engine.pytorch.device import DeviceCache, Resident, computing_on, give_back_memory
+from layerswarm.engine.sampler import Draw
 from layerswarm.engine.weights.units import Weights
 from layerswarm.protocol.tensors import Floats
 

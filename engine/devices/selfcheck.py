@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from layerswarm.common.errors import LocalError, printable
 from layerswarm.common.units import Range, format_ranges
 from layerswarm.engine.buffers import release
-from layerswarm.engine.cpu.kernels.sampling import Sampler
 from layerswarm.engine.devices.selection import Device
 from layerswarm.engine.runner import Engine, Job
+from layerswarm.engine.sampler import Sampler
 from layerswarm.engine.weights.units import Weights
 from layerswarm.protocol.messages import Sampling
 from layerswarm.protocol.tensors import Floats, from_bf16, to_bf16

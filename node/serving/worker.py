@@ -209,5 +209,5 @@ class Worker:
         self._failed_batches += 1
         if self._failed_batches >= MAX_FAILED_BATCHES and "cuda" in self._engine.backend_name:  # such faults last
             raise LocalError(
-                f"The GPU failed {MAX_FAILED_BATCHES} passes in a row ({printable(repr(error))}). Start again."
+                f"The GPU failed {MAX_FAILED_BATCHES} batches in a row ({printable(repr(error))}). Start again."
             )

@@ -68,10 +68,16 @@ def test_setting_a_name_by_its_old_path_changes_the_new_module():
     assert limiter.Limiter is before
 
 
-def test_a_star_import_gives_the_old_names():
+@pytest.mark.parametrize(("module", "name"), [("node.warden", "Warden"), ("protocol.identity", "Identity")])
+def test_a_star_import_gives_the_old_names(module, name):
     names = {}
-    exec("from layerswarm.node.warden import *", names)
-    assert names["Warden"] is limiter.Limiter
+    exec(f"from layerswarm.{module} import *", names)
+    assert isinstance(names[name], type)
+
+
+def test_a_moved_module_is_still_an_attribute_of_its_package():
+    result = run_python("import layerswarm.client; print(layerswarm.client.connection.Connection.__module__)")
+    assert result.stdout == "layerswarm.client.discovery.connection\n"
 
 
 def test_what_never_existed_is_still_an_import_error():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from layerswarm.engine.cpu.kernels.sampling import Sampler
+from layerswarm.engine.sampler import Sampler
 from layerswarm.protocol.messages import Sampling
 
 SHARES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from layerswarm.engine.cpu.kernels.sampling import Sampler
+from layerswarm.engine.sampler import Sampler
 from layerswarm.node.serving.session_table import SessionTable
 from layerswarm.node.serving.sessions import Sessions
 from layerswarm.sim_net.testing.chaos import Chaos, ChaosError

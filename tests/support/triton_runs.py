@@ -10,11 +10,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from layerswarm.engine.cpu.kernels.sampling import Sampler
 from layerswarm.engine.kv_cache import KvCache
 from layerswarm.engine.layer_state import PagedState
 from layerswarm.engine.pytorch.device import DeviceMemory
 from layerswarm.engine.runner import Engine, Job
+from layerswarm.engine.sampler import Sampler
 from layerswarm.engine.weights.loader import Loader
 from layerswarm.engine.weights.packing import Matrix, pack
 from layerswarm.engine.weights.units import made_up_layer

@@ -1,79 +1,13 @@
-"""Choosing tokens, and their log-probabilities.
+"""The loops over the vocabulary with which `engine/sampler.py` chooses a token."""
 
-Sampling is the Gumbel-max trick with noise that is a function of (seed, position, token id). It keeps no state,
-so any node that takes over a stream samples what the old one would have.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from layerswarm.engine.cpu.jit import kernel, routine
 from layerswarm.engine.cpu.kernels.maths import HALF, ZERO, bits_of, exp, largest, log, sum_of
-from layerswarm.protocol.messages import Sampling
-from layerswarm.protocol.tensors import Floats
 
-_GREEDY_BELOW = 1e-6
-_SPARE = 16  # sums read this far past the end
-_OUT = np.float32(-np.inf)
-
-
-class Draw(NamedTuple):
-    """All that sampling needs if no option rules tokens out."""
-
-    temperature: float  # 0 is greedy
-    key_low: int
-    key_high: int
-
-    @classmethod
-    def of(cls, sampling: Sampling, position: int) -> "Draw":
-        key = _mix(_mix(sampling.seed) + position)
-        temperature = sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0
-        return cls(temperature, key & 0xFFFFFFFF, key >> 32)
-
-
-class Sampler:
-    """Chooses tokens from logits on the CPU. It reuses its buffers, so it serves one thread at a time."""
-
-    def __init__(self, vocab_size: int) -> None:
-        buffers = np.zeros((3, vocab_size + _SPARE), np.float32)[:, :vocab_size]
-        self._logits = buffers[0]
-        self._weights = buffers[1]
-        self._scores = buffers[2]
-
-    def logprob(self, logits: Floats, token: int) -> float:
-        """Return a token's log-probability under the model's own distribution; NaN if any logit is."""
-        self._logits[:] = logits
-        return float(_logprob(self._logits, token, self._weights))
-
-    def sample(self, logits: Floats, sampling: Sampling, position: int) -> int:
-        """Choose the token that stands at `position`."""
-        if sampling.temperature < _GREEDY_BELOW:
-            return int(logits.argmax())
-        self._logits[:] = logits
-        if 0 < sampling.top_k < len(logits):
-            edge = np.partition(logits, -sampling.top_k)[-sampling.top_k]
-            self._logits[logits < edge] = _OUT
-            tied_room = sampling.top_k - np.count_nonzero(logits > edge)
-            self._logits[np.flatnonzero(logits == edge)[tied_room:]] = _OUT
-        _, key_low, key_high = Draw.of(sampling, position)
-        temperature = np.float32(sampling.temperature)
-        top_p = np.float32(sampling.top_p)
-        _perturb(self._logits, temperature, key_low, key_high, self._weights, self._scores)
-        if sampling.min_p:
-            self._scores[self._weights < np.float32(sampling.min_p)] = _OUT
-        while True:  # the best score among the allowed tokens is a sample of the allowed tokens
-            token = int(self._scores.argmax())
-            if top_p >= 1 or _keep_or_rule_out(self._logits, token, top_p, self._weights, self._scores):
-                return token
-
-
-def _mix(number: int) -> int:
-    """SplitMix64."""
-    number = (number + 0x9E3779B97F4A7C15) % 2**64
-    number = (number ^ number >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    number = (number ^ number >> 27) * 0x94D049BB133111EB % 2**64
-    return number ^ number >> 31
+RULED_OUT = np.float32(-np.inf)
 
 
 @routine
@@ -85,7 +19,7 @@ def _scramble(number: Any) -> Any:
 
 
 @kernel
-def _logprob(logits: Any, token: int, weights: Any) -> Any:
+def token_logprob(logits: Any, token: int, weights: Any) -> Any:
     peak = largest(logits.ctypes.data, len(logits))
     for i in range(len(logits)):
         weights[i] = exp(logits[i] - peak)
@@ -94,7 +28,7 @@ def _logprob(logits: Any, token: int, weights: Any) -> Any:
 
 
 @kernel
-def _perturb(logits: Any, temperature: Any, key_low: int, key_high: int, weights: Any, scores: Any) -> None:
+def perturb(logits: Any, temperature: Any, key_low: int, key_high: int, weights: Any, scores: Any) -> None:
     peak = largest(logits.ctypes.data, len(logits))
     for i in range(len(logits)):
         scaled = (logits[i] - peak) / temperature
@@ -107,7 +41,7 @@ def _perturb(logits: Any, temperature: Any, key_low: int, key_high: int, weights
 
 
 @kernel
-def _keep_or_rule_out(logits: Any, token: int, top_p: Any, weights: Any, scores: Any) -> bool:
+def keep_or_rule_out(logits: Any, token: int, top_p: Any, weights: Any, scores: Any) -> bool:
     """Say whether the likelier tokens leave room for this one. If not, rule out it and all that rank below."""
     own = logits[token]
     above = 0
@@ -120,8 +54,8 @@ def _keep_or_rule_out(logits: Any, token: int, top_p: Any, weights: Any, scores:
         weight = ((bits_of(whole) - 0x4B000000) << 18) + (bits_of(fine) - 0x4B400000)
         total += weight
         above += weight if (logits[i] > own) | ((logits[i] == own) & (i < token)) else 0
-    if above == 0 or above < top_p * np.float64(total) or not scores[token] > _OUT:
+    if above == 0 or above < top_p * np.float64(total) or not scores[token] > RULED_OUT:
         return True
     for i in range(len(logits)):
-        scores[i] = scores[i] if (logits[i] > own) | ((logits[i] == own) & (i < token)) else _OUT
+        scores[i] = scores[i] if (logits[i] > own) | ((logits[i] == own) & (i < token)) else RULED_OUT
     return False
