@@ -86,7 +86,8 @@ class PagedState:
     def open_for_writing(self, position: int, count: int) -> None:
         first = position // PAGE_TOKENS
         needed = page_count(position + count)
-        if needed != len(self.pages) or first < self._shared or self.pages[first] is None:
+        is_freed = first < len(self.pages) and self.pages[first] is None
+        if needed != len(self.pages) or first < self._shared or is_freed:
             pages = self._pages_to_keep(position)
             if first < min(len(pages), self._shared):
                 copy = self._memory.allocate(self._page_bytes)
