@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
@@ -27,13 +28,28 @@ def _listed_names(module: str) -> list[str]:
     return [old.partition(":")[2] for old in MOVED if old.startswith(f"{module}:")]
 
 
+def _import_old_child(name: str) -> ModuleType:
+    """Import a moved module that is asked for as an attribute of its package. The warning is for whoever asked."""
+    old = module_from_spec(ModuleSpec(name, _OldModuleLoader()))
+    _announce_move(name, stacklevel=4)
+    package, _, child = name.rpartition(".")
+    setattr(sys.modules[package], child, sys.modules.setdefault(name, old))
+    return sys.modules[name]
+
+
+def _announce_move(name: str, stacklevel: int) -> None:
+    new = _PREFIX + MOVED[name.removeprefix(_PREFIX)]
+    warnings.warn(f"{name} is now {new}.", DeprecationWarning, stacklevel=stacklevel)
+    importlib.import_module(new)
+
+
 def _moved_name(module: str, name: str) -> Any:
     """The `__getattr__` of a module that is still there."""
     if name == "__all__":
         own = [each for each in vars(sys.modules[_PREFIX + module]) if not each.startswith("_")]
         return [*own, *_listed_names(module)]
     if f"{module}.{name}" in MOVED:
-        return importlib.import_module(f"{_PREFIX}{module}.{name}")
+        return _import_old_child(f"{_PREFIX}{module}.{name}")
     if f"{module}:{name}" not in MOVED:
         raise AttributeError(f"module '{_PREFIX}{module}' has no attribute '{name}'")
     holder, new_name = _locate(module, name)
@@ -69,9 +85,7 @@ class _OldModuleLoader(Loader):
         return _OldModule(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        new = _PREFIX + MOVED[module.__name__.removeprefix(_PREFIX)]
-        warnings.warn(f"{module.__name__} is now {new}.", DeprecationWarning, stacklevel=2)
-        importlib.import_module(new)
+        _announce_move(module.__name__, stacklevel=3)
 
 
 class _LoaderWithOldNames(SourceFileLoader):

@@ -77,6 +77,7 @@ def test_a_star_import_gives_the_old_names(module, name):
 
 def test_a_moved_module_is_still_an_attribute_of_its_package():
     result = run_python("import layerswarm.client; print(layerswarm.client.connection.Connection.__module__)")
+    assert result.stderr.startswith("<string>:1: DeprecationWarning: layerswarm.client.connection is now ")
     assert result.stdout == "layerswarm.client.discovery.connection\n"
 
 
