@@ -22,8 +22,8 @@ def _explaining_length() -> Iterator[None]:
     try:
         yield
     except TooManyTokensError as error:
-        count = str(error.tokens) if error.is_exact else f"at least {error.tokens}"
-        raise ContextLengthError(f"The prompt has {count} tokens, but the model's context is {error.limit}.") from None
+        message = f"The prompt has {error.count_text} tokens, but the model's context is {error.limit}."
+        raise ContextLengthError(message) from None
 
 
 class PromptEncoder:

@@ -53,7 +53,7 @@ class HostMemory:
         return table, address_of(table)
 
 
-class PagedState:
+class PagedState(LayerState):
     """The keys and values of every token, as full attention needs them. It can go back to any position.
 
     Page n holds `PAGE_TOKENS` tokens from position n * `PAGE_TOKENS` on, for one layer after another. `ranks` are those

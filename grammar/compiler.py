@@ -1,6 +1,7 @@
 """Compiling a grammar. Only a worker process runs this, since a grammar can crash or stall llguidance."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -9,7 +10,7 @@ from jsonschema_rs import ValidationError, Validator
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from layerswarm.common.errors import printable
-from layerswarm.grammar.matcher import Matcher
+from layerswarm.grammar.matcher import Matcher, mask_allows
 from layerswarm.grammar.refusals import JOINS_RECURSIVE, cause_of, locate, place_of
 from layerswarm.grammar.relax import relax, separate_references
 from layerswarm.grammar.rules import MAX_NESTING, MAX_REFERENCE_DEPTH, SCHEMA_RULE, GrammarError, json_rule, levels_of
@@ -34,22 +35,23 @@ def _find_cause(schema: Schema) -> str | None:
     return cause_of(messages[0]) if is_error else None
 
 
-def _is_one_value(text: str) -> bool:
-    """A line of a caller's grammar may go on after its schema. Such a line is left to llguidance."""
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
+def _read_schema_rules(text: str) -> dict[re.Match[str], Schema]:
+    rules = {}
+    for rule in SCHEMA_RULE.finditer(text):
+        try:
+            schema = json.loads(rule["schema"])
+        except (ValueError, RecursionError):
+            continue  # a line of a caller's grammar may go on after its schema, and is then left to llguidance
+        _check_depth(rule["label"], schema)
+        rules[rule] = schema
+    return rules
 
 
-def _read_schema(label: str, text: str) -> Schema:
-    schema: Schema = json.loads(text)
+def _check_depth(label: str, schema: Schema) -> None:
     if any(depth > MAX_NESTING for depth, _ in enumerate(levels_of(schema))):
         raise _refusal(label, f"its JSON is nested deeper than the limit of {MAX_NESTING} levels")
     if any(part.depth > MAX_REFERENCE_DEPTH for part in walk(schema)):
         raise _refusal(label, f"along its references, it is deeper than the limit of {MAX_REFERENCE_DEPTH} levels")
-    return schema
 
 
 def _relax_if_needed(label: str, schema: Schema) -> Schema:
@@ -81,8 +83,8 @@ def _build(tokenizer: LLTokenizer, text: str) -> LLMatcher:
 
 def compile_grammar(tokenizer: LLTokenizer, text: str) -> Matcher:
     """Return a matcher at the start of an answer. Raises GrammarError."""
-    rules = [rule for rule in SCHEMA_RULE.finditer(text) if _is_one_value(rule["schema"])]
-    labelled = [(rule["label"], _read_schema(rule["label"], rule["schema"])) for rule in rules]
+    rules = _read_schema_rules(text)
+    labelled = [(rule["label"], schema) for rule, schema in rules.items()]
     enforced = [schema for _, schema in labelled]
     compiled = _build(tokenizer, text)
     if compiled.is_error() and labelled:
@@ -105,7 +107,7 @@ def compile_grammar(tokenizer: LLTokenizer, text: str) -> Matcher:
 def _check_ending(
     whole: str, validators: Validators, end_tokens: Sequence[int], matcher: LLMatcher, mask: bytes
 ) -> str | None:
-    end_token = next((token for token in end_tokens if mask[token // 8] >> token % 8 & 1), None)
+    end_token = next((token for token in end_tokens if mask_allows(mask, token)), None)
     if end_token is None:
         return None
     ended = matcher.deep_copy()

@@ -12,6 +12,11 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
+def mask_allows(mask: bytes, token: int) -> bool:
+    byte, bit = divmod(token, 8)
+    return byte < len(mask) and bool((mask[byte] >> bit) & 1)
+
+
 class BaseMatcher(ABC):
     """`push` and `mask` are quick. `compute` can take seconds, so an event loop leaves it to another thread."""
 

@@ -27,8 +27,8 @@ class TooManyTokensError(LocalError):
     """A prompt has more tokens than its limit: exactly `tokens` if `is_exact`, and otherwise at least that many."""
 
     def __init__(self, tokens: int, limit: int, *, is_exact: bool) -> None:
-        count = str(tokens) if is_exact else f"at least {tokens}"
-        super().__init__(f"The prompt has {count} tokens, more than the limit of {limit}.")
+        self.count_text = str(tokens) if is_exact else f"at least {tokens}"
+        super().__init__(f"The prompt has {self.count_text} tokens, more than the limit of {limit}.")
         self.tokens = tokens
         self.limit = limit
         self.is_exact = is_exact

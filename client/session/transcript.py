@@ -5,16 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 from layerswarm.client.session.request import Claim, Request
 from layerswarm.common.errors import PeerError
+from layerswarm.grammar.matcher import mask_allows
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.tensors import Floats, read_activations
 from layerswarm.routing.route import Route
 
 _LARGEST_LOGPROB = 1e-3  # rounding can take that of a certain token above 0
-
-
-def _allows(mask: bytes, token: int) -> bool:
-    byte, bit = divmod(token, 8)
-    return byte < len(mask) and bool((mask[byte] >> bit) & 1)
 
 
 class Transcript:
@@ -89,7 +85,7 @@ class Transcript:
         if self.request.mask is None or not results.ids:
             return b""
         mask = self.request.mask()
-        if len(results.ids) > 1 or not _allows(mask, results.ids[0]):
+        if len(results.ids) > 1 or not mask_allows(mask, results.ids[0]):
             raise PeerError("sent a token that the grammar forbids")
         return mask
 
