@@ -67,7 +67,7 @@ class ShapedSwarm(LocalSwarm):
         self._loop = new_event_loop()
         self._stop = asyncio.Event()
         self._tasks = Tasks()
-        self._servers: list[asyncio.Server] = []
+        self._servers: dict[int, asyncio.Server] = {}  # by the node's place in `nodes`
         self._thread = threading.Thread(target=self._run, name="layerswarm-shaping", daemon=True)
         self._thread.start()
 
@@ -90,20 +90,22 @@ class ShapedSwarm(LocalSwarm):
         self, layers: Range | None, environment: Mapping[str, str] | None = None, **options: object
     ) -> NodeProcess:
         number = len(self.nodes)
+        for dead in [each for each in self._servers if each < number and not self.nodes[each].is_alive]:
+            self._loop.call_soon_threadsafe(self._servers.pop(dead).close)
 
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             self._tasks.spawn(self._connect(self.nodes[number], reader, writer))
 
         opening = asyncio.run_coroutine_threadsafe(asyncio.start_server(accept, "127.0.0.1", 0), self._loop)
         server = opening.result()
-        self._servers.append(server)
+        self._servers[number] = server
         port = server.sockets[0].getsockname()[1]
         return super().launch(layers, environment, announce=f"127.0.0.1:{port}", **options)
 
     def _run(self) -> None:
         async def main() -> None:
             await self._stop.wait()
-            for server in self._servers:
+            for server in self._servers.values():
                 server.close()
             await self._tasks.close()
 
