@@ -1,6 +1,5 @@
 """How far two sequences begin alike."""
 
-import bisect
 from collections.abc import Sequence
 
 
@@ -11,6 +10,13 @@ def agreement(one: Sequence[object], other: Sequence[object]) -> int:
     shorter = min(len(first), len(second))
     if first[:shorter] == second[:shorter]:
         return shorter
-    # Comparing slices is many times faster than a loop over items, even when it is done several times.
-    lengths = range(1, shorter + 1)
-    return bisect.bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
+    # Comparing slices is many times faster than a loop over items. The first difference is from `low` to before `high`.
+    low = 0
+    high = shorter
+    while high - low > 1:
+        middle = (low + high) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle
+    return low
