@@ -9,7 +9,7 @@ from msgspec import structs
 
 from layerswarm.common.units import Range
 from layerswarm.protocol.messages import Footprint, Precision, Share
-from layerswarm.routing.coverage import missing_ranges
+from layerswarm.routing.coverage import copies_of, missing_ranges
 from layerswarm.routing.holding import LADDER, Holder, as_all_see_them, memory_needed
 
 Moves = dict[str, Share]  # by peer id, of the nodes that move
@@ -43,9 +43,14 @@ def cover(holders: Sequence[Holder], cap: Precision) -> Moves | None:
     return None
 
 
+def _as_newcomers(holders: Sequence[Holder]) -> list[Holder]:
+    """Forget what the nodes that can move hold now."""
+    return [replace(holder, share=None, is_new=True) if holder.footprints else holder for holder in holders]
+
+
 def can_cover_at(holders: Sequence[Holder], precision: Precision) -> bool:
     """Say whether the nodes' memory covers the model at this precision, whatever those that can move hold now."""
-    afresh = [replace(holder, share=None, is_new=True) if holder.footprints else holder for holder in holders]
+    afresh = _as_newcomers(holders)
     return any(
         _reaches(afresh, order, precision)[-1] == holders[0].layer_count for order in line_ups(afresh, precision)
     )
@@ -53,7 +58,7 @@ def can_cover_at(holders: Sequence[Holder], precision: Precision) -> bool:
 
 def farthest_cover(holders: Sequence[Holder]) -> int:
     """Return up to which layer the nodes' memory covers the model, at the lowest precision."""
-    afresh = [replace(holder, share=None, is_new=True) if holder.footprints else holder for holder in holders]
+    afresh = _as_newcomers(holders)
     return max(_reaches(afresh, order, LADDER[-1])[-1] for order in line_ups(afresh, LADDER[-1]))
 
 
@@ -81,8 +86,7 @@ def _fill_greedily(holders: Sequence[Holder], cap: Precision) -> Moves:
     moves: Moves = {}
     while True:
         moved = after_moves(holders, moves)
-        held = [holder.layers for holder in moved]
-        copies = [sum(start <= layer < stop for start, stop in held) for layer in range(holders[0].layer_count)]
+        copies = copies_of((holder.layers for holder in moved), holders[0].layer_count)
         options = []
         for holder, now in zip(holders, moved, strict=True):
             if not holder.footprints:

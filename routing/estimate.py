@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec import structs
@@ -14,7 +14,7 @@ from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.messages import Fingerprint, Footprint, Offer, Precision
 from layerswarm.protocol.tensors import VALUE_BYTES
 from layerswarm.routing.cost import HOP_OVERHEAD_S, TYPICAL_ANSWER_TOKENS, Need, Server
-from layerswarm.routing.covering import close_gaps, gaps
+from layerswarm.routing.covering import after_moves, close_gaps, gaps
 from layerswarm.routing.holding import Holder
 from layerswarm.routing.placement import place_newcomers
 from layerswarm.routing.route import Route, choose_route, token_delay_s
@@ -99,7 +99,7 @@ def place(
     placed = place_newcomers(new)
     moves = close_gaps(placed) if gaps(placed) else None
     if moves:
-        placed = [replace(holder, share=moves.get(holder.peer_id, holder.share)) for holder in placed]
+        placed = after_moves(placed, moves)
     return [holder.layers if holder.share else None for holder in placed], gaps(placed)
 
 
