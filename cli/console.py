@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 PLAIN_PROGRESS_S = 2.0
-line_is_open = threading.Event()  # an answer has stopped in the middle of the terminal's line
+line_is_open = threading.Event()  # an answer has stopped in the middle of a line
 
 
 def prepare_streams() -> None:
@@ -41,7 +41,7 @@ def _print_aside(text: str) -> None:
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        opening = "\n" if line_is_open.is_set() and sys.stderr.isatty() else ""
+        opening = "\n" if line_is_open.is_set() else ""  # also in a pipe, where both streams may come together again
         text = opening + self.format(record)
         line_is_open.clear()
         _print_aside(text)

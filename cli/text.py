@@ -14,7 +14,7 @@ def print_answer(text: str, file: TextIO | None = None) -> None:
     """The last hop chooses the tokens, so they may not steer a terminal."""
     file = file or sys.stdout
     print(_CONTROLS.sub("", text) if file.isatty() else text, end="", flush=True, file=file)
-    if text and file.isatty():
+    if text:
         if text.endswith("\n"):
             line_is_open.clear()
         else:
