@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, Unpack, cast, overload
+from typing import Any, Self, Unpack, overload
 
 from layerswarm.client.attachments.context import Context
 from layerswarm.client.decoding.drafting import DraftHistory
@@ -15,20 +15,11 @@ from layerswarm.client.decoding.grammar import Grammars
 from layerswarm.client.discovery.connection import Join
 from layerswarm.client.discovery.prefix_affinity import PrefixAffinity
 from layerswarm.client.discovery.trust import Trust, read_trust
-from layerswarm.client.options import (
-    Options,
-    check_number,
-    fit_ending,
-    fit_sampling,
-    read_activations,
-    read_options,
-    with_model_defaults,
-)
+from layerswarm.client.options import Options, check_number
 from layerswarm.client.prompts import Prompt, Prompts
-from layerswarm.client.research import Gradients, Research, is_rows, with_embeddings
+from layerswarm.client.research import Gradients, Research
 from layerswarm.client.runtime import Runtime, load_adapter, open_runtime
 from layerswarm.client.session.failure_detector import Timing
-from layerswarm.client.session.request import Request
 from layerswarm.client.settings import (
     Settings,
     read_adapter,
@@ -36,10 +27,12 @@ from layerswarm.client.settings import (
     read_draft,
     read_min_precision,
     read_model,
+    read_timing,
     read_wait,
     read_wire,
 )
 from layerswarm.client.stream import AsyncStream
+from layerswarm.client.submission import Submission, read_submission
 from layerswarm.client.training.finetuning import Finetuning
 from layerswarm.client.training.recipe import Recipe
 from layerswarm.common.errors import LocalError
@@ -103,7 +96,7 @@ class AsyncSwarm:
             secret=read_secret(secret_file),
             home=home,
             cache=cache,
-            timing=timing,
+            timing=read_timing(timing),
             track=track,
             adapter=read_adapter(adapter),
         )
@@ -136,7 +129,7 @@ class AsyncSwarm:
         if self._borrowed is not None:
             return self._borrowed[0]._runtime
         if self._opened is None:
-            raise LocalError("This swarm is not open. Use it inside `async with`.")
+            raise LocalError("This swarm is closed, or not open yet. Use it inside its `with` block.")
         return self._opened
 
     @property
@@ -218,29 +211,21 @@ class AsyncSwarm:
             continue_final_message=continue_final_message,
         )
 
+    def prepare(self, prompt: Prompt | Floats, options: Options) -> Submission:
+        """Do the part of `generate` that can take long. Any thread may call this."""
+        return read_submission(self._runtime, self._context, self._settings.wire, prompt, options)
+
+    def launch(self, submission: Submission) -> AsyncStream:
+        """Do the rest of `generate`, on the event loop."""
+        return self._runtime.launcher.generate(*submission)
+
     def generate(self, prompt: Prompt | Floats, **options: Unpack[Options]) -> AsyncStream:
         """Continue text, token ids, or embeddings [tokens, hidden]."""
-        context = self._context
-        if is_rows(prompt):
-            embeddings = read_activations(prompt, self.spec, are_embeddings=True)
-            context, ids = with_embeddings(context, embeddings, self.spec)
-        else:
-            ids = self.encode(cast(Prompt, prompt))
-        options = with_model_defaults(options, self.tokenizer.model_defaults)
-        sampling, ending = read_options(options, self._runtime.connection.rng)
-        if context.embeddings is not None and sampling.has_repetition_penalty:
-            raise LocalError("repetition_penalty counts the prompt's tokens, and embeddings have none. Set it to 1.")
-        sampling = fit_sampling(sampling, len(ids), self.spec)
-        sampling = fit_ending(sampling, ending, self.tokenizer.end_ids, len(ids), self.spec)
-        matcher = self.grammars.matcher(options.get("json_schema"), options.get("grammar"))
-        if matcher is not None and (ending.ignore_eos or ending.stops):
-            raise LocalError(
-                "stop and ignore_eos cannot go with a schema or grammar, which decides where the answer ends."
-            )
-        if matcher is not None and not ending.stop_token_ids <= self.tokenizer.end_ids:
-            raise LocalError("stop_token_ids cannot go with a schema or grammar, which decides where the answer ends.")
-        request = Request("generate", self.spec, sampling, self._settings.wire, context=context)
-        return self._runtime.launcher.generate(request, ids, ending, matcher)
+        return self.launch(self.prepare(prompt, options))
+
+    async def submit(self, prompt: Prompt | Floats, **options: Unpack[Options]) -> AsyncStream:
+        """As `generate`, but other streams go on while the prompt is tokenized and the grammar compiled."""
+        return self.launch(await self._runtime.background(partial(self.prepare, prompt, options)))
 
     def chat(
         self,
@@ -265,6 +250,21 @@ class AsyncSwarm:
             continue_final_message=continue_final_message,
         )
         return self.generate(ids, **options)
+
+    async def submit_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        parse_special: bool = False,
+        continue_final_message: bool = False,
+        **options: Unpack[Options],
+    ) -> AsyncStream:
+        """As `chat`, in the way of `submit`."""
+        encode = partial(self.encode_chat, parse_special=parse_special, continue_final_message=continue_final_message)
+        ids = await self._runtime.background(partial(encode, messages, tools, template_variables))
+        return await self.submit(ids, **options)
 
     @overload
     async def score(self, prompt: Prompt, *, context: Prompt | None = None) -> list[float]: ...

@@ -1,4 +1,4 @@
-"""Checks on what a caller asks for."""
+"""The options of `generate` and `chat`, and the checks on them."""
 
 import math
 import numbers
@@ -8,14 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
-import numpy as np
 from msgspec.structs import replace
 
-from layerswarm.client.errors import ContextLengthError
 from layerswarm.common.errors import LocalError, printable
-from layerswarm.common.units import Range
 from layerswarm.grammar.matcher import BaseMatcher
-from layerswarm.model.families.long_context import suggest_long_context
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.messages import (
     HIGHEST_REPETITION_PENALTY,
@@ -26,13 +22,11 @@ from layerswarm.protocol.messages import (
     MAX_TOP_LOGPROBS,
     Sampling,
 )
-from layerswarm.protocol.tensors import Floats
 
 DEFAULT_TEMPERATURE = 0.7
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 256
-_LARGEST_BF16 = 3.3895e38
 
 
 class Options(TypedDict, total=False):
@@ -88,7 +82,7 @@ def _describe_number(low: float, high: float, whole: bool) -> str:
         return kind
     if high == math.inf:
         return f"{kind} of at least {low:g}"
-    return f"{kind} from {low:g} to {high:g}"
+    return f"{kind} from {low:.10g} to {high:.10g}"
 
 
 def with_model_defaults(options: Options, defaults: Mapping[str, float]) -> Options:
@@ -186,65 +180,3 @@ def _read_bias(bias: Any) -> tuple[tuple[int, float], ...]:
     tokens = [check_number("A token id in logit_bias", token, 0, 2**31 - 1, whole=True) for token in bias]
     amounts = [check_number("A value in logit_bias", amount, -100, 100) for amount in bias.values()]
     return tuple(sorted(zip(tokens, amounts, strict=True)))
-
-
-def too_long(count_text: str, spec: ModelSpec) -> ContextLengthError:
-    message = f"The prompt has {count_text} tokens, but the model's context is {spec.context}."
-    return ContextLengthError(message + suggest_long_context(spec))
-
-
-def check_length(tokens: int, spec: ModelSpec) -> None:
-    if not tokens:
-        raise LocalError("The prompt is empty.")
-    if tokens > spec.context:
-        raise too_long(str(tokens), spec)
-
-
-def read_ids(prompt: Any, spec: ModelSpec) -> list[int]:
-    ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    if not isinstance(ids, Sequence) or isinstance(ids, bytes):
-        raise LocalError(f"A prompt is text or a list of token ids, not {type(ids).__name__}.")
-    check_length(len(ids), spec)
-    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < spec.vocab_size:
-        return list(ids)  # many times faster than the loop, which a long prompt would spend on the event loop
-    for token in ids:
-        if isinstance(token, bool) or not isinstance(token, numbers.Integral):
-            raise LocalError(f"A token id is a whole number, not {printable(repr(token), 40)}.")
-        if not 0 <= int(token) < spec.vocab_size:
-            raise LocalError(f"The token id {token} is outside the vocabulary, which has 0 to {spec.vocab_size - 1}.")
-    return [int(token) for token in ids]
-
-
-def read_layers(layers: Any, spec: ModelSpec) -> Range:
-    """None stands for all of them."""
-    if layers is None:
-        return 0, spec.layer_count
-    if not isinstance(layers, tuple | list) or len(layers) != 2:
-        raise LocalError("layers must be a pair, such as (0, 10).")
-    start = check_number("A layer", layers[0], -math.inf, math.inf, whole=True)
-    stop = check_number("A layer", layers[1], -math.inf, math.inf, whole=True)
-    spec.check_layers((start, stop))
-    with_ngrams = [index for index in range(start, stop) if spec.layers[index].ngrams]
-    if start and with_ngrams:
-        raise LocalError(
-            f"Layer {with_ngrams[-1]} looks up the tokens' ids, which activations do not have. "
-            f"Begin at layer 0, or after layer {with_ngrams[-1]}."
-        )
-    return start, stop
-
-
-def read_activations(x: Any, spec: ModelSpec, *, are_embeddings: bool = False) -> Floats:
-    try:
-        values = np.asarray(x, np.float32).copy()
-    except (TypeError, ValueError, RuntimeError):
-        values = np.zeros(0, np.float32)
-    width = spec.hidden_size if are_embeddings else spec.residual_size
-    if values.ndim != 2 or values.shape[1] != width:
-        what = (
-            "A prompt is text, token ids or embeddings" if are_embeddings else "After layer 0 the input is activations"
-        )
-        raise LocalError(f"{what} of shape [tokens, {width}].")
-    check_length(len(values), spec)
-    if not (np.abs(values) <= _LARGEST_BF16).all():
-        raise LocalError("The activations hold NaN or infinity, or values too large for bfloat16.")
-    return np.ascontiguousarray(values)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from layerswarm.client.options import read_ids, too_long
+from layerswarm.client.inputs import read_ids, too_long
 from layerswarm.model.spec import ModelSpec
 from layerswarm.model.template import Messages
 from layerswarm.model.tokenizer import Tokenizer, TooManyTokensError

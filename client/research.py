@@ -10,19 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerswarm.client.attachments.context import Context
-from layerswarm.client.attachments.upload import Blob
 from layerswarm.client.decoding.generation import Token
-from layerswarm.client.options import check_number, read_activations, read_ids, read_layers
+from layerswarm.client.inputs import is_rows, read_gradient, read_ids, read_layers, read_rows
+from layerswarm.client.options import check_number
 from layerswarm.client.prompts import Prompt
 from layerswarm.client.runtime import Runtime
 from layerswarm.client.session.request import Request
 from layerswarm.client.session.transcript import Transcript
+from layerswarm.client.submission import with_embeddings
 from layerswarm.common.errors import LocalError
 from layerswarm.common.sequences import agreement
 from layerswarm.common.tasks import gather_or_cancel
 from layerswarm.common.units import Range
 from layerswarm.model.spec import ModelSpec
-from layerswarm.protocol.attachments import MAX_LOGITS_ROWS, NO_TARGET, Array, Embeddings, TaskInput
+from layerswarm.protocol.attachments import MAX_LOGITS_ROWS, NO_TARGET, Array, TaskInput
 from layerswarm.protocol.messages import Sampling, TaskGoal, Wire
 from layerswarm.protocol.tensors import Floats
 
@@ -39,21 +40,6 @@ class Gradients(NamedTuple):
     loss: float
     inputs: Floats  # [tokens, hidden], at the embeddings
     adapter: dict[str, Floats]  # by the names of PEFT's file; empty without an adapter
-
-
-def is_rows(x: Any) -> bool:
-    """Say whether an input is meant as a row for each token, and not as text or ids."""
-    if hasattr(x, "ndim"):
-        return bool(x.ndim > 1)
-    return isinstance(x, list | tuple) and len(x) > 0 and not isinstance(x[0], str) and hasattr(x[0], "__len__")
-
-
-def with_embeddings(context: Context, embeddings: Floats, spec: ModelSpec) -> tuple[Context, list[int]]:
-    """Return the context, and the ids that hold the embeddings' places."""
-    if any(layer.ngrams for layer in spec.layers):
-        raise LocalError("This model looks up n-grams of the tokens' ids, which embeddings do not have.")
-    blob = Blob.of(Embeddings(Array.exactly(embeddings)), "The prompt")
-    return replace(context, embeddings=blob), [0] * len(embeddings)
 
 
 def _as_task_input(x: _Input, **more: Any) -> TaskInput:
@@ -87,7 +73,7 @@ class Research:
 
     async def _read(self, x: Any, start: int = 0) -> _Input:
         if start > 0 or is_rows(x):
-            return read_activations(x, self.runtime.spec, are_embeddings=start == 0)
+            return read_rows(x, self.runtime.spec, are_embeddings=start == 0)
         return await self.runtime.prompts.encode_in_background(x)
 
     async def forward(self, x: Any, layers: Range | None) -> Floats:
@@ -109,13 +95,7 @@ class Research:
     async def backward(self, x: Any, gradient: Any, layers: Range | None) -> Floats:
         start, stop = read_layers(layers, self.runtime.spec)
         given = await self._read(x, start)
-        shape = len(given), self.runtime.spec.residual_size
-        try:
-            values = np.asarray(gradient, np.float32)
-        except (TypeError, ValueError, RuntimeError):
-            values = np.zeros(0, np.float32)
-        if values.shape != shape or not np.isfinite(values).all():
-            raise LocalError(f"The gradient must be finite, and have the shape of forward's result: {list(shape)}.")
+        values = read_gradient(gradient, len(given), self.runtime.spec)
         inputs = _as_task_input(given, gradient=Array.of(values))
         work = partial(self.runtime.passes.backward, inputs, (start, stop), self.context.adapter)
         _, result = await self.runtime.launcher.until_closed(work)

@@ -13,6 +13,8 @@ from layerswarm.protocol.messages import PRECISIONS, Precision, Wire
 
 Location = str | os.PathLike[str]  # a file or folder, or for a model also a hub name
 
+_SHORTEST_S = 0.001  # of a heartbeat or a timeout
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -75,6 +77,14 @@ def read_draft(draft: Location | None) -> Location | None:
 
 def read_wait(wait: float) -> float:
     return float(check_number("wait", wait, 0, math.inf))
+
+
+def read_timing(timing: Timing) -> Timing:
+    if not isinstance(timing, Timing):
+        raise LocalError(f"timing must be a Timing, not {type(timing).__name__}.")
+    for name in ("heartbeat_s", "step_timeout_s", "stall_timeout_s", "queue_timeout_s"):
+        check_number(name, getattr(timing, name), _SHORTEST_S, math.inf)
+    return timing
 
 
 def read_audit(audit: float) -> float:

@@ -1,28 +1,25 @@
 """The client, for programs without asyncio: an `AsyncSwarm` on a thread of its own."""
 
-import asyncio
-import concurrent.futures
+import copy
 import os
-import threading
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Self, TypeVar, Unpack, cast, overload
+from typing import Any, Self, Unpack, overload
 
 from layerswarm.client.async_swarm import DEFAULT_AUDIT, AsyncSwarm
 from layerswarm.client.audit.verdict import Grade
 from layerswarm.client.decoding.generation import FinishReason, Token
 from layerswarm.client.discovery.connection import Join
 from layerswarm.client.discovery.trust import Trust
+from layerswarm.client.loop_thread import LoopThread
 from layerswarm.client.options import Options
 from layerswarm.client.prompts import Prompt, Prompts
-from layerswarm.client.research import Gradients, is_rows
+from layerswarm.client.research import Gradients
 from layerswarm.client.session.failure_detector import Timing
 from layerswarm.client.stream import AsyncStream
-from layerswarm.common.errors import LocalError
 from layerswarm.common.progress import Track, track_silently
-from layerswarm.common.system.loop import new_event_loop
 from layerswarm.common.units import Range
+from layerswarm.model.adapters.lora import Lora
 from layerswarm.model.spec import ModelSpec
 from layerswarm.model.template import Messages
 from layerswarm.model.tokenizer import Tokenizer
@@ -30,54 +27,11 @@ from layerswarm.protocol.messages import Precision, Wire
 from layerswarm.protocol.tensors import Floats
 from layerswarm.routing.route import Hop, HopTime
 
-T = TypeVar("T")
-
-_CLOSED = "This swarm is closed."
-
-
-class _LoopThread:
-    def __init__(self) -> None:
-        self.is_running = True
-        self._loop = new_event_loop()
-        self._stop = asyncio.Event()
-        self._lock = threading.Lock()
-        self._thread = threading.Thread(target=self._run, name="layerswarm-client", daemon=True)
-        self._thread.start()
-
-    def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._stop.wait())
-
-    def check_running(self) -> None:
-        if not self.is_running:
-            raise LocalError(_CLOSED)
-
-    def call(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        with self._lock:
-            self.check_running()
-            future = asyncio.run_coroutine_threadsafe(start(), self._loop)
-        try:
-            while not future.done():
-                with suppress(TimeoutError):
-                    future.exception(timeout=0.5)  # on Windows, Ctrl-C cannot interrupt an endless wait
-            return future.result()
-        except concurrent.futures.CancelledError:
-            raise LocalError(_CLOSED) from None
-        finally:
-            future.cancel()
-
-    def stop(self) -> None:
-        with self._lock:
-            if self.is_running:
-                self.is_running = False
-                self._loop.call_soon_threadsafe(self._stop.set)
-        self._thread.join()
-
 
 class Stream:
     """Iterate over it for tokens. See `AsyncStream`."""
 
-    def __init__(self, stream: AsyncStream, thread: _LoopThread) -> None:
+    def __init__(self, stream: AsyncStream, thread: LoopThread) -> None:
         self._stream = stream
         self._thread = thread
 
@@ -164,7 +118,10 @@ class Stream:
 
 
 class Swarm:
-    """See `AsyncSwarm`. It joins the swarm as it is made, and any thread may use it."""
+    """See `AsyncSwarm`. It joins the swarm as it is made, and any thread may use it.
+
+    One that is dropped closes by itself, once its streams have been dropped too.
+    """
 
     def __init__(
         self,
@@ -200,12 +157,27 @@ class Swarm:
             timing=timing,
             track=track,
         )
-        self._thread = _LoopThread()
+        self._is_borrowed = False
+        self._thread = LoopThread(self._swarm.close)
         try:
             self._thread.call(self._swarm.start)
         except BaseException:
             self._thread.stop()
             raise
+
+    def with_adapter(self, adapter: str | os.PathLike[str] | None) -> Self:
+        other = copy.copy(self)
+        other._swarm = self._thread.call(lambda: self._swarm.with_adapter(adapter))
+        other._is_borrowed = True
+        return other
+
+    @property
+    def adapter(self) -> Lora | None:
+        return self._swarm.adapter
+
+    @property
+    def name(self) -> str:
+        return self._swarm.name
 
     @property
     def spec(self) -> ModelSpec:
@@ -219,20 +191,30 @@ class Swarm:
     def model_defaults(self) -> dict[str, float]:
         return self._swarm.model_defaults
 
-    def _stream(self, encode: Callable[[], Prompt | Floats], options: Options) -> Stream:
-        """Tokenizing and compiling happen on the caller's thread, so that other threads' streams do not wait."""
-        self._thread.check_running()
-        prompt = encode()
-        matcher = self._swarm.grammars.matcher(options.get("json_schema"), options.get("grammar"))
-        compiled: Options = {**options, "json_schema": None, "grammar": matcher}
+    def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+        return self._swarm.encode(prompt, add_special_tokens=add_special_tokens)
 
-        async def on_loop() -> Stream:
-            return Stream(self._swarm.generate(prompt, **compiled), self._thread)
-
-        return self._thread.call(on_loop)
+    def encode_chat(
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        *,
+        parse_special: bool = False,
+        continue_final_message: bool = False,
+    ) -> list[int]:
+        encode = partial(self._swarm.encode_chat, messages, tools, template_variables)
+        return encode(parse_special=parse_special, continue_final_message=continue_final_message)
 
     def generate(self, prompt: Prompt | Floats, **options: Unpack[Options]) -> Stream:
-        return self._stream(lambda: prompt if is_rows(prompt) else self._swarm.encode(cast(Prompt, prompt)), options)
+        """Tokenizing and compiling happen on the caller's thread, so that other threads' streams do not wait."""
+        self._thread.check_running()
+        submission = self._swarm.prepare(prompt, options)
+
+        async def launch() -> AsyncStream:
+            return self._swarm.launch(submission)
+
+        return Stream(self._thread.call(launch), self._thread)
 
     def chat(
         self,
@@ -244,15 +226,9 @@ class Swarm:
         continue_final_message: bool = False,
         **options: Unpack[Options],
     ) -> Stream:
-        encode = partial(
-            self._swarm.encode_chat,
-            messages,
-            tools,
-            template_variables,
-            parse_special=parse_special,
-            continue_final_message=continue_final_message,
-        )
-        return self._stream(encode, options)
+        encode = partial(self.encode_chat, messages, tools, template_variables)
+        ids = encode(parse_special=parse_special, continue_final_message=continue_final_message)
+        return self.generate(ids, **options)
 
     @overload
     def score(self, prompt: Prompt, *, context: Prompt | None = None) -> list[float]: ...
@@ -288,6 +264,8 @@ class Swarm:
         return self._thread.call(lambda: self._swarm.logits(prompt, all_positions=all_positions))
 
     def close(self) -> None:
+        if self._is_borrowed:
+            return
         try:
             if self._thread.is_running:
                 self._thread.call(self._swarm.close)

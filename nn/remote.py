@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from layerswarm.client import LocalError, Swarm
-from layerswarm.client.options import read_layers
+from layerswarm.client.inputs import read_layers
 from layerswarm.client.research import IGNORED_LABEL
 from layerswarm.common.units import Range, format_ranges
 
