@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from functools import partial
 
 from layerswarm.node.archive.ledger import Ledger
 from layerswarm.protocol.messages import KEEP_OUTPUTS_S, Dtype, HopKey, Outputs, ReadOutputs, Refusal
@@ -22,6 +23,8 @@ class Archive:
     """
 
     def __init__(self, peers: Peers) -> None:
+        self.size_bytes = 0
+        self._bytes_by_client = Counter[str]()
         self._capacity_bytes = MAX_BYTES
         self._ledgers: dict[HopKey, Ledger] = {}  # the least recently used first
         self._expiries: dict[HopKey, asyncio.TimerHandle] = {}  # of those whose sessions have ended
@@ -37,8 +40,19 @@ class Archive:
         ledger = self.forget(key)
         if ledger is None or ledger.dtype != dtype:
             ledger = Ledger(dtype)
-        self._ledgers[key] = ledger
+        self._keep(key, ledger)
         return ledger
+
+    def _keep(self, key: HopKey, ledger: Ledger) -> None:
+        self._ledgers[key] = ledger
+        self._count(key.client, ledger.dropped_bytes)
+        ledger.on_resize = partial(self._count, key.client)
+
+    def _count(self, client: str, change_bytes: int) -> None:
+        self.size_bytes += change_bytes
+        self._bytes_by_client[client] += change_bytes
+        if not self._bytes_by_client[client]:
+            del self._bytes_by_client[client]
 
     def get(self, key: HopKey) -> Ledger | None:
         return self._ledgers.get(key)
@@ -50,14 +64,18 @@ class Archive:
             return
         ledger.drop_from(0)
         if ledger.dropped_bytes:
-            self._ledgers[key] = ledger
+            self._keep(key, ledger)
             self._expiries[key] = self._loop.call_later(KEEP_OUTPUTS_S, self.forget, key)
             self.trim()
 
     def forget(self, key: HopKey) -> Ledger | None:
         if key in self._expiries:
             self._expiries.pop(key).cancel()
-        return self._ledgers.pop(key, None)
+        ledger = self._ledgers.pop(key, None)
+        if ledger is not None:
+            ledger.on_resize = None  # its hop may still drop rows
+            self._count(key.client, -ledger.dropped_bytes)
+        return ledger
 
     def trim(self, room_bytes: int = MAX_BYTES) -> int:
         """Keep to the reserve and this much of the cache. Return how much of the cache it takes.
@@ -65,19 +83,14 @@ class Archive:
         The client that has most gives way, so that one client cannot push out another's outputs.
         """
         limit_bytes = min(self._capacity_bytes, RESERVED_BYTES + max(0, room_bytes))
-        held = Counter[str]()
-        for key, ledger in self._ledgers.items():
-            held[key.client] += ledger.dropped_bytes
-        while held.total() > limit_bytes:
-            ((greediest, _),) = held.most_common(1)
+        while self.size_bytes > limit_bytes:
+            ((greediest, _),) = self._bytes_by_client.most_common(1)
             key = next(key for key, each in self._ledgers.items() if key.client == greediest and each.dropped_bytes)
             ledger = self._ledgers[key]
-            held[greediest] -= ledger.dropped_bytes
             ledger.forget_oldest()
-            held[greediest] += ledger.dropped_bytes
             if not ledger.dropped_bytes and key in self._expiries:
                 self.forget(key)
-        return max(0, held.total() - RESERVED_BYTES)
+        return max(0, self.size_bytes - RESERVED_BYTES)
 
     def _read(self, link: Link, request: ReadOutputs) -> Outputs | Refusal:
         key = request.key

@@ -1,6 +1,6 @@
 """Every output that one hop has sealed and its client may have relied on. It does no I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from layerswarm.protocol.messages import Dtype
@@ -38,6 +38,7 @@ class Ledger:
     def __init__(self, dtype: Dtype) -> None:
         self.dtype = dtype
         self.dropped_bytes = 0
+        self.on_resize: Callable[[int], None] | None = None  # hears by how much `dropped_bytes` changes
         self._ids: list[int] = []
         self._digests: list[bytes] = []
         self._rows: list[bytes] = []
@@ -59,7 +60,7 @@ class Ledger:
         ids = self._ids[position:]
         branch = _Branch(position, parent, ids, self._digests[position:], self._rows[position:], self._epoch)
         self._dropped.append(branch)
-        self.dropped_bytes += branch.size_bytes
+        self._resize(branch.size_bytes)
         del self._ids[position:]
         del self._digests[position:]
         del self._rows[position:]
@@ -73,7 +74,7 @@ class Ledger:
         for branch in reversed(self._dropped):
             if branch.parent in wrong or (branch.start < length and branch.ids[0] != self._ids[branch.start]):
                 wrong.update(branch.digests)
-                self.dropped_bytes -= branch.size_bytes
+                self._resize(-branch.size_bytes)
             else:
                 kept.append(branch)
         self._dropped = kept[::-1]
@@ -85,7 +86,12 @@ class Ledger:
         return sum(branch.size_bytes for branch in self._dropped if branch.epoch == epoch) > MAX_DROPPED_BYTES
 
     def forget_oldest(self) -> None:
-        self.dropped_bytes -= self._dropped.pop(0).size_bytes
+        self._resize(-self._dropped.pop(0).size_bytes)
+
+    def _resize(self, change_bytes: int) -> None:
+        self.dropped_bytes += change_bytes
+        if self.on_resize is not None:
+            self.on_resize(change_bytes)
 
     def read(self, last: int, digest: bytes, wanted: range) -> list[bytes] | None:
         """Return some of the rows whose running hash at position `last` is this digest, if they are all here."""

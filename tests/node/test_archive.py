@@ -1,6 +1,7 @@
 """What a node keeps of the outputs that it has sealed, and for how long."""
 
 import asyncio
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -69,6 +70,36 @@ async def test_one_client_can_neither_read_nor_push_out_anothers_outputs_and_the
     assert (is_read("a", ours), is_read("b", ours), is_read("b", theirs[0])) == (True, False, False)
     await asyncio.sleep(2)
     assert (is_read("a", ours), is_read("b", theirs[-1])) == (True, False)
+
+
+@virtual
+async def test_the_archives_size_follows_its_ledgers_and_leaves_out_forgotten_ones():
+    archive = Archive(SimpleNamespace(handle=lambda *_: None))
+    archive.fit_to(70_000)
+    keys = [m.HopKey(client * 64, bytes(16), 0, 1) for client in "ab"]
+    rng = random.Random(0)
+    ledgers = {key: archive.open(key, "bf16") for key in keys}
+    sizes = set()
+    for _ in range(300):
+        key = rng.choice(keys)
+        ids = [rng.randrange(2) for _ in range(3)]
+        ledgers[key].drop_from(0)
+        digest = seal(ledgers[key], ids, [b"ab"] * 3)
+        match rng.randrange(5):
+            case 0:
+                ledgers[key] = archive.open(key, "bf16")
+            case 1:
+                ledgers[key].settle(3, digest)
+            case 2:
+                archive.close(key)
+            case 3:
+                archive.forget(key)
+            case _:
+                archive.trim()
+                assert archive.size_bytes <= 70_000
+        assert archive.size_bytes == sum(ledger.dropped_bytes for ledger in filter(None, map(archive.get, keys)))
+        sizes.add(archive.size_bytes)
+    assert len(sizes) > 4
 
 
 @pytest.mark.parametrize("fits_the_reserve", [False, True])
