@@ -21,8 +21,8 @@ def _size_bytes(message: Step | Resume) -> int:
     size = 1024
     if isinstance(message, Step):
         size += 40 * len(message.ids) + sum(map(len, message.seals))
-        if message.activations is not None:
-            size += len(message.activations.values)
+        tensors = [message.activations, *(each.activations for each in message.runner_ups)]
+        size += sum(len(tensor.values) for tensor in tensors if tensor is not None)
     return size
 
 

@@ -168,6 +168,15 @@ def test_early_steps_of_one_sender_cannot_crowd_out_anothers():
     assert len(early.take(key)) == 1
 
 
+def test_the_runner_ups_of_early_steps_count_towards_their_limit():
+    early = EarlyMessages()
+    key = m.HopKey("a" * 64, bytes(16), 1, 2)
+    runner_up = m.RunnerUp(0, 1, m.Tensor("bf16", (1, 1 << 19), bytes(1 << 20)))
+    for _ in range(30):
+        early.hold(m.Contact("sender", ()), m.Step(key, 0, 0, (1,), runner_ups=(runner_up,)), 0)
+    assert len(early.take(key)) == 15
+
+
 @virtual
 async def test_records_are_limited_by_signer_and_by_address_and_large_ones_count_for_more():
     store, net = RecordStore(places_per_origin=20), MemoryNet()
