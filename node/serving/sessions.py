@@ -31,6 +31,7 @@ from layerswarm.protocol.messages import (
     Open,
     PathMask,
     Progress,
+    Results,
     Resume,
     Step,
 )
@@ -44,7 +45,9 @@ _SWEEP_S = 1.0
 Gate = Callable[[Open], Failed | None]  # may refuse a new session
 
 
-def find_objection(plan: Open, sender: str, offer: Offer, vocab_size: int) -> str | None:
+def find_objection(
+    plan: Open, sender: str, offer: Offer, vocab_size: int, can_cut: Callable[[int], bool] = lambda _layer: True
+) -> str | None:
     """Say why a node with this offer will not open this hop."""
     key = plan.key
     ours = offer.fingerprint
@@ -57,6 +60,8 @@ def find_objection(plan: Open, sender: str, offer: Offer, vocab_size: int) -> st
         )
     if not offer.start <= key.start < key.stop <= offer.stop:
         return f"holds layers {format_ranges((offer.start, offer.stop))}, not {format_ranges((key.start, key.stop))}"
+    if not can_cut(key.start) or not can_cut(key.stop):
+        return "cannot cut the model between layers that share an indexer"
     if plan.numerics not in ("", numerics_of(offer)):
         return f"now runs as {numerics_of(offer)}"
     if plan.place > key.start:
@@ -102,7 +107,7 @@ class Sessions:
         self._tasks = Tasks()
         self._forwarder = Forwarder(peers, engine, offer.context, table, worker, self._tasks, drafting)
         self._now = asyncio.get_running_loop().time
-        worker.on_computed = self._forwarder.send_computed
+        worker.on_computed = self._take_computed
         table.on_free = self._wind_up
         table.trim_archive = archive.trim
         archive.fit_to(table.capacity_bytes)
@@ -120,9 +125,7 @@ class Sessions:
         peers.on_link_closed(self._link_closed)
 
     def _open(self, link: Link, plan: Open) -> Progress | Failed | None:
-        objection = find_objection(plan, link.peer_id, self._offer, self._spec.vocab_size)
-        if objection is None and not (self._spec.can_cut(plan.key.start) and self._spec.can_cut(plan.key.stop)):
-            objection = "cannot cut the model between layers that share an indexer"
+        objection = find_objection(plan, link.peer_id, self._offer, self._spec.vocab_size, self._spec.can_cut)
         if objection is not None:
             return Failed(plan.key, plan.epoch, "refused", objection)
         session = self._table.get(plan.key)
@@ -277,11 +280,18 @@ class Sessions:
             session.hop.drop_from(close.length)
             self._table.free(session)
 
+    def _take_computed(self, session: HopSession, results: Results | None) -> None:
+        self._forwarder.send_computed(session, results)
+        if session.client.link.failure is not None and session in self._table:
+            self._table.free(session)
+
     def _link_closed(self, link: Link) -> None:
+        """A session that is in a batch is freed after it, so that a link which is often reset loses no work."""
         self._arrivals.pop(link.peer_id, None)
         for session in self._table:
             if session.client.link is link:
-                self._table.free(session)
+                if not self._worker.is_computing(session):
+                    self._table.free(session)
             elif self._forwarder.onward_link(session) is link:
                 session.report("link", link.failure or "closed the connection")
 

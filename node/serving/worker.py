@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -66,6 +66,7 @@ class Worker:
         self._now = asyncio.get_running_loop().time
         self._has_work = asyncio.Event()
         self._fair_queue = FairQueue()
+        self._batch: Collection[HopSession] = ()  # that is running
         self._is_contended = False  # when the latest batch was planned
         self._last_batch_s = 0.0
         self._failed_batches = 0
@@ -82,6 +83,10 @@ class Worker:
 
     def wake(self) -> None:
         self._has_work.set()
+
+    def is_computing(self, session: HopSession) -> bool:
+        """If so, `on_computed` will be called for it, unless it is freed first."""
+        return session in self._batch
 
     def note_arrival(self, session: HopSession) -> None:
         """Call before a session takes a step."""
@@ -208,6 +213,7 @@ class Worker:
                 session.timing.note_round_trip()
             works[session] = session.hop.take_work(tokens)
         riders = self._riders(works)
+        self._batch = works
         try:
             jobs = [self._forked_job(rider) for rider in riders]
             jobs += [self._job(session, work) for session, work in works.items()]
@@ -216,6 +222,7 @@ class Worker:
             self._give_up([session for session in works if session in self._table], error)
             return
         finally:
+            self._batch = ()
             for rider in riders:
                 self._table.loans.give_back(rider.loan)
         self._failed_batches = 0
@@ -311,8 +318,8 @@ class Worker:
         for session in sessions:
             self._table.evict(session, "compute", f"failed to compute ({type(error).__name__})")
         self._failed_batches += 1
-        do_faults_last = any(name in self._engine.backend_name for name in ("cuda", "wgpu"))
-        if self._failed_batches >= MAX_FAILED_BATCHES and do_faults_last:
+        is_on_gpu = self._engine.device != "cpu"  # where a fault can last until the process ends
+        if is_on_gpu and self._failed_batches >= MAX_FAILED_BATCHES:
             raise LocalError(
                 f"The GPU failed {MAX_FAILED_BATCHES} batches in a row ({printable(repr(error))}). Start again."
             )

@@ -143,6 +143,20 @@ async def test_a_prefill_goes_on_through_any_number_of_resets(tiny, home, identi
     assert (standings(identity), accusations(caplog)) == ({}, [])
 
 
+@pytest.mark.parametrize("layout", quick_first(["one node", "two nodes"]))
+@virtual
+async def test_a_prefill_goes_on_although_the_clients_link_is_reset_during_every_batch(tiny, home, layout):
+    expected = await alone(tiny, home, lambda client: client.score(PROMPT[:24]))
+    async with VirtualSwarm(tiny, home) as swarm:
+        route, _ = await lay_out(swarm, layout)
+        await slow_down(route)
+        machine = swarm.net.add_machine()
+        client = await swarm.add_client(machine, audit=0)
+        async with resetting(swarm.net, [(machine, node.machine) for node in route], 0.75 * SLOW_BATCH_S):
+            assert await client.score(PROMPT[:24]) == expected
+        assert max(map(computed, route)) < 1.5 * 24  # results can be lost on their way
+
+
 @pytest.mark.parametrize("link", quick_first(["client", "predecessor"]))
 @virtual
 async def test_a_verifiers_prefill_goes_on_through_resets(tiny, home, identity, link):

@@ -1,15 +1,18 @@
 """A node faced with peers that speak the protocol by hand."""
 
+import asyncio
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
 
 from layerswarm.node.p2p.addresses import rank_ips
+from layerswarm.node.serving.worker import MAX_FAILED_BATCHES
 from layerswarm.protocol import messages as m
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.callers import Caller
-from support.swarms import SAMPLED, alone, collect, take, virtual
+from support.swarms import SAMPLED, alone, collect, take, until, virtual
 
 ROW = m.Tensor("bf16", (1, 96), b"\x80\x3f" * 96)
 
@@ -82,6 +85,37 @@ async def test_no_peer_can_feed_or_close_a_session_of_another(tiny, home):
         assert await owner.say(m.Heartbeat(owner.key, 0)) == []
         assert owner.heard[0].received == 0
         assert len(await owner.say(step)) == 1
+
+
+@virtual
+async def test_a_hop_whose_client_leaves_during_a_batch_is_freed_after_it_with_its_work_cached(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        node = await swarm.add_node((0, 6), compute_s=1)
+        caller = await Caller().connect(swarm, node)
+        await caller.say(caller.plan, m.Step(caller.key, 0, 0, (0,), ROW))
+        await caller.peers.close()
+        await until(lambda: not node.node.describe().sessions, 2)
+        assert node.node.describe().prefix_bytes
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+@virtual
+async def test_batches_that_keep_failing_end_a_node_only_on_a_gpu(tiny, home, monkeypatch, caplog, device):
+    async with VirtualSwarm(tiny, home) as swarm:
+        node = await swarm.add_node((0, 6))
+        monkeypatch.setattr(node.node.engine, "device", device)
+        monkeypatch.setattr(node.node.engine, "run", mock.Mock(side_effect=RuntimeError("lost")))
+        caller = await Caller().connect(swarm, node)
+        for _ in range(MAX_FAILED_BATCHES - 1):
+            (failed,) = await caller.say(caller.plan, m.Step(caller.key, 0, 0, (0,), ROW))
+            assert failed.fault == "compute"
+        await caller.say(caller.plan, m.Step(caller.key, 0, 0, (0,), ROW))
+        await asyncio.wait([node.task], timeout=10)
+        assert node.task.done() == (device != "cpu")
+        if node.task.done():
+            assert "The GPU failed 5 batches in a row" in str(node.task.exception())
+        await caller.peers.close()
+    caplog.clear()
 
 
 def test_a_node_on_all_interfaces_offers_the_addresses_that_others_can_reach():
