@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _WILDCARDS = {"0.0.0.0": socket.AF_INET, "::": socket.AF_INET6}
 _MAX_OFFERED = 3
+_LOOK_S = 5.0  # for a router, on a machine that has started without one
 
 
 def is_wildcard(host: str) -> bool:
@@ -99,9 +100,19 @@ class OwnAddresses:
         settings = self._settings
         if not settings.port_map or not self._is_on_network or settings.announce or ":" in settings.listen.host:
             return
-        if locality_of(self.on_lan()[0].host) == Locality.PRIVATE:
-            from layerswarm.node.p2p import port_map
+        if self._is_behind_router():
+            await self._ask_router(tasks)
+        else:  # a node that starts at login may be up before the network is
+            tasks.create_task(self._ask_router(tasks))
 
-            self._port_map = port_map.PortMap(Address(settings.listen.host, self.port))
-            tasks.create_task(self._port_map.keep_forever())
-            await self._port_map.is_known.wait()
+    def _is_behind_router(self) -> bool:
+        return locality_of(self.on_lan()[0].host) == Locality.PRIVATE
+
+    async def _ask_router(self, tasks: asyncio.TaskGroup) -> None:
+        while not self._is_behind_router():
+            await asyncio.sleep(_LOOK_S)
+        from layerswarm.node.p2p import port_map
+
+        self._port_map = port_map.PortMap(Address(self._settings.listen.host, self.port))
+        tasks.create_task(self._port_map.keep_forever())
+        await self._port_map.is_known.wait()

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from layerswarm.common.errors import PeerError
-from layerswarm.common.tasks import Tasks
+from layerswarm.common.tasks import Tasks, task_group
 from layerswarm.common.waiting import wait_for_event
 from layerswarm.dht.kademlia import Dht, OwnAddressError
 from layerswarm.dht.known import KnownPeers
@@ -65,25 +65,35 @@ class Discovery:
     async def _use_lan(
         self, on_lan: Callable[[], Sequence[Address]], joined: asyncio.Event, on_met: Callable[[], None]
     ) -> None:
-        async def announce(lan: Lan) -> None:
-            await joined.wait()
+        """mDNS binds to the interfaces that there are, so it starts anew whenever this machine's addresses change."""
+        while True:
             addresses = on_lan()
-            lan.announce(self._own_id, [address.host for address in addresses], addresses[0].port)
+            async with open_lan() as lan, task_group() as tasks:
+                announcing = tasks.create_task(self._announce(lan, addresses, joined))
+                listening = tasks.create_task(self._meet_neighbours(lan, on_met))
+                while on_lan() == addresses:
+                    await asyncio.sleep(ROUND_S)
+                announcing.cancel()
+                listening.cancel()
+            self._neighbours = {}
 
+    async def _announce(self, lan: Lan, addresses: Sequence[Address], joined: asyncio.Event) -> None:
+        await joined.wait()
+        lan.announce(self._own_id, [address.host for address in addresses], addresses[0].port)
+
+    async def _meet_neighbours(self, lan: Lan, on_met: Callable[[], None]) -> None:
         async def meet(address: Address) -> None:
             if await self._greet(address):
                 log.info("Found node %s on the local network, at %s.", short(address.peer_id or ""), address.endpoint)
                 self._met_neighbour.set()
                 on_met()
 
-        async with open_lan() as lan:
-            self._tasks.spawn(announce(lan))
-            while True:
-                address = await lan.found.get()
-                if address not in self._neighbours:
-                    newest_first = [address, *self._neighbours]
-                    self._neighbours = dict.fromkeys(newest_first[:_MAX_NEIGHBOURS])
-                    self._tasks.spawn(meet(address))
+        while True:
+            address = await lan.found.get()
+            if address not in self._neighbours:
+                newest_first = [address, *self._neighbours]
+                self._neighbours = dict.fromkeys(newest_first[:_MAX_NEIGHBOURS])
+                self._tasks.spawn(meet(address))
 
     async def _greet(self, address: Address) -> bool:
         try:
