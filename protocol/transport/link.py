@@ -48,6 +48,7 @@ _BACKLOG_S = 2.0
 _BULK_LINGERS_S = 60.0  # in the buffers of a thin uplink or a capped relay
 # These wait for a dial, the disk or a queue.
 _SLOW_REPLIES = DialledBack, Punchable, UnitList, ItemHash, Block, Attached, Outputs
+_FAILED = Refusal("this peer failed at that request, and its log says why")
 
 
 class RelayedPath(Protocol):
@@ -121,13 +122,11 @@ class Link:
         unread_bytes = 0 if self.circuit is None else self.circuit.unread_bytes
         return self._queue.size_bytes + self._pipe.buffered_bytes + self._parts.size_bytes + unread_bytes
 
-    @property
-    def has_room(self) -> bool:
-        """Whether it is open, and activations may be sent without `wait_for_room`."""
-        return self.has_room_for(None)
-
     def has_room_for(self, stream: Stream | None) -> bool:
-        """Like `has_room`, but one session's token, or one circuit's piece, does not wait for another's prompt."""
+        """Say whether it is open, and activations may be sent without `wait_for_room`.
+
+        One session's token, or one circuit's piece, does not wait for another's prompt.
+        """
         is_waiting = stream is None or self._queue.holds(stream)
         return self.failure is None and self._queue.size_bytes <= (ROOMY_BYTES if is_waiting else _CROWDED_BYTES)
 
@@ -284,7 +283,7 @@ class Link:
     def _reply(self, reply: Message | asyncio.Task[Message], request: int) -> None:
         def send_result(task: asyncio.Task[Message]) -> None:
             if not task.cancelled():
-                self.send(task.result(), reply_to=request)
+                self.send(_FAILED if task.exception() else task.result(), reply_to=request)
 
         if isinstance(reply, Message):
             self.send(reply, reply_to=request)

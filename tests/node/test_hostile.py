@@ -1,10 +1,12 @@
 """A node among peers that mean it harm."""
 
 import asyncio
+import hashlib
 import logging
 from contextlib import asynccontextmanager, suppress
 
 import msgpack
+import msgspec
 import psutil
 import pytest
 from hypothesis import given
@@ -18,6 +20,8 @@ from layerswarm.client.discovery.survey import survey
 from layerswarm.common.errors import PeerError
 from layerswarm.protocol import codec
 from layerswarm.protocol import messages as m
+from layerswarm.protocol.attachments import TaskInput
+from layerswarm.protocol.masks import deflate_mask
 from layerswarm.protocol.transport.address import Address, Locality, locality_of
 from layerswarm.protocol.transport.peers import Peers
 from layerswarm.sim_net.clock import run_in_virtual_time
@@ -66,8 +70,8 @@ async def test_each_malformed_message_gets_an_error_or_a_closed_link(tiny, local
 
         tensors = (ROW | {"dtype": "complex"}, ROW | {"shape": [2, 96]})
         steps = [msgpack.packb({"type": "step", "body": step | {"activations": each}}) for each in tensors]
-        cut_off, huge = framed(bytes(100))[:50], b"\xff\xff\xff\xff"
-        await asyncio.gather(*map(send_raw, [framed(b"\xc1" * 9), cut_off, huge, *map(framed, steps)]))
+        huge = b"\xff\xff\xff\xff"
+        await asyncio.gather(*map(send_raw, [framed(b"\xc1" * 9), huge, *map(framed, steps)]))
         pipe = await host.network.dial(address.host, address.port)
         await pipe.send(codec.encode(m.Describe(), request=1))
         fingerprint = codec.decode(await pipe.receive()).message.offer.fingerprint
@@ -102,6 +106,27 @@ async def test_in_a_flood_a_node_keeps_to_its_limits_and_takes_a_new_client(tiny
         await asyncio.wait([flooding])
 
 
+def later_messages(plan, step, node):
+    """Return sound messages for drafts and masks on the ring, sealed outputs, attachments, tasks and punching."""
+    key = plan.key
+    content = msgspec.msgpack.encode(TaskInput((2,), (1, 2)))
+    digest = hashlib.sha256(content).digest()
+    on_ring = replace(plan, epoch=1, ring=m.Successor(node, 6), ring_from=node.peer_id, budget=9)
+    return [
+        replace(on_ring, is_masked=True, drafts=m.DraftTerms(1.0, 0.01, runner_ups=True)),
+        replace(plan, epoch=1, numerics="bf16 cpu-kernels/1", keeps_outputs=True, attachments=(digest,)),
+        replace(step, epoch=1, guesses=1, runner_ups=(m.RunnerUp(2, 3),)),
+        m.PathMask(key, 1, 2, deflate_mask(b"\xff" * 33), (), 4),
+        m.Facts(key, 0, 2, (3,)),
+        m.ReadOutputs(key, 1, digest, 0, 1),
+        m.Attach(digest, len(content), 0, content),
+        m.Task(1, plan.fingerprint, "embed", 0, 6, digest),
+        m.Detach((digest,)),
+        m.Part(codec.encode(step), is_last=True),
+        m.Move(1, 1),
+    ]
+
+
 @pytest.mark.slow
 @seeded(25)
 @given(data=st.data())
@@ -125,6 +150,7 @@ def test_no_well_typed_message_upsets_a_node(tiny, home, data):
                 m.DialBack(contact.addresses),
             ]
             sound += [m.Heartbeat(key, 0), m.Bridge(1, me), m.Bridged(1), m.Piece(1, b"x"), m.Credit(1, 1), m.Reserve()]
+            sound += later_messages(plan, step, m.Contact(node.peer_id, (node.address.endpoint,)))
             for message in [plan, *data.draw(st.lists(st.sampled_from(sound), min_size=8, max_size=20))]:
                 (await peers.dial(node.address)).send(data.draw(variations(message)))
                 await asyncio.sleep(0.02)

@@ -104,6 +104,17 @@ async def test_an_oversized_message_closes_only_its_own_link(pair):
     assert await good.request(m.Describe(), m.Description)
 
 
+async def test_a_message_that_is_cut_off_closes_its_link(pair, monkeypatch):
+    _, dialer, address = pair
+    monkeypatch.setattr(websocket, "READ_TIMEOUT_S", 0.05)
+    pipe = await dialer._network.dial(address.host, address.port)
+    pipe._tunnel._tls.write((100).to_bytes(4) + bytes(50))
+    await pipe._flush()
+    with pytest.raises(PeerError, match="closed"):
+        await pipe.receive()
+    await pipe.close()
+
+
 async def test_another_protocol_version_is_refused_with_both_versions(pair):
     async def from_the_future(request):
         socket = web.WebSocketResponse()
@@ -147,6 +158,18 @@ async def memory_pair():
     listener, dialer = (Peers(machine.host.identity, machine) for machine in machines)
     await listener.listen(Address(machines[0].ip, 1))
     return net, machines, listener, dialer
+
+
+@virtual
+async def test_a_request_whose_task_fails_is_refused_at_once():
+    async def fail():
+        raise OSError
+
+    _, machines, listener, dialer = await memory_pair()
+    listener.handle(m.Describe, lambda *_: asyncio.create_task(fail()))
+    link = await dialer.dial(Address(machines[0].ip, 1))
+    with pytest.raises(PeerError, match="refused: this peer failed"):
+        await link.request(m.Describe(), m.Description)
 
 
 @virtual
