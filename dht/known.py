@@ -49,7 +49,7 @@ class KnownPeers:
         self._stored = _Stored(1, [], 0, [])
         self._is_current = False  # the list is of the swarm that this run is in
         if self._path is not None:
-            with suppress(OSError, msgspec.DecodeError):
+            with suppress(OSError, UnicodeError, msgspec.DecodeError):
                 self._stored = msgspec.json.decode(self._path.read_bytes(), type=_Stored)
 
     def __len__(self) -> int:

@@ -52,8 +52,9 @@ def test_todays_code_writes_the_same_files_and_packs_every_family_to_the_same_by
     today.run("support.release.write", tmp_path / "written")
     assert read_table(tmp_path / "written" / "models.json") == read_table(GOLDEN / "models.json")
     written = files_in(tmp_path / "written")
-    # These list what was read, to which later fields may add, and the shipped scenarios, which may be edited.
-    compared = {name: old for name, old in files_in(GOLDEN).items() if not name.startswith(("messages", "scenarios"))}
+    # Later fields and arguments may add to the first two, and the shipped scenarios may be edited.
+    may_differ = ("messages", "interface", "scenarios")
+    compared = {name: old for name, old in files_in(GOLDEN).items() if not name.startswith(may_differ)}
     # Where the hub lists a commit's files, that list stands in for the marks of absent ones, which are still read.
     compared = {name: old for name, old in compared.items() if not name.endswith(".absent")}
     assert not [name for name, old in compared.items() if written.get(name) != old]
@@ -88,6 +89,17 @@ async def test_known_peers_are_recalled(old_home, secret, join, contacts, reach)
         assert await KnownPeers(dht, connection.peers, secret, join).recall()
         assert [call.args[0] for call in dht.meet.call_args_list] == contacts
         assert connection.peers.reach == reach
+    finally:
+        await connection.close()
+
+
+@pytest.mark.parametrize("damage", [b"\xff", b'"'], ids=["no UTF-8", "no JSON"])
+async def test_a_damaged_list_of_known_peers_counts_as_none(old_home, damage):
+    path = old_home / "identities" / "client.peers-open.json"
+    path.write_bytes(path.read_bytes().replace(b'"addresses":["', b'"addresses":["' + damage))
+    connection = Connection(client_host(old_home), [], None)
+    try:
+        assert len(KnownPeers(connection.dht, connection.peers, None, [])) == 0
     finally:
         await connection.close()
 

@@ -75,6 +75,10 @@ def release(parent):
     return Source(package, _environment(folder, TESTS) | {"NUMBA_CACHE_DIR": str(folder / "kernels")})
 
 
+def released_file(path):
+    return _git("show", f"{COMMIT}:{path}")
+
+
 def _git(*arguments):
     command = ["git", "-c", "core.autocrlf=false", *arguments]
     return subprocess.run(command, cwd=TESTS.parent, capture_output=True, check=True).stdout

@@ -24,6 +24,12 @@ def _write_wire(out):
     write_table(out / "signed.json", spelled_out(signed.derive()))
 
 
+def _write_interface(out):
+    from support.release import interface
+
+    write_table(out / "interface.json", interface.describe())
+
+
 def _write_scenarios(out):
     from layerswarm.sim_net.scenario import SHIPPED, read_scenario
 
@@ -62,6 +68,7 @@ def main(out):
         # The hub's library reads these when it is imported, so layerswarm is imported only after this.
         os.environ.update(hub.environment(Path(scratch, "hf")), HF_HUB_OFFLINE="0")
         _write_wire(out)
+        _write_interface(out)
         _write_scenarios(out)
         _write_stored(out, Path(scratch), hub)
 
