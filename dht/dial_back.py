@@ -72,7 +72,7 @@ async def list_neighbours(peers: Peers, table: Table, rng: random.Random) -> lis
     return sorted(neighbours, key=lambda neighbour: neighbour.locality)
 
 
-async def ask_to_dial_back(peers: Peers, addresses: Sequence[str], dialeres: Sequence[Neighbour]) -> list[Verdict]:
+async def ask_to_dial_back(peers: Peers, addresses: Sequence[str], dialers: Sequence[Neighbour]) -> list[Verdict]:
     """Return the verdicts of those neighbours that gave one."""
 
     async def connect(dialer: Neighbour) -> Link | None:
@@ -93,7 +93,7 @@ async def ask_to_dial_back(peers: Peers, addresses: Sequence[str], dialeres: Seq
     patience = Patience[Neighbour, Link | None]()
     asked = []
     try:
-        for dialer in dialeres:
+        for dialer in dialers:
             patience.add(dialer, tasks.spawn(connect(dialer)))
         while patience.is_waiting:
             connected, _ = await patience.wait()

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from layerswarm.engine.devices.selection import Device
@@ -51,10 +51,19 @@ class ShardSlot:
         self._tokens_before = 0  # computed on earlier shards
 
     async def serve(self, engine: Engine, budget: Budget, tasks: asyncio.TaskGroup) -> None:
+        shard = self._take(engine, budget)
+        await self._measure(shard)
+        self._open(shard, budget, tasks)
+
+    def _take(self, engine: Engine, budget: Budget) -> Shard:
         self.shard = Shard(engine, budget, self._compute, self._tenancy, self._task_host, self._drafting)
-        await self._measure(self.shard)
-        self.offer.mark_serving(self.shard, budget.context)
-        self.shard.open(self._peers, self.offer.current(), self._idle_timeout_s, tasks, archive=self._archive)
+        return self.shard
+
+    def _open(
+        self, shard: Shard, budget: Budget, tasks: asyncio.TaskGroup, first: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        self.offer.mark_serving(shard, budget.context)
+        shard.open(self._peers, self.offer.current(), self._idle_timeout_s, tasks, first, archive=self._archive)
         self._on_change()
 
     async def _measure(self, shard: Shard) -> None:
@@ -74,12 +83,8 @@ class ShardSlot:
         def exchange() -> None:
             self.close()
             if engine is not None:
-                shard = Shard(engine, budget, self._compute, self._tenancy, self._task_host, self._drafting)
-                self.shard = shard
-                self.offer.mark_serving(shard, budget.context)
-                first = partial(settle_in, shard)
-                shard.open(self._peers, self.offer.current(), self._idle_timeout_s, tasks, first, archive=self._archive)
-                self._on_change()
+                shard = self._take(engine, budget)
+                self._open(shard, budget, tasks, partial(settle_in, shard))
 
         assert self.shard is not None
         try:

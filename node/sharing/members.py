@@ -99,6 +99,6 @@ class Survey:
         link = await self._peers.connect(contact)
         try:
             return await link.request(ListUnits(self._key), UnitList), True
-        except PeerError:  # a node of the first release refuses, and still serves its layers
+        except PeerError:  # a node of version 0.1.0 refuses, and still serves its layers
             description = await link.request(Describe(), Description)
             return UnitList(description.offer), False
