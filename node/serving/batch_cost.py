@@ -3,10 +3,13 @@
 import dataclasses
 import statistics
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from layerswarm.common.units import Range
+from layerswarm.engine.adapters import AdaptedLayer, Adapter
+from layerswarm.model.formats import LANES, is_routed, round_up
 from layerswarm.model.spec import LayerSpec, ModelSpec
 from layerswarm.node.serving.hop import Hop
 from layerswarm.node.serving.scheduler import MIN_PROMPT_TOKENS, Demand
@@ -18,6 +21,8 @@ _LEAST_FIXED_SHARE = 0.05  # of a batch
 _DECAY = 0.7
 _OUTLIER = 3.0  # a batch counts as at most so many times its estimate, since the machine may have slept through it
 _LEAST_S = 1e-9
+_MATRICES = 3  # a token reads about so many times a layer's `_matrix_size`
+_ADAPTER_SLOWNESS = 4  # a weight of an adapter takes so many times as long, since no other token shares its product
 
 
 class Load(NamedTuple):
@@ -104,14 +109,30 @@ class _Attention(NamedTuple):
         return min(position, self.most_seen) * self.seen_share + position * self.scored_share
 
 
-def _attention_of(spec: ModelSpec, layer: LayerSpec) -> _Attention:
-    if layer.delta_net:
-        return _Attention(0, 0.0, 0.0)
+def _matrix_size(spec: ModelSpec, layer: LayerSpec) -> int:
     experts = layer.experts
     width = spec.mlp_width if experts is None or experts.beside_mlp else 0
     if experts:
         width += experts.chosen * experts.width + experts.shared_width
-    matrices = (spec.hidden_size + width) * spec.hidden_size
+    return (spec.hidden_size + width) * spec.hidden_size
+
+
+def _adapter_share(spec: ModelSpec, adapted: AdaptedLayer) -> float:
+    """Return about what an adapter adds to a layer's time, as a share of the time of its matrices."""
+    layer = spec.layers[adapted.index]
+    weights = 0
+    for patch in adapted.patches:
+        copies, rank, columns = patch.down.shape
+        if layer.experts and is_routed(patch.role):
+            copies = layer.experts.chosen
+        weights += copies * (round_up(rank, LANES) * columns + rank * patch.up.shape[1])
+    return _ADAPTER_SLOWNESS * weights / (_MATRICES * _matrix_size(spec, layer))
+
+
+def _attention_of(spec: ModelSpec, layer: LayerSpec) -> _Attention:
+    if layer.delta_net:
+        return _Attention(0, 0.0, 0.0)
+    matrices = _matrix_size(spec, layer)
     seen_share = spec.heads * spec.kv_heads_of(layer.state_kind).size / matrices
     indexer = layer.indexer
     if indexer is None:
@@ -123,16 +144,19 @@ def _attention_of(spec: ModelSpec, layer: LayerSpec) -> _Attention:
 class CostModel:
     """Turns hops into the demands that the schedulers weigh, and learns from the time of each batch.
 
-    A token's effort is the number of its layers, weighted by how much attention adds at its position.
+    A token's effort is the number of its layers, weighted by what attention adds at its position, and by its adapter.
     """
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, adapter_of: Callable[[Hop], Adapter | None] = lambda _hop: None) -> None:
         self.layer_s = 0.0  # one layer, one token
         self.head_s = 0.0
         self.effort_s = 1e-6  # the time of one layer for one token of a prefill, near its start
         self._fit = BatchCost(self.effort_s, self.effort_s)
         self._attention = [_attention_of(spec, layer) for layer in spec.layers]
         self._attention_by_range: dict[Range, Counter[_Attention]] = {}
+        self._spec = spec
+        self._adapter_of = adapter_of
+        self._adapter_efforts: WeakKeyDictionary[Adapter, float] = WeakKeyDictionary()
 
     def calibrate(self, layer_s: float, head_s: float, several_s: float) -> None:
         """`several_s` is one layer's time for `TIMED_TOKENS` tokens."""
@@ -187,7 +211,16 @@ class CostModel:
         if layers not in self._attention_by_range:
             self._attention_by_range[layers] = Counter(self._attention[key.start : key.stop])
         kinds = self._attention_by_range[layers].items()
-        return sum(count * (1 + attention.share_at(hop.computed)) for attention, count in kinds)
+        effort = sum(count * (1 + attention.share_at(hop.computed)) for attention, count in kinds)
+        return effort + self._adapter_effort(hop)
+
+    def _adapter_effort(self, hop: Hop) -> float:
+        adapter = self._adapter_of(hop)
+        if adapter is None:
+            return 0.0
+        if adapter not in self._adapter_efforts:
+            self._adapter_efforts[adapter] = sum(_adapter_share(self._spec, layer) for layer in adapter.layers)
+        return self._adapter_efforts[adapter]
 
     def _head_layers(self, hop: Hop) -> float:
         """Return how many layers the head counts as, if the hop's next token goes through it."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from layerswarm.common.sequences import agreement
+from layerswarm.engine.adapters import Adapter
 from layerswarm.engine.kv_cache import KvCache
 from layerswarm.engine.runner import Engine
 from layerswarm.model.formats import PAGE_TOKENS, round_up, state_bytes
@@ -107,6 +108,10 @@ class SessionTable:
     def get(self, key: HopKey) -> HopSession | None:
         entry = self._entries.get(key)
         return entry.session if entry else None
+
+    def adapter_of(self, hop: Hop) -> Adapter | None:
+        session = self.get(hop.plan.key) if hop.plan.attachments else None
+        return session.context.adapter if session else None
 
     def busy_streams(self) -> int:
         """Any thread may ask."""

@@ -54,7 +54,7 @@ class Worker:
     def __init__(self, engine: Engine, table: SessionTable, compute: Compute) -> None:
         self.passes = 0  # batches run, under the name that `Progress` gives them
         self.tokens_computed = 0
-        self.costs = CostModel(engine.spec)
+        self.costs = CostModel(engine.spec, table.adapter_of)
         self.on_computed: Callable[[HopSession, Results | None], None] = lambda _session, _results: None
         self.is_idle = asyncio.Event()  # no batch runs or waits
         self._engine = engine
