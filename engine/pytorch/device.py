@@ -179,7 +179,7 @@ class Resident(Generic[M]):
         self._vectors: dict[int, tuple[NDArray[Any], Tensor]] = {}
         units = [layer_unit(index) for index in range(*weights.layers)]
         if "head" in weights.units:
-            units.append("embedding" if weights.spec.tied_head else "head")
+            units += ["head", "embedding"] if weights.spec.tied_head else ["head"]
         self._matrices = {id(each): bring(each) for unit in units for each in weights.units[unit].matrices.values()}
 
     def matrix(self, matrix: Matrix) -> M:

@@ -14,8 +14,21 @@ from layerswarm.model.spec import Indexer, ModelSpec
 _GATHERING_TOKENS = 4  # each has its own copy of the rows that it chose
 
 
+def block_means(rows: Tensor, block: int) -> Tensor:
+    """Give each row the mean of its block's. That of an unfinished block means nothing."""
+    padded = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % block))
+    return torch.unflatten(padded, 0, (-1, block)).mean(1).repeat_interleave(block, 0)[: len(rows)]
+
+
 def choose_tokens(indexer: Indexer, q: Tensor, keys: Tensor, weights: Tensor | None, positions: Tensor) -> Tensor:
     """Return the positions [tokens, places] that the tokens attend to, with -1 in a place that stays empty."""
+    spans = [slice(first, first + TORCH_QUERY_TOKENS) for first in range(0, len(q), TORCH_QUERY_TOKENS)]
+    return torch.cat(
+        [_choose(indexer, q[some], keys, None if weights is None else weights[some], positions[some]) for some in spans]
+    )
+
+
+def _choose(indexer: Indexer, q: Tensor, keys: Tensor, weights: Tensor | None, positions: Tensor) -> Tensor:
     scores = torch.einsum("thd,sd->ths", torch.unflatten(q, 1, (indexer.heads, indexer.size)), keys).relu()
     scores = (scores if weights is None else scores * weights[..., None]).sum(1)
     whole_blocks = (positions[:, None] + 1) // indexer.block
@@ -59,12 +72,9 @@ class SparseLayer:
         return torch.cat([earlier, new + (rounded.float() - new.detach())])
 
     def pool(self, k: Tensor) -> Tensor:
-        block = self._indexer.block
         first_page, first = divmod(self._position, PAGE_TOKENS)
         raw = self._extend(self._rows(self._sizes.kv_values, k.shape[1], first_page), first, k.detach())
-        padded = torch.nn.functional.pad(raw, (0, 0, 0, -len(raw) % block))
-        means = torch.unflatten(padded, 0, (-1, block)).mean(1)
-        return means.repeat_interleave(block, 0)[first : len(raw)]
+        return block_means(raw, self._indexer.block)[first:]
 
     @torch.no_grad()
     def select(self, q: Tensor, k: Tensor, weights: Tensor | None) -> Tensor:
@@ -75,12 +85,7 @@ class SparseLayer:
         ends_of_blocks = k[(-self._position - 1) % indexer.block :: indexer.block]
         keys = self._extend(pages, self._position // indexer.block, ends_of_blocks)
         positions = torch.arange(self._position, self._position + len(q), device=q.device)
-        choices = []
-        for first in range(0, len(q), TORCH_QUERY_TOKENS):
-            some = slice(first, first + TORCH_QUERY_TOKENS)
-            own_weights = None if weights is None else weights[some]
-            choices.append(choose_tokens(indexer, q[some], keys, own_weights, positions[some]))
-        return torch.cat(choices)
+        return choose_tokens(indexer, q, keys, weights, positions)
 
     def attend(self, q: Tensor, new: Tensor, choices: Tensor) -> Tensor:
         """`new` has each token's keys and then its values, or what is both. Return [tokens, heads, head size]."""

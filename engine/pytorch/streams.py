@@ -9,7 +9,7 @@ from torch.nn import functional
 from layerswarm.engine.kv_cache import Extension
 from layerswarm.engine.recurrent_state import RecurrentState
 from layerswarm.model.formats import delta_sizes
-from layerswarm.model.spec import ModelSpec
+from layerswarm.model.spec import ModelSpec, Ngrams
 from layerswarm.protocol.messages import Precision
 
 _LEAST_MATCH = 1e-6
@@ -43,5 +43,10 @@ def convolve(
     rounded = x.detach().to(dtype)
     logged[slots[-count:]] = rounded
     rows = torch.cat([logged[slots[:-count]].float(), x + (rounded.float() - x.detach())])
-    windows = functional.pad(rows, (0, 0, max(0, history - position), 0)).unfold(0, history + 1, 1)
-    return functional.silu((windows[..., :: kind.ngrams.length] * taps.view(x.shape[1], -1)).sum(-1))
+    return convolve_last(kind.ngrams, rows, taps, count)
+
+
+def convolve_last(ngrams: Ngrams, rows: Tensor, taps: Tensor, count: int) -> Tensor:
+    """Return the results of so many final rows. Those before are their history, and zeros stand for the rest of it."""
+    windows = functional.pad(rows, (0, 0, ngrams.history + count - len(rows), 0)).unfold(0, ngrams.history + 1, 1)
+    return functional.silu((windows[..., :: ngrams.length] * taps.view(rows.shape[1], -1)).sum(-1))

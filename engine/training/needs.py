@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from layerswarm.common.units import Range
 from layerswarm.engine.adapters import AdaptedLayer
@@ -26,12 +27,20 @@ class Pass:
     adapter: Sequence[AdaptedLayer]
     is_backward: bool
 
+    def segments(self, spec: ModelSpec, *, keeps_all: bool) -> list[range]:
+        """Return the runs of layers whose activations a backward pass holds at once. Of others it keeps the input."""
+        start, stop = self.layers
+        cuts = self.layers if keeps_all else filter(spec.can_cut, range(start, stop + 1))
+        return [range(*pair) for pair in pairwise(cuts)]
+
     def memory_bytes(self, spec: ModelSpec, *, keeps_all: bool) -> int:
-        """Estimate it from above. Unless it `keeps_all`, a backward pass keeps only each layer's input."""
+        """Estimate it from above."""
         tokens = sum(self.inputs.lengths)
-        by_layer = [self._layer_values(spec, index) for index in range(*self.layers)]
-        values = sum(by_layer) if keeps_all and self.is_backward else max(by_layer)
-        values += (len(by_layer) + 4) * tokens * spec.hidden_size
+        by_layer = {index: self._layer_values(spec, index) for index in range(*self.layers)}
+        values = max(by_layer.values())
+        if self.is_backward:
+            values = max(sum(by_layer[index] for index in each) for each in self.segments(spec, keeps_all=keeps_all))
+        values += (len(by_layer) + 4) * tokens * spec.residual_size
         values += _UNPACKING_COPIES * min(SLAB_VALUES, spec.hidden_size * max(spec.vocab_size, 2 * spec.mlp_width))
         if self.inputs.targets:
             values += 4 * min(tokens, LOSS_ROWS) * spec.vocab_size
@@ -49,6 +58,8 @@ class Pass:
         if net:
             by_head = net.key_dim * net.value_dim // SCAN_TOKENS + 2 * SCAN_TOKENS + 2 * net.key_dim + 2 * net.value_dim
             by_token += _COPIES * net.value_heads * by_head + net.conv_width * net.channels
-        elif spec.sinks or 0 < layer.window < longest:  # these need a mask
+        elif spec.sinks or 0 < (layer.indexer.budget if layer.indexer else layer.window) < longest:  # these need a mask
             by_token += _COPIES * longest * (spec.heads if spec.sinks else 1)
+        if layer.ngrams:
+            by_token += (_COPIES + layer.ngrams.conv_width + layer.ngrams.history) * spec.residual_size
         return by_token * sum(self.inputs.lengths)

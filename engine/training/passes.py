@@ -40,7 +40,7 @@ class _Runner:
             trained = [(down.requires_grad_(), up.requires_grad_()) for down, up in factors]
             updates.update(updates_of(layer, trained))
         resident = Resident(weights, device, partial(frozen, device=device, pause=pause))
-        self._operations = SequenceOperations(weights, resident, work.inputs.lengths, updates)
+        self._operations = SequenceOperations(weights, resident, work.inputs, updates)
 
     def forward(self) -> TaskOutput:
         hidden = self._run(range(*self._work.layers), self._input())
@@ -50,8 +50,8 @@ class _Runner:
         return TaskOutput(Array.exactly(hidden.cpu().numpy()))
 
     def backward(self, keeps_all: bool) -> TaskOutput:
-        layers = range(*self._work.layers)
-        segments = [layers] if keeps_all else [range(index, index + 1) for index in layers]
+        spec = self._weights.spec
+        segments = self._work.segments(spec, keeps_all=keeps_all)
         inputs = [self._input()]
         with torch.no_grad():
             for segment in segments[:-1]:
@@ -67,6 +67,8 @@ class _Runner:
             torch.autograd.backward((hidden * gradient).sum())  # given a gradient, torch would import SymPy
             gradient = x.grad
         assert gradient is not None
+        if self._work.layers[0] == 0:  # each residual stream begins as a copy of the embeddings
+            gradient = torch.unflatten(gradient, 1, (-1, spec.hidden_size)).sum(1)
         adapter = tuple(map(_gradients_of, self._work.adapter, self._factors))
         return TaskOutput(Array.of(gradient.cpu().numpy()), loss, adapter)
 

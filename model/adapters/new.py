@@ -19,9 +19,10 @@ _WRAPPED = "model.language_model.layers"
 
 
 def _is_trainable(target: Target) -> bool:
-    """Routed experts would make an adapter huge, and a router is better left alone."""
+    """Routed experts would make an adapter huge, an indexer has no gradient, and gates are better left alone."""
     role = target.runs[0].role
-    return not is_routed(role) and role not in ("router", "shared_gate")
+    is_gate = role in ("router", "shared_gate") or "_mix_" in role
+    return not is_routed(role) and not is_gate and not role.startswith(("index_", "ngram_"))
 
 
 def _layers_path(checkpoint: Checkpoint) -> str:
