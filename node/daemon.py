@@ -126,6 +126,10 @@ class Node:
             tokens_served=self._served.earlier + described.tokens_computed,
         )
 
+    def work_done(self) -> int:
+        """Return a count that rises while the node computes, for streams or for tasks."""
+        return self.describe().tokens_computed + (self._service.task_progress if self._service else 0)
+
     @property
     def engine(self) -> "Engine | None":
         return self._service.engine if self._service else None

@@ -169,6 +169,10 @@ class Service:
         return self._supplier
 
     @property
+    def task_progress(self) -> int:
+        return self._task_host.progress
+
+    @property
     def is_busy(self) -> bool:
         return self._shard is not None and self._shard.stream_count > 0
 

@@ -83,7 +83,7 @@ class Embeddings(Struct, frozen=True, tag="embeddings"):
 
 
 class TaskInput(Struct, frozen=True, omit_defaults=True, tag="input"):
-    """The sequences of a task, one after another. They come as ids or as rows."""
+    """The sequences of a task, one after another. They come as ids or as rows, and for n-grams as both."""
 
     lengths: Annotated[tuple[Position, ...], Meta(min_length=1, max_length=MAX_CONTEXT)]
     ids: Annotated[tuple[TokenId, ...], Meta(max_length=MAX_CONTEXT)] = ()

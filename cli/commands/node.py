@@ -120,7 +120,7 @@ def prepare_node(
     ] = False,
     priority: Annotated[PriorityName, option("--priority", "low lets your programs go first.")] = PriorityName.low,
     verbose: options.Verbose = False,
-    keep_awake: Annotated[bool, option("--keep-awake", "Put off the machine's sleep while serving a stream.")] = False,
+    keep_awake: Annotated[bool, option("--keep-awake", "Put off the machine's sleep while the node computes.")] = False,
     draft: Annotated[
         str,
         option(

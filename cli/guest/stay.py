@@ -79,7 +79,7 @@ class Stay:
 
             tasks.spawn(steward.watch_load_forever(LoadMeter().sample))
         if self._state.settings.keep_awake:
-            tasks.spawn(keep_awake(lambda: node.describe().tokens_computed, WakeLock()))
+            tasks.spawn(keep_awake(node.work_done, WakeLock()))
 
     async def _follow(self, steward: "Steward", node: "Node", running: asyncio.Task[None] | None) -> None:
         from layerswarm.node.guest import memory

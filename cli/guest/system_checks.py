@@ -8,7 +8,7 @@ from layerswarm.common.system.facts import Facts
 
 _KEEP_AWAKE = (
     "A node's streams then move to others, and it comes back when the machine wakes. "
-    "--keep-awake puts sleep off while it serves a stream, but not when the lid is closed."
+    "--keep-awake puts sleep off while the node computes, but not when the lid is closed."
 )
 
 

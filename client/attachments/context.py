@@ -1,6 +1,7 @@
 """What changes the maths of a request: an adapter, and embeddings in place of its first tokens."""
 
 import asyncio
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -25,6 +26,7 @@ class AdapterParts:
     def __init__(self, lora: Lora) -> None:
         self.lora = lora
         self._blobs: dict[tuple[int, Dtype], Blob] = {}
+        self._encoding = threading.Lock()  # micro-batches ask for the same layers at once, each on its own thread
 
     def blobs(self, layers: Range, precision: Precision) -> list[Blob]:
         start, stop = layers
@@ -32,12 +34,17 @@ class AdapterParts:
 
     def keys(self) -> list[bytes]:
         """Return those of all that has been encoded."""
-        return [blob.key for blob in self._blobs.values()]
+        return [blob.key for blob in self._blobs.copy().values()]
 
     def _blob(self, index: int, dtype: Dtype) -> Blob:
         if (index, dtype) not in self._blobs:
-            self._blobs[index, dtype] = Blob.of(self.lora.layer_part(index, dtype), f"Layer {index} of the adapter")
+            self._encode(index, dtype)
         return self._blobs[index, dtype]
+
+    def _encode(self, index: int, dtype: Dtype) -> None:
+        with self._encoding:
+            if (index, dtype) not in self._blobs:
+                self._blobs[index, dtype] = Blob.of(self.lora.layer_part(index, dtype), f"Layer {index} of the adapter")
 
 
 @dataclass(frozen=True)

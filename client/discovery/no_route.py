@@ -73,7 +73,7 @@ def _unmet_requirement(server: Server, requirements: RouteRequirements, tokens: 
     if offer.stop == offer.layer_count:
         lacking += missing_features(offer, requirements.last_hop_features)
     if Feature.GRADIENTS in lacking:
-        return "computes no gradients, for which a node needs torch, the memory for it, and no --no-gradients"
+        return "computes no gradients, for which a node needs the [node] extra, memory for torch, and no --no-gradients"
     if Feature.ADAPTERS in lacking:
         return "takes no adapters, since it is of release 0.1.0, runs Triton, or leaves its experts to the CPU"
     if lacking:

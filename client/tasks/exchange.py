@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -23,8 +24,23 @@ from layerswarm.protocol.transport.peers import Peers
 from layerswarm.routing.route import Hop
 
 _OVERHEAD_BYTES = 4096  # of an output, beside its rows and gradients
+# A pass takes a few times as long for each token as decoding does, and ten times that beside streams.
+_SLOWNESS = 50
+_LEAST_BYTES_PER_S = 20_000
 
-_Inbox = asyncio.Queue[m.TaskReport | None]  # None once the link has closed
+
+@dataclass(frozen=True)
+class _Pending:
+    allowed_s: float
+    inbox: asyncio.Queue[m.TaskReport | None] = field(default_factory=asyncio.Queue)  # None once the link has closed
+
+
+def allowed_s(hop: Hop, tokens: int, output_bytes: int) -> float:
+    """Return how long a task may take once it has its turn, by the speed that its node offers."""
+    offer = hop.server.offer
+    start, stop = hop.layers
+    token_s = (stop - start) * offer.layer_s + (offer.head_s if stop == offer.layer_count else 0.0)
+    return _SLOWNESS * tokens * token_s + output_bytes / _LEAST_BYTES_PER_S
 
 
 def check_output(output: TaskOutput, shape: tuple[int, int] | None, lora: Lora | None, layers: Range) -> None:
@@ -49,19 +65,19 @@ class TaskExchange:
         self._timing = timing
         self._background = background
         self._numbers = itertools.count()
-        self._inboxes: dict[tuple[Link, int], _Inbox] = {}
+        self._pending: dict[tuple[Link, int], _Pending] = {}
         peers.handle(m.TaskReport, self._deliver)
         peers.on_link_closed(self._link_closed)
 
     def _deliver(self, link: Link, report: m.TaskReport) -> None:
-        inbox = self._inboxes.get((link, report.number))
-        if inbox is not None:
-            inbox.put_nowait(report)
+        pending = self._pending.get((link, report.number))
+        if pending is not None:
+            pending.inbox.put_nowait(report)
 
     def _link_closed(self, link: Link) -> None:
-        for (own, _), inbox in self._inboxes.items():
+        for (own, _), pending in self._pending.items():
             if own is link:
-                inbox.put_nowait(None)
+                pending.inbox.put_nowait(None)
 
     def detach(self, peer_id: str, keys: Sequence[bytes]) -> None:
         link = self._peers.open_link(peer_id)
@@ -80,25 +96,28 @@ class TaskExchange:
         number = next(self._numbers)
         keys = tuple(each.key for each in adapter)
         most_bytes = 4 * most_values + sum(len(each.content) for each in adapter) + _OVERHEAD_BYTES
-        inbox = _Inbox()
-        self._inboxes[link, number] = inbox
+        pending = _Pending(allowed_s(hop, sum(inputs.lengths), most_bytes))
+        self._pending[link, number] = pending
         try:
             link.send(m.Task(number, hop.server.offer.fingerprint, goal, *hop.layers, blob.key, keys))
-            content = await self._collect(link, inbox, most_bytes)
+            content = await self._collect(link, pending, most_bytes)
         except BaseException:
             link.send(m.CancelTask(number))
             raise
         finally:
-            del self._inboxes[link, number]
+            del self._pending[link, number]
         return codec.decode_as(TaskOutput, content)
 
-    async def _collect(self, link: Link, inbox: _Inbox, most_bytes: int) -> bytes:
+    async def _collect(self, link: Link, pending: _Pending, most_bytes: int) -> bytes:
+        """Nobody can check `progress`, so there is a deadline too. It allows for this client's earlier tasks."""
+        queued_s = sum(each.allowed_s for (own, _), each in self._pending.items() if own is link)
+        deadline_s = self._timing.queue_timeout_s + queued_s
         content = bytearray()
         progress = -1
         advanced_at = 0.0
         with Stopwatch() as stopwatch:
             while True:
-                report = await self._next_report(link, inbox)
+                report = await self._next_report(link, pending)
                 if report.fault is not None:
                     raise FaultError(report.fault, report.reason)
                 content += report.content
@@ -106,14 +125,17 @@ class TaskExchange:
                     raise FaultError("compute", "sent too large an output")
                 if report.content and len(content) >= report.size_bytes:
                     return bytes(content)
+                if stopwatch.elapsed_s() > deadline_s:
+                    raise PeerError(f"has not finished a task in {deadline_s:.0f} s, which its speed should allow")
                 if report.content or report.progress > progress:
                     progress = report.progress
                     advanced_at = stopwatch.elapsed_s()
                 elif stopwatch.elapsed_s() > advanced_at + self._timing.queue_timeout_s:
                     raise PeerError("makes no progress on its tasks")
 
-    async def _next_report(self, link: Link, inbox: _Inbox) -> m.TaskReport:
+    async def _next_report(self, link: Link, pending: _Pending) -> m.TaskReport:
         """On a thin link a report may wait behind other tasks' outputs, so whatever arrives is a sign of life."""
+        inbox = pending.inbox
         patience_s = self._timing.stall_timeout_s
         for _ in range(math.ceil(self._timing.queue_timeout_s / patience_s)):
             signs = link.signs_of_life

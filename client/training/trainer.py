@@ -75,6 +75,7 @@ class Trainer:
         self.passes = passes
         self._layers = 0, layer_count
         self._parts = AdapterParts(lora)
+        self._is_running = False  # from then on, nodes that give their room to streams only delay it
 
     async def step(self, batch: Sequence[Example], rate: float) -> float:
         """Return the mean loss of the batch's targets, from before the update."""
@@ -82,7 +83,7 @@ class Trainer:
 
         async def backward(inputs: TaskInput) -> float:
             add = partial(self.lora.add_gradients, totals=sums)
-            loss, _ = await self.passes.backward(inputs, self._layers, self._parts, add)
+            loss, _ = await self.passes.backward(inputs, self._layers, self._parts, add, is_running=self._is_running)
             return loss
 
         loss = await self._mean_loss(batch, backward)
@@ -91,7 +92,8 @@ class Trainer:
         return loss
 
     async def evaluate(self, examples: Sequence[Example]) -> float:
-        return await self._mean_loss(examples, partial(self.passes.loss, adapter=self._parts))
+        loss = partial(self.passes.loss, adapter=self._parts, is_running=self._is_running)
+        return await self._mean_loss(examples, loss)
 
     def release(self) -> None:
         """Let the nodes drop the adapter as it is now."""
@@ -110,4 +112,5 @@ class Trainer:
 
         parts = micro_batches(examples, at_once if len(route) > 1 else 1)
         losses = await gather_or_cancel(in_turn(part) for part in parts)
+        self._is_running = True
         return sum(losses) / sum(each.target_count for each in examples)

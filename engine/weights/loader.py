@@ -117,7 +117,8 @@ class Loader:
             shards = table_units(self._spec, (index, index + 1))
             if shards:
                 units[layer_unit(index)] = replace(units[layer_unit(index)], table=self._open_table(shards))
-        return Weights(self._spec, layers, self._precision, units)
+        files = {name: self._path(name) for name in stored_units_for(self._spec, layers)}
+        return Weights(self._spec, layers, self._precision, units, files)
 
     def _open_table(self, shards: Sequence[str]) -> Table:
         (first,) = parts_of(self._spec, shards[0])

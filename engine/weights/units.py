@@ -1,7 +1,9 @@
 """A node's weights in memory."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -49,6 +51,7 @@ class Weights:
     layers: Range
     precision: Precision
     units: dict[str, Unit]
+    files: Mapping[str, Path] = field(default_factory=dict)  # of the stored units, for another process to map
 
 
 def made_up_layer(spec: ModelSpec, precision: Precision, index: int | None = None) -> Weights:

@@ -36,11 +36,6 @@ class Target:
     runs: list[Run] = field(default_factory=list)
 
 
-def can_train(spec: ModelSpec) -> bool:
-    """A pass has no cache, which sparse attention and the layers with residual streams need."""
-    return spec.streams is None and not any(layer.indexer for layer in spec.layers)
-
-
 def module_name(name: str) -> str:
     """Return the one spelling of a name within a layer. transformers 5 renamed Mixtral's block."""
     return name.replace("block_sparse_moe.", "mlp.")

@@ -15,7 +15,7 @@ from layerswarm.common.errors import printable
 from layerswarm.common.units import format_size
 from layerswarm.engine.adapters import AdaptedLayer, fit_layer
 from layerswarm.engine.weights.units import Weights
-from layerswarm.node.attachments.headroom import Headroom
+from layerswarm.node.attachments.headroom import NODE, Claim, Headroom
 from layerswarm.node.serving.prefix_cache import KEEP_S
 from layerswarm.node.serving.session_table import SessionTable
 from layerswarm.protocol.attachments import Attachment, Embeddings, FaultError, LayerAdapter, TaskInput
@@ -46,7 +46,10 @@ def _working_bytes(content: Held) -> int:
 
 
 class AttachmentStore:
-    """Keeps what no session or task uses for as long as there is room. A stranger gets at most half of that room."""
+    """Keeps what no session or task uses for as long as there is room, and shares that room out.
+
+    A stranger's attachments and tasks together get at most half of it.
+    """
 
     def __init__(self, weights: Weights, table: SessionTable, headroom: Headroom, now: Callable[[], float]) -> None:
         self.share_bytes = headroom.limit_bytes // (2 if table.tenancy.among_strangers else 1)
@@ -55,7 +58,6 @@ class AttachmentStore:
         self._headroom = headroom
         self._now = now
         self._entries: dict[_Name, _Entry] = {}  # least recently used first
-        self._held_bytes = Counter[str]()  # by client
         self._pins = Counter[_Name]()
 
     def lacking(self, client: str, keys: Sequence[bytes], size_bytes: int) -> list[bytes]:
@@ -65,7 +67,7 @@ class AttachmentStore:
             share = format_size(self.share_bytes // HELD_PER_BYTE)
             raise FaultError("refused", f"takes {share} of attachments from a client, not {format_size(size_bytes)}")
         lacking = [key for key in keys if self._find((client, key)) is None]
-        if lacking and needed_bytes > self._most_room(client, keys):
+        if lacking and needed_bytes > self._most_room(client, keys, needed_bytes):
             raise FaultError("full", "has no room for another adapter")
         return lacking
 
@@ -124,14 +126,41 @@ class AttachmentStore:
         for name in [name for name, entry in self._entries.items() if entry.used_at + KEEP_S < self._now()]:
             self._remove(name)
 
-    def make_room(self, size_bytes: int) -> bool:
-        """Say whether the headroom has so much, once unused attachments have given way."""
-        return self._evict_until(lambda: self._headroom.free_bytes >= size_bytes)
+    def held_bytes(self, client: str, keys: Iterable[bytes]) -> int:
+        """Return what these count for. They must be in use."""
+        return sum(self._entries[client, key].held_bytes for key in keys)
+
+    def room_for(self, client: str) -> int:
+        """Return what a client can take without anything giving way."""
+        return min(self._headroom.free_bytes, self.share_bytes - self._headroom.held_bytes[client])
+
+    def reserve(self, claim: Claim, size_bytes: int) -> None:
+        """Give a claim this size, or raise `FaultError`."""
+        if size_bytes > claim.size_bytes and not self._make_room(claim.client, size_bytes - claim.size_bytes):
+            raise FaultError("full", "has no room for a task")
+        self._headroom.resize(claim, size_bytes)
+
+    def release(self, claim: Claim) -> None:
+        self._headroom.release(claim)
 
     def return_to_cache(self, size_bytes: int) -> None:
-        """Let a stream have what unused attachments have borrowed."""
+        """Let a stream have what unused attachments have borrowed, and then what tasks have."""
         goal_bytes = max(0, self._headroom.borrowed_bytes - size_bytes)
-        self._evict_until(lambda: self._headroom.borrowed_bytes <= goal_bytes)
+        while not self._evict_until(lambda: self._headroom.borrowed_bytes <= goal_bytes):
+            if not self._headroom.recall_any():
+                return
+
+    def _make_room(self, client: str, size_bytes: int) -> bool:
+        """Unused attachments give way, and then the tasks of clients that hold more than this one would."""
+        held_bytes = self._headroom.held_bytes
+        if client != NODE and not self._evict_until(
+            lambda: held_bytes[client] + size_bytes <= self.share_bytes, client
+        ):
+            return False
+        while not self._evict_until(lambda: self._headroom.free_bytes >= size_bytes):
+            if not self._headroom.recall_above(held_bytes[client] + size_bytes):
+                return False
+        return True
 
     def _find(self, name: _Name) -> Held | None:
         entry = self._entries.pop(name, None)
@@ -145,24 +174,23 @@ class AttachmentStore:
         of_sessions = {(session.key.client, key) for session in self._table for key in session.hop.plan.attachments}
         return of_sessions | self._pins.keys()
 
-    def _most_room(self, client: str, keys: Collection[bytes]) -> int:
-        """Return the room that these would have if every unused attachment gave way."""
+    def _most_room(self, client: str, keys: Collection[bytes], needed_bytes: int) -> int:
+        """Return the room that these would have if everything gave way that must."""
         others = self._in_use() - {(client, key) for key in keys}
-        kept = [(name[0], entry.held_bytes) for name, entry in self._entries.items() if name in others]
-        own_bytes = sum(size_bytes for owner, size_bytes in kept if owner == client)
-        droppable_bytes = self._held_bytes.total() - sum(size_bytes for _, size_bytes in kept)
-        return min(self.share_bytes - own_bytes, self._headroom.free_bytes + droppable_bytes)
+        droppable = [(name[0], entry.held_bytes) for name, entry in self._entries.items() if name not in others]
+        own_bytes = self._headroom.held_bytes[client] - sum(size for owner, size in droppable if owner == client)
+        yielding_bytes = sum(size_bytes for _, size_bytes in droppable)
+        yielding_bytes += sum(claim.size_bytes for claim in self._headroom.claims_above(own_bytes + needed_bytes))
+        return min(self.share_bytes - own_bytes, self._headroom.free_bytes + yielding_bytes)
 
     def _add(self, name: _Name, size_bytes: int, content: Held | bytearray) -> None:
         client, _ = name
         size_bytes = max(size_bytes, self._headroom.limit_bytes // MAX_ENTRIES)
         if size_bytes > self.share_bytes:
             raise FaultError("refused", f"gives a client {format_size(self.share_bytes)} for attachments, and no more")
-        is_within_share = self._evict_until(lambda: self._held_bytes[client] + size_bytes <= self.share_bytes, client)
-        if not is_within_share or not self.make_room(size_bytes):
+        if not self._make_room(client, size_bytes):
             raise FaultError("full", "has no room for another attachment")
-        self._headroom.take(size_bytes)
-        self._held_bytes[client] += size_bytes
+        self._headroom.take(client, size_bytes)
         self._entries[name] = _Entry(size_bytes, self._now(), content)
 
     def _evict_until(self, is_enough: Callable[[], bool], client: str | None = None) -> bool:
@@ -171,7 +199,7 @@ class AttachmentStore:
             return True
         in_use = self._in_use()
         unused = [name for name in self._entries if name not in in_use and client in (None, name[0])]
-        for name in sorted(unused, key=lambda each: -self._held_bytes[each[0]]):
+        for name in sorted(unused, key=lambda each: -self._headroom.held_bytes[each[0]]):
             self._remove(name)
             if is_enough():
                 return True
@@ -179,8 +207,4 @@ class AttachmentStore:
 
     def _remove(self, name: _Name) -> None:
         client, _ = name
-        size_bytes = self._entries.pop(name).held_bytes
-        self._headroom.give_back(size_bytes)
-        self._held_bytes[client] -= size_bytes
-        if not self._held_bytes[client]:
-            del self._held_bytes[client]
+        self._headroom.give_back(client, self._entries.pop(name).held_bytes)

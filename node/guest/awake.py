@@ -1,4 +1,4 @@
-"""`--keep-awake`: the machine does not fall asleep under a stream."""
+"""`--keep-awake`: the machine does not fall asleep under a stream or a training step."""
 
 import asyncio
 import logging
@@ -13,16 +13,16 @@ LOOK_S = 2.0
 LINGER_S = 60.0  # the next turn of a chat often follows
 
 
-async def keep_awake(tokens_computed: Callable[[], int], lock: WakeLock) -> None:
+async def keep_awake(work_done: Callable[[], int], lock: WakeLock) -> None:
     """Hold the lock while the count grows. An open session is not enough, or any peer could keep the machine up."""
     now = asyncio.get_running_loop().time
-    seen = tokens_computed()
+    seen = work_done()
     needed_until = now()
     try:
         while True:
             await asyncio.sleep(LOOK_S)
-            if tokens_computed() != seen:
-                seen = tokens_computed()
+            if work_done() != seen:
+                seen = work_done()
                 needed_until = now() + LINGER_S
             if now() < needed_until:
                 lock.hold()

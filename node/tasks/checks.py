@@ -15,7 +15,10 @@ def find_objection(task: Task, inputs: TaskInput, offer: Offer, spec: ModelSpec)
         return f"holds layers {format_ranges((offer.start, offer.stop))}, not {format_ranges((task.start, task.stop))}"
     if not supports(offer, feature_for(task.goal)):
         return f"does not offer {feature_for(task.goal)}"
-    longest = offer.context if feature_for(task.goal) == Feature.GRADIENTS else spec.context  # only a pass attends
+    is_pass = feature_for(task.goal) == Feature.GRADIENTS
+    if is_pass and not (spec.can_cut(task.start) and spec.can_cut(task.stop)):
+        return "cannot cut the model between layers that share an indexer"
+    longest = offer.context if is_pass else spec.context  # only a pass attends
     if not 0 < min(inputs.lengths) <= max(inputs.lengths) <= longest:
         return f"takes sequences of 1 to {longest} tokens"
     if max((0, *inputs.ids, *inputs.targets)) >= spec.vocab_size:
@@ -28,7 +31,9 @@ def find_objection(task: Task, inputs: TaskInput, offer: Offer, spec: ModelSpec)
 def _fits_goal(task: Task, inputs: TaskInput, spec: ModelSpec) -> bool:
     is_at_start = task.start == 0
     is_at_end = task.stop == spec.layer_count
-    if bool(inputs.ids) == (inputs.rows is not None) or (inputs.ids and not is_at_start):
+    is_pass = feature_for(task.goal) == Feature.GRADIENTS
+    needs_ids = inputs.rows is None or (is_pass and any(layer.ngrams for layer in spec.layers[task.start : task.stop]))
+    if bool(inputs.ids) != needs_ids or (inputs.rows is None and not is_at_start):
         return False
     if inputs.targets and not is_at_end:
         return False
@@ -48,5 +53,7 @@ def _has_right_shapes(task: Task, inputs: TaskInput, spec: ModelSpec) -> bool:
     tokens = sum(inputs.lengths)
     if any(len(each) not in (0, tokens) for each in (inputs.ids, inputs.targets)):
         return False
-    width = spec.residual_size if task.goal == "logits" else spec.hidden_size
-    return all(each is None or each.shape == (tokens, width) for each in (inputs.rows, inputs.gradient))
+    are_embeddings = task.start == 0 and task.goal != "logits"
+    if inputs.rows and inputs.rows.shape != (tokens, spec.hidden_size if are_embeddings else spec.residual_size):
+        return False
+    return inputs.gradient is None or inputs.gradient.shape == (tokens, spec.residual_size)

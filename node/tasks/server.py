@@ -2,22 +2,23 @@
 
 import asyncio
 import logging
-import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from weakref import WeakValueDictionary
 
 import msgspec
 
 from layerswarm.common.errors import PeerError
-from layerswarm.common.stopping import StoppedError, check_stop
+from layerswarm.common.stopping import StoppedError
 from layerswarm.common.tasks import Tasks
 from layerswarm.engine.adapters import AdaptedLayer
 from layerswarm.model.spec import ModelSpec
+from layerswarm.node.attachments.headroom import Claim
 from layerswarm.node.attachments.store import AttachmentStore
 from layerswarm.node.tasks.checks import find_objection
-from layerswarm.node.tasks.work import TaskWork
+from layerswarm.node.tasks.work import Admitted, TaskWork
 from layerswarm.protocol.attachments import FaultError, TaskInput
 from layerswarm.protocol.features import Feature, feature_for
 from layerswarm.protocol.messages import CHUNK_BYTES, CancelTask, Offer, Task, TaskReport
@@ -30,6 +31,8 @@ REPORT_EVERY_S = 1.0
 MAX_TASKS = 256
 MAX_TASKS_PER_CLIENT = 32
 _UNREAD_S = 60.0  # after which an output is dropped
+
+_Name = tuple[Link, int]  # and the task's number
 
 
 class _Queue:
@@ -45,15 +48,17 @@ class _Queue:
             yield
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Running:
     link: Link
-    task: Task
-    held: ExitStack = field(default_factory=ExitStack)  # its attachments and its memory
-    stop: threading.Event = field(default_factory=threading.Event)
+    admitted: Admitted
+    held: ExitStack  # its place, its attachments and its memory
+    serving: asyncio.Task[None] | None = None
+    is_computing: bool = False  # it keeps its turn until its thread has seen `stop`
 
-    def fail(self, error: FaultError) -> None:
-        self.link.send(TaskReport(self.task.number, fault=error.fault, reason=error.reason))
+
+def _report_failure(link: Link, number: int, error: FaultError) -> None:
+    link.send(TaskReport(number, fault=error.fault, reason=error.reason))
 
 
 class TaskServer:
@@ -68,7 +73,7 @@ class TaskServer:
         self._work = work
         self._passes = _Queue()
         self._edges = _Queue()
-        self._running: dict[tuple[Link, int], _Running] = {}
+        self._running: dict[_Name, _Running] = {}
         self._has_tasks = asyncio.Event()
         self._tasks = Tasks()
         peers.handle(Task, self._start)
@@ -79,92 +84,98 @@ class TaskServer:
         name = link, task.number
         if name in self._running:
             return
-        running = _Running(link, task)
-        running.held.callback(self._store.drop, link.peer_id, [task.input])
-        try:
-            inputs, adapter = self._admit(running)
-        except FaultError as error:
-            running.held.close()
-            running.fail(error)
-            return
+        with ExitStack() as held:
+            held.callback(self._store.drop, link.peer_id, [task.input])
+            try:
+                admitted = self._admit(link, task, held)
+            except FaultError as error:
+                _report_failure(link, task.number, error)
+                return
+            held.callback(self._running.pop, name)
+            running = _Running(link, admitted, held.pop_all())
         self._running[name] = running
-        running.held.callback(self._running.pop, name)
         self._has_tasks.set()
-        self._tasks.spawn(self._serve(running, inputs, adapter)).add_done_callback(lambda _: running.held.close())
+        running.serving = self._tasks.spawn(self._serve(running))
+        running.serving.add_done_callback(lambda _: running.held.close())
 
-    def _admit(self, running: _Running) -> tuple[TaskInput, list[AdaptedLayer]]:
-        task = running.task
-        client = running.link.peer_id
+    def _admit(self, link: Link, task: Task, held: ExitStack) -> Admitted:
+        client = link.peer_id
         if self.is_draining:
             raise FaultError("refused", "is draining")
-        own = sum(link.peer_id == client for link, _ in self._running)
+        own = sum(each.peer_id == client for each, _ in self._running)
         if own >= MAX_TASKS_PER_CLIENT or len(self._running) >= MAX_TASKS:
             raise FaultError("full", "has too many tasks waiting")
-        inputs, *others = running.held.enter_context(self._store.using(client, [task.input, *task.adapter]))
+        inputs, *others = held.enter_context(self._store.using(client, [task.input, *task.adapter]))
         adapter = [each for each in others if isinstance(each, AdaptedLayer) and task.start <= each.index < task.stop]
         if not isinstance(inputs, TaskInput) or len({each.index for each in adapter}) < len(others):
             raise FaultError("refused", "cannot use these attachments for this task")
         objection = find_objection(task, inputs, self._offer, self._spec)
         if objection is not None:
             raise FaultError("refused", objection)
-        return inputs, adapter
+        displaced = FaultError("full", "needs the room of a task for other work")
+        claim = Claim(client, partial(self._call_off, (link, task.number), displaced))
+        self._store.reserve(claim, 0)
+        held.callback(self._store.release, claim)
+        return Admitted(task, inputs, adapter, claim)
 
-    async def _serve(self, running: _Running, inputs: TaskInput, adapter: Sequence[AdaptedLayer]) -> None:
+    async def _serve(self, running: _Running) -> None:
+        fail = partial(_report_failure, running.link, running.admitted.task.number)
         try:
-            with ExitStack() as memory:
-                content = await self._compute(running, inputs, adapter, memory)
-                await self._send(running, content)
+            await self._send(running, await self._compute(running))
         except FaultError as error:
-            running.fail(error)
+            fail(error)
         except MemoryError:
-            running.fail(FaultError("refused", "ran out of memory"))
+            fail(FaultError("refused", "ran out of memory"))
         except (StoppedError, PeerError, TimeoutError):
             pass  # nobody waits for it
         except Exception as error:
             log.exception("A task failed. Its client will try another node.")
-            running.fail(FaultError("compute", f"failed to compute ({type(error).__name__})"))
+            fail(FaultError("compute", f"failed to compute ({type(error).__name__})"))
 
-    async def _compute(
-        self, running: _Running, inputs: TaskInput, adapter: Sequence[AdaptedLayer], memory: ExitStack
-    ) -> bytes:
-        """Only the room for the output stays reserved in `memory`, so that the next task can begin."""
-        task = running.task
-        is_pass = feature_for(task.goal) == Feature.GRADIENTS
+    async def _compute(self, running: _Running) -> bytes:
+        """Only the room for the output stays reserved, so that the next task can begin."""
+        admitted = running.admitted
+        is_pass = feature_for(admitted.task.goal) == Feature.GRADIENTS
         async with (self._passes if is_pass else self._edges).turn(running.link.peer_id):
-            check_stop(running.stop)
-            with ExitStack() as working:
-                if is_pass:
-                    output = await self._work.run_pass(task, inputs, adapter, running.stop, working)
-                else:
-                    output = await self._work.run_edge(task, inputs, running.stop, working)
+            running.is_computing = True
+            output = await (self._work.run_pass if is_pass else self._work.run_edge)(admitted)
+            running.is_computing = False
             content = msgspec.msgpack.encode(output)
-            self._work.reserve(len(content), sum(inputs.lengths), memory)
+            self._work.reserve(admitted, len(content))
             return content
 
     async def _send(self, running: _Running, content: bytes) -> None:
         for first in range(0, len(content), CHUNK_BYTES):
             async with asyncio.timeout(_UNREAD_S):
                 await running.link.wait_for_room()
-            check_stop(running.stop)
             chunk = content[first : first + CHUNK_BYTES]
-            running.link.send(TaskReport(running.task.number, self._work.progress, len(content), chunk))
+            running.link.send(TaskReport(running.admitted.task.number, self._work.progress, len(content), chunk))
+
+    def _call_off(self, name: _Name, error: FaultError | None = None) -> None:
+        """Free all that a task holds. With an error, its client is told."""
+        running = self._running.get(name)
+        if running is None:
+            return
+        running.admitted.stop.set()
+        running.held.close()
+        if running.serving is not None and not running.is_computing:
+            running.serving.cancel()
+        if error is not None:
+            _report_failure(*name, error)
 
     def _cancel(self, link: Link, cancel: CancelTask) -> None:
-        running = self._running.get((link, cancel.number))
-        if running is not None:
-            running.stop.set()
+        self._call_off((link, cancel.number))
 
     def _link_closed(self, link: Link) -> None:
-        for running in self._running.values():
-            if running.link is link:
-                running.stop.set()
+        for name in [name for name in self._running if name[0] is link]:
+            self._call_off(name)
 
     async def report_forever(self) -> None:
         try:
             while True:
                 await self._has_tasks.wait()
                 await asyncio.sleep(REPORT_EVERY_S)
-                for link, number in self._running:
+                for link, number in list(self._running):
                     link.send(TaskReport(number, self._work.progress))
                 if not self._running:
                     self._has_tasks.clear()
@@ -173,6 +184,6 @@ class TaskServer:
 
     def close(self) -> None:
         self._peers.forget_handlers(self)
-        for running in self._running.values():
-            running.stop.set()
-            running.fail(FaultError("refused", "no longer serves these layers"))
+        for name in list(self._running):
+            self._call_off(name, FaultError("refused", "no longer serves these layers"))
+        self._work.close()

@@ -6,6 +6,8 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file, save_file
 
 from layerswarm.client import LocalError
+from layerswarm.node.tasks import work
+from layerswarm.protocol.attachments import NO_TARGET, TaskInput
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support import adapters, checkpoints, families, gguf_cases, gguf_models
 from support.adapters import distance
@@ -23,6 +25,11 @@ SETTINGS = {
     "deepseek-v3": {},
     "gpt-oss": {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
     "gpt2": {},
+}
+SHARING = {"indexer_types": ["full", "shared", "full", "full", "shared", "shared"], "index_topk": 16}
+SPARSE = {  # GLM-5 has DeepSeek-V3.2's layers, of which some share an indexer
+    "glm_moe_dsa": families.INDEXED | families.SIGMOID | SHARING,
+    "qwen4_exp": {"text_config": families.QWEN4_MOE | {"indexer_budget": 16}, "vision_config": families.QWEN_VISION},
 }
 
 
@@ -93,22 +100,35 @@ async def test_backward_mirrors_forward_on_any_range(tiny, home, loras):
     assert distance(from_layer_1, at_layer_1[0].numpy()) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["qwen4-exp", "deepseek-v32"])
+@pytest.mark.parametrize("model_type", SPARSE)
 @virtual
-async def test_models_without_gradients_take_adapters_and_give_logits(home, tmp_path, name):
-    folder, model = families.save(name, tmp_path)
+async def test_sparse_attention_residual_streams_and_ngrams_have_pefts_gradients(
+    home, tmp_path, model_type, monkeypatch
+):
+    monkeypatch.setattr(work, "_MOST_KEPT_BYTES", 0)  # so layers are computed again, with their indexer's choice
+    model = checkpoints.random_model(model_type, **SPARSE[model_type])
+    folder = checkpoints.save(model, tmp_path / "model")
     before_the_head = r".*language_model\.hyper_connection_mixer.*"
     reference = adapters.random_adapter(model, tmp_path / "adapter", exclude_modules=before_the_head)
-    expected = checkpoints.reference_scores(reference, IDS[:12])
+    ids = IDS[:30]
+    scores = checkpoints.reference_scores(reference, ids)
+    loss, at_input, at_adapter = adapters.reference_gradients(reference, ids)
     async with VirtualSwarm(folder, home) as swarm:
-        client = await client_of(swarm, tmp_path / "adapter", [(0, 6)], precision="float32")
-        assert "gradients" not in swarm.nodes[0].node.describe().offer.features
-        assert_allclose(await client.score(IDS[:12]), expected, rtol=0, atol=1e-3)
-        logprobs = torch.tensor(await client.logits(IDS[:11])).log_softmax(0)
-        assert logprobs[IDS[11]].item() == pytest.approx(expected[-1], abs=1e-3)
-        assert (await client.embed(IDS)).shape == (70, 96)
-        with pytest.raises(LocalError, match="have no gradients"):
-            await client.gradients(IDS)
+        client = await client_of(swarm, tmp_path / "adapter", [(0, 3), (3, 6)], precision="float32")
+        assert_allclose(await client.score(ids), scores, rtol=0, atol=1e-3)
+        logprobs = torch.tensor(await client.logits(ids[:-1])).log_softmax(0)
+        assert logprobs[ids[-1]].item() == pytest.approx(scores[-1], abs=1e-3)
+        found = await client.gradients(ids)
+        twice = TaskInput((30, 30), ids=tuple(2 * ids), targets=(*ids[1:], NO_TARGET) * 2)
+        runtime = client._runtime
+        assert await runtime.passes.loss(twice, runtime.context.adapter) == pytest.approx(2 * 29 * loss, rel=1e-5)
+        if client.spec.streams:
+            with pytest.raises(LocalError, match="n-grams"):
+                await client.gradients(await client.embed(ids), ids)
+    assert found.loss == pytest.approx(loss, rel=1e-5)
+    assert distance(found.inputs, at_input) < 1e-3
+    assert max(distance(found.adapter[name], expected) for name, expected in at_adapter.items()) < 1e-3
+    assert not any(each.any() for name, each in found.adapter.items() if name not in at_adapter)  # the indexers'
 
 
 @virtual

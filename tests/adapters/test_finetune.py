@@ -1,5 +1,6 @@
 """`layerswarm finetune`, and the other ways in which a user meets adapters and gradients."""
 
+import asyncio
 import csv
 import json
 import runpy
@@ -187,6 +188,23 @@ async def test_a_run_goes_on_when_its_template_writes_another_date_but_not_with_
         assert (await tuesday.prepare_finetuning(data, tmp_path / "out", recipe)).steps_done == 1
         with pytest.raises(LocalError, match="had another data set"):
             await monday.prepare_finetuning(tmp_path / "other.jsonl", tmp_path / "out", recipe)
+
+
+@virtual
+async def test_a_run_that_has_begun_waits_for_room_on_a_full_node(tiny, chatty, data, home, tmp_path, caplog):
+    def fill_for_a_while():
+        if run.steps_done == 1:
+            size_bytes = headroom.free_bytes
+            headroom.take("another", size_bytes)
+            asyncio.get_running_loop().call_later(20, headroom.give_back, "another", size_bytes)
+
+    async with VirtualSwarm(tiny, home) as swarm:
+        headroom = (await swarm.add_node((0, 6), precision="float32")).node._service._shard.attachments._headroom
+        client = await swarm.add_client(model=chatty, wait=1)
+        run = await client.prepare_finetuning(data, tmp_path, Recipe(steps=2, rank=1, batch_size=1))
+        run._can_plot = False
+        await run.run(fill_for_a_while)
+    assert (run.steps_done, caplog.text.count("Waiting for room")) == (2, 1)
 
 
 @virtual

@@ -15,7 +15,7 @@ from layerswarm.client.attachments.upload import Blob
 from layerswarm.common.stopping import StoppedError
 from layerswarm.engine.adapters import fit_layer
 from layerswarm.engine.weights.packing import Matrix, pack
-from layerswarm.node.tasks import pacer, work
+from layerswarm.node.tasks import pacer, pass_runner, work
 from layerswarm.node.tasks.checks import find_objection
 from layerswarm.node.tasks.host import TaskHost
 from layerswarm.protocol import codec
@@ -25,6 +25,8 @@ from layerswarm.sim_net.virtual import VirtualSwarm
 from support import blocks, engines
 from support.adapters import count_sent, distance
 from support.swarms import SAMPLED, THIRDS, alone, some_ids, take, until, virtual
+
+pytest.importorskip("torch")  # without it, no node offers gradients
 
 IDS = some_ids(30)
 
@@ -229,7 +231,7 @@ def test_training_rests_nine_times_as_long_as_it_worked_but_only_beside_streams(
 @virtual
 async def test_a_pass_sees_whether_its_node_has_a_stream(tiny, home, monkeypatch):
     seen = []
-    monkeypatch.setattr(work, "Pacer", lambda has_streams, *_: seen.append(has_streams()) or (lambda: None))
+    monkeypatch.setattr(pass_runner, "Pacer", lambda has_streams, *_: seen.append(has_streams()) or (lambda: None))
     async with VirtualSwarm(tiny, home) as swarm:
         await swarm.add_node((0, 6))
         client = await swarm.add_client()

@@ -31,7 +31,8 @@ def reference_gradients(adapted, ids):
     import torch
 
     embeddings = adapted.get_input_embeddings()(torch.tensor([ids])).detach().requires_grad_()
-    logits = adapted(inputs_embeds=embeddings, use_cache=False).logits[0, :-1]
+    with adapted.get_input_embeddings().register_forward_hook(lambda *_: embeddings):  # n-grams need the ids too
+        logits = adapted(torch.tensor([ids]), use_cache=False).logits[0, :-1]
     loss = torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]))
     adapted.zero_grad()
     loss.backward()
