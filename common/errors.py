@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from layerswarm.common.extras import advise_on_extra
+
 
 class SwarmError(Exception):
     """The base of every error that layerswarm raises."""
@@ -63,7 +65,7 @@ def explaining_os_errors(advice: str = "") -> Iterator[None]:
 
 
 def explain_missing_extra(what: str, extra: str = "node") -> str:
-    return f'{what} needs the [{extra}] extra. In layerswarm\'s folder: pip install ".[{extra}]"'
+    return f"{what} needs the [{extra}] extra. {advise_on_extra(extra)}"
 
 
 def printable(text: str, limit: int = 300) -> str:

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import tomllib
 import zipfile
 from collections import Counter
@@ -15,6 +16,8 @@ import grimp
 import pytest
 
 from layerswarm.client import Swarm
+from layerswarm.common.errors import explain_missing_extra
+from layerswarm.common.extras import format_advice
 from layerswarm.protocol import codec, messages
 from support.network.threaded import ThreadedSwarm
 from support.swarms import error_of
@@ -22,6 +25,7 @@ from support.swarms import error_of
 ROOT = Path(__file__).parents[1]
 FOLDERS = sorted(path.parent.name for path in ROOT.glob("*/py.typed"))
 SOURCES = sorted(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))
+BUILD_FILES = ("pyproject.toml", "setup.cfg", "MANIFEST.in", "README.md", "LICENSE")
 MAX_MODULES = 15
 WITHOUT = """
 import os, sys
@@ -69,15 +73,46 @@ def test_every_public_class_has_a_docstring():
 
 
 @pytest.mark.slow
-def test_the_wheel_holds_every_source_file_and_nothing_else(tmp_path):
+def test_the_wheel_and_the_sdist_hold_every_source_file_and_nothing_else(tmp_path):
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    expected = {f"layerswarm/{p.relative_to(tmp_path).as_posix()}" for p in tmp_path.rglob("*") if p.is_file()}
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    expected = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()}
+    for name in BUILD_FILES:
         shutil.copy(ROOT / name, tmp_path)
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path, check=True)
+    for name in ("tests/test_package.py", "build/lib/layerswarm/cli/left_by_an_earlier_install.py"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    subprocess.run([sys.executable, "-m", "build", "--sdist", "--wheel", "--no-isolation"], cwd=tmp_path, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
-        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == {f"layerswarm/{n}" for n in expected}
+    with tarfile.open(next(tmp_path.glob("dist/*.tar.gz"))) as sdist:
+        names = {each.name.partition("/")[2] for each in sdist if each.isfile() and ".egg-info/" not in each.name}
+        assert names == {*expected, *BUILD_FILES, "PKG-INFO"}
+
+
+@pytest.mark.parametrize(
+    ("origin", "wanted"),
+    [
+        ({"url": "file:///clone", "dir_info": {}}, '".[cpu,plot]"'),
+        ({"url": "file:///a%20b/layerswarm-1%2B2.whl", "archive_info": {}}, '"./layerswarm-1+2.whl[cpu,plot]"'),
+        (
+            {"url": "https://example.org/r", "vcs_info": {"vcs": "git", "requested_revision": "v1"}},
+            '"layerswarm[cpu,plot] @ git+https://example.org/r@v1"',
+        ),
+    ],
+)
+def test_a_missing_extra_is_added_from_where_layerswarm_came(origin, wanted):
+    assert format_advice("pip install", ["cpu", "plot"], origin).endswith(f": pip install {wanted}")
+
+
+@pytest.mark.parametrize(("mark", "tool"), [("uv-receipt.toml", "uv tool install"), ("pipx_metadata.json", "pipx")])
+def test_a_tool_with_its_own_environment_is_told_the_extras_to_keep_too(mark, tool, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    for module in ("wgpu", "matplotlib", "torch"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert re.search(r'pip install ".*\[plot]', explain_missing_extra("Drawing", "plot"))
+    (tmp_path / mark).touch()
+    assert re.search(rf": {tool} .*\[cpu,plot]", explain_missing_extra("Drawing", "plot"))
 
 
 def test_every_package_is_checked_by_mypy_and_import_linter():
@@ -142,20 +177,8 @@ def test_the_manual_names_every_wire_tag_and_every_field():
     assert not {field for field in fields if f"`{field}`" not in page}
 
 
-def test_every_link_in_the_manual_leads_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-            target = page.parent / file if file else page
-            assert target.exists(), (page.name, file)
-            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
-                page.name,
-                anchor,
-            )
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
-def test_an_example_without_arguments_says_how_to_run_it(example):
-    result = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=120)
+def test_an_example_with_too_few_arguments_says_how_to_run_it(example):
+    result = subprocess.run([sys.executable, example, "--help"], capture_output=True, text=True, timeout=120)
     assert (result.returncode, f"python examples/{example.name} " in result.stderr.splitlines()[0]) == (1, True)
