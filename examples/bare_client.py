@@ -1,6 +1,6 @@
 """Speak the wire protocol without layerswarm: python examples/bare_client.py HOST:PORT TOKEN_ID...
 
-It asks one node that holds a whole model, and leaves out the DHT, routes, heartbeats and failover.
+It asks one node of an open swarm that holds a whole model, and leaves out the DHT, routes, heartbeats and failover.
 """
 
 import asyncio
@@ -27,15 +27,20 @@ CERTIFICATE = x509.CertificateBuilder(NAME, NAME, KEY.public_key(), 1, *EVER).si
 
 
 class Link:
+    """Frames of msgpack, in TLS, in a WebSocket."""
+
     def __init__(self, socket: aiohttp.ClientWebSocketResponse, their_certificate: bytes) -> None:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False
         context.load_verify_locations(cadata=their_certificate)
         with tempfile.TemporaryDirectory() as folder:
             secret = KEY.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-            (path := Path(folder, "key.pem")).write_bytes(secret + CERTIFICATE.public_bytes(Encoding.PEM))
+            path = Path(folder, "key.pem")
+            path.write_bytes(secret + CERTIFICATE.public_bytes(Encoding.PEM))
             context.load_cert_chain(path)
-        self.socket, self.incoming, self.outgoing = socket, ssl.MemoryBIO(), ssl.MemoryBIO()
+        self.socket = socket
+        self.incoming = ssl.MemoryBIO()
+        self.outgoing = ssl.MemoryBIO()
         self.tls = context.wrap_bio(self.incoming, self.outgoing)
 
     def send(self, kind: str, body: dict[str, object], request: int = 0) -> None:
@@ -54,10 +59,13 @@ class Link:
         return content
 
     async def receive(self, kind: str) -> dict:
-        while (frame := msgpack.decode(await self.read(int.from_bytes(await self.read(4)))))["type"] != kind:
+        while True:
+            size = int.from_bytes(await self.read(4))
+            frame = msgpack.decode(await self.read(size))
+            if frame["type"] == kind:
+                return dict(frame["body"])
             if frame["type"] in ("failed", "refusal"):
                 raise SystemExit(frame["body"]["reason"])
-        return dict(frame["body"])
 
 
 async def main(address: str, ids: list[int]) -> None:
