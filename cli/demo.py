@@ -1,6 +1,5 @@
 """`layerswarm sim` without a scenario: a swarm answers, loses a node halfway, and finishes all the same."""
 
-import asyncio
 import itertools
 import json
 import logging
@@ -14,9 +13,10 @@ from layerswarm.cli.commands.status import format_model, read_status
 from layerswarm.cli.console import track
 from layerswarm.cli.scenario import keep_up
 from layerswarm.cli.text import format_route, print_answer
-from layerswarm.client import Stream, Swarm, Token
+from layerswarm.client import Hop, Stream, Swarm, Token
 from layerswarm.client.options import Options, read_options
 from layerswarm.common.errors import LocalError, SwarmError
+from layerswarm.common.system.loop import run_loop
 from layerswarm.common.system.processes import HAS_SIGNALS
 from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import open_checkpoint
@@ -54,7 +54,7 @@ def run_demo(demo: Demo, cache: Path, as_json: bool, keep: bool) -> None:
         even = even_ranges(count, nodes - nodes // 2) + even_ranges(count, nodes // 2)
         ranges = list(map(checkpoint.spec.widened, even))
         local.start_all(ranges, precision=demo.precision, threads=demo.threads)
-        for served in asyncio.run(read_status(local.addresses[:1], local.folder / "observer")):
+        for served in run_loop(read_status(local.addresses[:1], local.folder / "observer")):
             show.line(f"\n{format_model(served)}\n")
         show.line("First an undisturbed run, to compare with...")
         # Two identities, so that the second run gets nothing from the first one's prefix cache.
@@ -128,7 +128,7 @@ def _ask(swarm: Swarm, demo: Demo) -> Stream:
 def _run_disturbed(stream: Stream, local: LocalSwarm, kill_after: int, show: _Narrator) -> _Run:
     logging.getLogger("layerswarm.client").setLevel(logging.ERROR)  # the narrator tells of the failover
     run = _Run(stream, [], [])
-    route = stream.route[:0]
+    route: list[Hop] = []
     victim = None
     for token in stream:
         run.tokens.append(token)

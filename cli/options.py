@@ -1,5 +1,6 @@
 """Options that several commands share. Each can also be set as LAYERSWARM_<OPTION>."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,11 @@ from layerswarm.cli.console import show_logs
 def option(flag: str, help: str, metavar: str | None = None, **settings: Any) -> Any:
     variable = "LAYERSWARM_" + flag.removeprefix("--").replace("-", "_").upper()
     return typer.Option(flag, help=help, metavar=metavar, envvar=variable, show_envvar=False, **settings)
+
+
+def expand_home(path: Path | None) -> Path | None:
+    """A shell leaves `~` as it is after `=` and in a variable, and those of Windows do so everywhere."""
+    return None if path is None else Path(os.path.expanduser(path))
 
 
 # The library's defaults, which `--help` must show without importing it. A test compares them.
@@ -39,8 +45,11 @@ Join = Annotated[
     list[str] | None,
     option("--join", "Any node (default: the saved swarm, or else this network). May be repeated.", "HOST:PORT"),
 ]
+Model = Annotated[str | None, option("--model", "A hub name or a folder (default: the swarm's).", "MODEL")]
 Home = Annotated[Path | None, option("--home", "The folder for the saved swarm, identities and layers.", "DIR")]
-Cache = Annotated[Path | None, option("--cache", "The folder for downloaded layers, if not in --home.", "DIR")]
+Cache = Annotated[
+    Path | None, option("--cache", "The folder for downloaded layers, if not in --home.", "DIR", callback=expand_home)
+]
 SecretFile = Annotated[Path | None, option("--secret-file", "A private swarm's key, from `layerswarm secret`.", "FILE")]
 Announce = Annotated[str | None, option("--announce", "The address that others dial, or a wss:// URL.", "HOST:PORT")]
 Draft = Annotated[str, option("--draft", "What drafts tokens ahead: ngram, none, or a small model.", "MODEL")]

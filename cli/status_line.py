@@ -23,7 +23,7 @@ def format_work(live: Description) -> str:
     if offer is None:
         return "no layers"
     if offer.is_paused:
-        return f"paused | {live.tokens_computed:,} tokens served"
+        return f"paused | {live.tokens_served:,} tokens served"
     state = "" if offer.state == "serving" else f" ({offer.state})"
     layers = f"layers {format_ranges((offer.start, offer.stop))} at {format_precision(offer)}{state}"
     return f"{layers} | {live.sessions} sessions | {live.tokens_served:,} tokens served"

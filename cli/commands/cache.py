@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from layerswarm.cli import options
+from layerswarm.cli.friends.member import remembered_cache
 from layerswarm.common.errors import LocalError, printable
 from layerswarm.common.units import format_ranges, format_size
 from layerswarm.model.cache import list_cached, remove_cached, remove_spares, resolve_cache
@@ -25,7 +26,8 @@ class _Stored(StrEnum):
 
 
 def _existing_cache(cache: Path | None, home: Path | None) -> Path:
-    if cache is not None and not cache.expanduser().is_dir():
+    cache = cache or remembered_cache(home)
+    if cache is not None and not cache.is_dir():
         raise LocalError(f"{cache} is not a folder. Give --cache what you gave the node.")
     return resolve_cache(cache, home)
 

@@ -16,6 +16,7 @@ from layerswarm.cli.console import track
 from layerswarm.cli.options import option
 from layerswarm.cli.text import format_hop_times
 from layerswarm.common.errors import LocalError, SwarmError
+from layerswarm.common.system.loop import run_loop
 from layerswarm.model.cache import resolve_cache
 from layerswarm.protocol.identity.saved_swarm import saved_unless_told
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 def chat(
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Without one, hold a conversation.")] = None,
-    model: Annotated[str | None, option("--model", "A hub name or a folder (default: the swarm's).", "MODEL")] = None,
+    model: options.Model = None,
     join: options.Join = None,
     system: Annotated[str | None, option("--system", "A system message.", "TEXT")] = None,
     max_tokens: Annotated[int | None, option("--max-tokens", "The longest answer.", "N")] = None,
@@ -73,11 +74,9 @@ def chat(
         "seed": seed,
         "model_defaults": model_defaults,
     }
-    if not model and saved_unless_told(join, secret_file, home) is None:
-        model = asyncio.run(find_model(join or [], home, secret_file, trust))
     lowest: Precision | None = min_precision.value if min_precision else None
     with Swarm(
-        model or None,
+        choose_model(model, join or [], home, secret_file, trust),
         join or [],
         secret_file=secret_file,
         wait=wait,
@@ -174,7 +173,16 @@ class _Conversation:
             log.error("Error: %s", error)
 
 
-async def find_model(join: list[str], home: Path | None, secret_file: Path | None, trust: list[str] | None) -> str:
+def choose_model(
+    model: str | None, join: list[str], home: Path | None, secret_file: Path | None, trust: list[str] | None
+) -> str | None:
+    """Return the model to open a swarm with. None stands for that of the saved swarm."""
+    if model or saved_unless_told(join, secret_file, home) is not None:
+        return model or None
+    return run_loop(_find_model(join, home, secret_file, trust))
+
+
+async def _find_model(join: list[str], home: Path | None, secret_file: Path | None, trust: list[str] | None) -> str:
     """Return the swarm's one model whose small files the hub or its cache has."""
     from layerswarm.client.discovery.connection import joined
     from layerswarm.client.discovery.survey import survey

@@ -1,7 +1,5 @@
 """`layerswarm doctor`."""
 
-import asyncio
-import importlib.util
 import platform
 import sys
 from collections.abc import Iterator
@@ -10,8 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from layerswarm.cli import options
+from layerswarm.cli.friends.member import remembered_cache
 from layerswarm.cli.options import option
 from layerswarm.common.errors import LocalError, SwarmError, explain_missing_extra
+from layerswarm.common.extras import has_extra
+from layerswarm.common.system.loop import run_loop
 from layerswarm.common.units import format_size
 from layerswarm.protocol.transport.address import Address
 
@@ -58,7 +59,7 @@ def doctor(
     for finding in report_on_gpus() if gpu else _check_machine(home):
         show(finding)
     if not failed and not gpu:
-        asyncio.run(show_swarm())
+        run_loop(show_swarm())
     if failed:
         raise SwarmError(f"Failed: {', '.join(dict.fromkeys(failed))}.")
 
@@ -82,13 +83,13 @@ def _check_machine(home: Path | None) -> "Iterator[Finding]":
     except (LocalError, OSError) as error:
         yield Finding("install", "FAIL", installed, f"{error} Choose a folder that you may write to with --home.")
         return
-    if importlib.util.find_spec("numba") is None:
+    if not has_extra("cpu"):
         advice = explain_missing_extra("Serving layers", "cpu")
         yield Finding("install", "warn", f"{installed}, without the engine; it can ask and relay", advice)
     else:
         yield Finding("install", "ok", f"{installed}, with the engine; state is in {folder}")
 
-    cache = resolve_cache(None, home)
+    cache = resolve_cache(remembered_cache(home), home)
     memory = usable_memory()
     disk = shutil.disk_usage(cache if cache.exists() else folder).free
     device = f"{platform.machine()} CPU with {options.default_threads()} cores on {sys.platform}; "

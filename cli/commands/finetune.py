@@ -1,6 +1,5 @@
 """`layerswarm finetune`."""
 
-import asyncio
 import logging
 import sys
 import time
@@ -12,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from layerswarm.cli import options
-from layerswarm.cli.commands.chat import find_model
+from layerswarm.cli.commands.chat import choose_model
 from layerswarm.cli.console import PLAIN_PROGRESS_S, rich_console, track
-from layerswarm.cli.options import option
-from layerswarm.protocol.identity.saved_swarm import saved_unless_told
+from layerswarm.cli.options import expand_home, option
+from layerswarm.common.system.loop import run_loop
 
 if TYPE_CHECKING:
     from layerswarm.client.training.finetuning import Finetuning
@@ -24,9 +23,11 @@ log = logging.getLogger(__name__)
 
 
 def finetune(
-    data: Annotated[Path, typer.Argument(metavar="DATA.jsonl", help='A {"messages": [...]} on each line.')],
+    data: Annotated[
+        Path, typer.Argument(metavar="DATA.jsonl", help='A {"messages": [...]} on each line.', callback=expand_home)
+    ],
     out: Annotated[Path, option("--out", "The adapter's folder. A run that is in it goes on.", "FOLDER")],
-    model: Annotated[str | None, option("--model", "A hub name or a folder (default: the swarm's).", "MODEL")] = None,
+    model: options.Model = None,
     join: options.Join = None,
     steps: Annotated[int | None, option("--steps", "How many batches (default: three epochs).", "N")] = None,
     rank: Annotated[int, option("--rank", "The adapter's rank. Its alpha is twice that.", "R")] = 16,
@@ -37,7 +38,10 @@ def finetune(
         str, option("--modules", "Which to adapt (default: those of attention and MLPs).", "q_proj,v_proj")
     ] = "",
     validation: Annotated[
-        Path | None, option("--validation", "Data for the validation loss (default: some held-out lines).", "FILE")
+        Path | None,
+        option(
+            "--validation", "Data for the validation loss (default: some held-out lines).", "FILE", callback=expand_home
+        ),
     ] = None,
     save_every: Annotated[int, option("--save-every", "Steps between validations and checkpoints.", "N")] = 25,
     wait: options.Wait = 10,
@@ -53,11 +57,9 @@ def finetune(
 
     names = tuple(modules.replace(",", " ").split())
     recipe = Recipe(steps, rank, learning_rate, batch_size, seed, names, save_every)
+    chosen = choose_model(model, join or [], home, secret_file, trust)
 
     async def train() -> None:
-        chosen = model or None
-        if chosen is None and saved_unless_told(join, secret_file, home) is None:
-            chosen = await find_model(join or [], home, secret_file, trust)
         swarm = AsyncSwarm(
             chosen,
             join or [],
@@ -69,10 +71,9 @@ def finetune(
             track=track,
         )
         async with swarm:
-            held_out = validation.expanduser() if validation else None
-            await _run(await swarm.prepare_finetuning(data.expanduser(), out, recipe, held_out))
+            await _run(await swarm.prepare_finetuning(data, out, recipe, validation))
 
-    asyncio.run(train())
+    run_loop(train())
 
 
 async def _run(run: "Finetuning") -> None:

@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 
 
 def fingerprint(
-    folder: Annotated[Path, typer.Argument(metavar="MODEL", help="A model's folder or GGUF file.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="A model's folder or GGUF file.", callback=options.expand_home)
+    ],
     home: options.Home = None,
 ) -> None:
     """Hash a model's weights once and write a manifest beside them, so that nodes read only their own layers."""

@@ -12,8 +12,9 @@ import typer
 
 from layerswarm.cli import options
 from layerswarm.cli.console import track
-from layerswarm.cli.options import option
+from layerswarm.cli.options import expand_home, option
 from layerswarm.common.errors import LocalError, printable
+from layerswarm.common.system.loop import run_loop
 from layerswarm.common.units import format_ranges, format_size, parse_duration, parse_rate
 from layerswarm.model.cache import resolve_cache
 from layerswarm.protocol.identity.saved_swarm import saved_unless_told
@@ -42,7 +43,9 @@ def plan(
         options.PrecisionName | None, option("--precision", "Default: a GGUF's own values, or the best that fits.")
     ] = None,
     context: Annotated[int | None, option("--context", "The longest stream to have room for.", "N", min=1)] = None,
-    plot: Annotated[Path | None, option("--plot", "Draw speed against round-trip time.", "FILE")] = None,
+    plot: Annotated[
+        Path | None, option("--plot", "Draw speed against round-trip time.", "FILE", callback=expand_home)
+    ] = None,
     as_json: options.Json = False,
     home: options.Home = None,
     verbose: options.Verbose = False,
@@ -63,7 +66,7 @@ def plan(
     if machine:
         machines = read_machines(machine)
     elif join or secret_file or saved_unless_told(join, secret_file, home):
-        machines = asyncio.run(_read_members(join, home, secret_file))
+        machines = run_loop(_read_members(join, home, secret_file))
     else:
         log.info("This plan is for this machine alone. Describe yours and your friends' with --machine.")
         machines = read_machines(["this"])
@@ -169,7 +172,7 @@ def _format(facts: dict[str, Any], held: str) -> str:
         f"{model} fits {terms}.\n",
         *_machine_table(facts["machines"]),
         f"\nRoute: machine {' -> '.join(hops)}. Each cut carries {facts['bytes_per_cut']:,} bytes a token.",
-        "\nEstimates, without speculation:",
+        "\nEstimates, without draft tokens:",
         *_estimates(facts["estimates"]),
         "\nCommands. The first prints the INVITE. Without --layers, nodes choose theirs and close gaps.",
     ]

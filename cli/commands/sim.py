@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from layerswarm.cli import options
-from layerswarm.cli.options import option
+from layerswarm.cli.options import expand_home, option
 from layerswarm.common.errors import LocalError
 from layerswarm.model.cache import resolve_cache
 
@@ -36,7 +36,9 @@ def sim(
     home: options.Home = None,
     cache: options.Cache = None,
     scenario: Annotated[str | None, typer.Argument(metavar="SCENARIO", help=_SCENARIO)] = None,
-    report: Annotated[Path | None, option("--report", "Write a scenario's report as an HTML page.", "FILE")] = None,
+    report: Annotated[
+        Path | None, option("--report", "Write a scenario's report as an HTML page.", "FILE", callback=expand_home)
+    ] = None,
     keep: Annotated[bool, option("--keep", "Leave the swarm up afterwards, for chat or gateway.")] = False,
     context: typer.Context = None,  # type: ignore[assignment]
     verbose: options.Verbose = False,

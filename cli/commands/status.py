@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from layerswarm.cli import options
 from layerswarm.common.errors import printable
+from layerswarm.common.system.loop import run_loop
 from layerswarm.common.units import Range, format_ranges, format_size
 from layerswarm.model.gguf.own_values import format_precision, format_share, offers_own_values
 from layerswarm.protocol.identity.nickname import format_node
@@ -27,7 +28,7 @@ def status(
     verbose: options.Verbose = False,
 ) -> None:
     """Show which node serves which layers, and which layers are missing."""
-    models = asyncio.run(read_status(join or [], home, secret_file))
+    models = run_loop(read_status(join or [], home, secret_file))
     if as_json:
         print(json.dumps({"models": [_as_json(model) for model in models]}, indent=2))
     else:

@@ -13,7 +13,8 @@ from layerswarm.cli.console import track
 from layerswarm.cli.friends.invite import warn_of_reach
 from layerswarm.cli.friends.node_options import recall, to_remember, with_options_of
 from layerswarm.cli.friends.serving import ForgetOptions, find_model, read_settings, serve, succeed, with_node_options
-from layerswarm.common.errors import LocalError
+from layerswarm.common.errors import LocalError, explain_missing_extra
+from layerswarm.common.extras import has_extra
 from layerswarm.common.home import resolve_home
 from layerswarm.dht.members import invite_word
 from layerswarm.model.cache import resolve_cache
@@ -39,6 +40,8 @@ def create(
 
     With the saved swarm's model, or with none, it starts that swarm again.
     """
+    if not has_extra("cpu"):  # now, before a new swarm has taken the saved one's place
+        raise LocalError(explain_missing_extra("Serving layers", "cpu"))
     home = resolve_home(options["home"])
     before = load_swarm(home)
     given = to_remember(command, options)

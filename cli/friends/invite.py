@@ -1,12 +1,13 @@
 """`layerswarm invite` and `layerswarm leave`."""
 
 import logging
+import shlex
 from typing import Annotated
 
 import typer
 
 from layerswarm.cli import options
-from layerswarm.cli.friends.member import STOP_WAIT_S, is_node_running
+from layerswarm.cli.friends.member import remembered_cache, wait_for_node_to_stop
 from layerswarm.common.errors import LocalError, printable
 from layerswarm.common.home import resolve_home
 from layerswarm.dht.members import invite_word, widest_locality
@@ -45,11 +46,13 @@ def leave(
 ) -> None:
     """Forget the saved swarm, and stop this machine's node in it. Downloaded layers stay."""
     folder = resolve_home(home)
+    cache = remembered_cache(folder)
     if not forget_swarm(folder, with_earlier=everything):
         log.info("No swarm is saved here.")
         return
-    is_node_running(folder, STOP_WAIT_S)
-    log.info("Left the swarm. Downloaded layers are kept; `layerswarm cache remove MODEL` frees their space.")
+    wait_for_node_to_stop(folder)
+    flag = f" --cache {shlex.quote(str(cache))}" if cache else ""
+    log.info("Left the swarm. Downloaded layers are kept; `layerswarm cache remove MODEL%s` frees their space.", flag)
 
 
 def warn_of_reach(saved: SavedSwarm) -> None:

@@ -1,6 +1,5 @@
 """`layerswarm join`."""
 
-import asyncio
 import getpass
 import logging
 import os
@@ -27,7 +26,9 @@ from layerswarm.cli.friends.serving import (
 )
 from layerswarm.cli.options import option
 from layerswarm.common.errors import LocalError, SecretError, explain_missing_extra, printable
+from layerswarm.common.extras import has_extra
 from layerswarm.common.home import resolve_home
+from layerswarm.common.system.loop import run_loop
 from layerswarm.protocol.identity.invite import MAX_TEXT_CHARACTERS, Invite, InviteError, parse_invite
 from layerswarm.protocol.identity.saved_swarm import SavedSwarm, load_swarm, require_swarm
 from layerswarm.protocol.identity.secret import read_secret
@@ -59,24 +60,18 @@ def join(
     given = to_remember(command, options)
     swarm = with_node_options(swarm, given, forget_options)
     settings = read_settings(swarm, swarm.invite.name, options)
-    if not no_serve and not _has_engine():
-        raise LocalError(f"{explain_missing_extra('Serving layers', 'cpu')}. To chat without serving, add --no-serve.")
+    if not no_serve and not has_extra("cpu"):
+        raise LocalError(explain_missing_extra("Without --no-serve, `join` serves layers, which", "cpu"))
     if model is not None:
         swarm = replace(swarm, local_model=_check_copy(model, swarm.invite, settings))
     if before is None or before.secret != swarm.secret or options["join"]:
-        swarm = asyncio.run(_meet_members(home, swarm, settings, must_answer=not no_serve))
+        swarm = run_loop(_meet_members(home, swarm, settings, must_answer=not no_serve))
     if no_serve:
         switch_to(home, swarm)
         log.info("Saved the swarm of %s. Try: layerswarm chat", printable(swarm.invite.name, 100))
         return
     settings = read_settings(swarm, find_model(home, swarm, settings), options)
     serve(home, swarm, settings, options, given, lambda: log.info("In another terminal, try: layerswarm chat"))
-
-
-def _has_engine() -> bool:
-    import importlib.util
-
-    return importlib.util.find_spec("numba") is not None
 
 
 def _read_invite(words: Sequence[str]) -> Invite:

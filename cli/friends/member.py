@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock, Timeout
 
 from layerswarm.common.errors import LocalError
+from layerswarm.common.home import resolve_home
 from layerswarm.protocol.identity.saved_swarm import SavedSwarm, load_swarm, update_swarm
 from layerswarm.protocol.transport.address import Address
 
@@ -22,13 +23,24 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 ROUND_S = 1.0
-STOP_WAIT_S = 20.0
+_STOP_WAIT_S = 20.0
 
 
 def in_swarm(settings: "Settings", saved: SavedSwarm) -> "Settings":
     """Return a node's settings for the saved swarm. Addresses that the user gave come first."""
     join = list(dict.fromkeys([*settings.join, *saved.addresses]))
     return replace(settings, join=join, secret=saved.secret, swarm=saved)
+
+
+def remembered_cache(home: Path | None) -> Path | None:
+    """Return the `--cache` that the saved swarm's node was given, if any."""
+    folder = resolve_home(home)
+    try:
+        saved = load_swarm(folder)
+    except LocalError:
+        return None  # a damaged file must not keep anyone from leaving, or from freeing the disk
+    cache = saved.node_options.get("cache") if saved else None
+    return Path(cache) if isinstance(cache, str) else None
 
 
 def _node_lock(home: Path) -> FileLock:
@@ -42,6 +54,11 @@ def is_node_running(home: Path, wait_s: float = 0) -> bool:
             return False
     except Timeout:
         return True
+
+
+def wait_for_node_to_stop(home: Path) -> None:
+    """A node stops by itself once its swarm is no longer the saved one."""
+    is_node_running(home, _STOP_WAIT_S)
 
 
 @contextmanager

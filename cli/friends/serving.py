@@ -1,6 +1,5 @@
 """What `create` and `join` share: saving a swarm, and running this machine's node in it."""
 
-import asyncio
 import logging
 import socket
 from collections.abc import Callable, Mapping
@@ -11,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from layerswarm.cli.commands.node import prepare_node
 from layerswarm.cli.console import track
-from layerswarm.cli.friends.member import STOP_WAIT_S, is_node_running
+from layerswarm.cli.friends.member import is_node_running, wait_for_node_to_stop
 from layerswarm.cli.friends.node_options import for_any_model, format_options, recall
 from layerswarm.cli.node_process import run_node
 from layerswarm.cli.options import option
 from layerswarm.common.errors import LocalError, printable
+from layerswarm.common.system.loop import run_loop
 from layerswarm.protocol.identity.invite import Invite
 from layerswarm.protocol.identity.saved_swarm import SavedSwarm, load_swarm, restore_swarm, save_swarm
 from layerswarm.protocol.transport.address import Address
@@ -62,7 +62,7 @@ def switch_to(home: Path, swarm: SavedSwarm) -> None:
             "This replaces the saved swarm of %s. To go back, `layerswarm invite --earlier` prints its invite.",
             printable(before.invite.name, 100),
         )
-        is_node_running(home, STOP_WAIT_S)
+        wait_for_node_to_stop(home)
 
 
 def find_model(home: Path, swarm: SavedSwarm, settings: "Settings") -> str:
@@ -75,7 +75,7 @@ def find_model(home: Path, swarm: SavedSwarm, settings: "Settings") -> str:
         async with aclosing(connection):
             return await locate_model(swarm, settings.serving.cache, connection.ensure_joined, track)
 
-    return asyncio.run(locate())
+    return run_loop(locate())
 
 
 def serve(

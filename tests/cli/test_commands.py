@@ -1,17 +1,21 @@
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from layerswarm.cli import options
+from layerswarm.cli.status_line import format_work
 from layerswarm.client.async_swarm import DEFAULT_AUDIT
 from layerswarm.gateway.server import DEFAULT_MAX_STREAMS
+from layerswarm.protocol.messages import Description
 from support import checkpoints
 from support.network.threaded import ThreadedSwarm
 from support.swarms import COMMAND, call_command, error_of, run_command, wait_until
@@ -145,6 +149,19 @@ def test_the_commands_have_the_librarys_defaults():
 def test_a_mistyped_cache_folder_is_named_and_not_created(tmp_path):
     assert "is not a folder" in error_of(call_command("cache", "list", "--cache", tmp_path / "typo"))
     assert not (tmp_path / "typo").exists()
+
+
+def test_a_path_may_begin_with_a_tilde_that_the_shell_has_left(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path / "model")
+    own_home = {"HOME": str(tmp_path), "USERPROFILE": str(tmp_path)}
+    assert call_command("fingerprint", "~/model", env=own_home).returncode == 0
+    assert "~nobody-at-all is not a folder" in error_of(call_command("cache", "list", "--cache", "~nobody-at-all"))
+
+
+def test_a_pause_does_not_change_the_status_lines_count_of_tokens():
+    for is_paused in (False, True):
+        offer = SimpleNamespace(is_paused=is_paused, state="serving", start=0, stop=6, precision="bf16", backend="")
+        assert format_work(Description(offer, tokens_computed=5, tokens_served=70)).endswith("| 70 tokens served")
 
 
 def test_a_flag_that_a_scenario_would_ignore_is_refused_even_at_its_default():

@@ -2,11 +2,13 @@
 
 import json
 import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 
 from layerswarm.client import LocalError, Swarm
+from layerswarm.model.cache import list_cached, packed_folder
 from layerswarm.protocol.identity.invite import Invite, format_invite, parse_invite
 from layerswarm.protocol.identity.nickname import format_node
 from layerswarm.protocol.messages import Fingerprint
@@ -133,6 +135,28 @@ def test_a_command_that_fails_leaves_the_saved_swarm_as_it_was(friends, parrot):
     assert "control characters" in error_of(ann.call("create", parrot, *NODE, "--nickname", "\x1b[2J"))
     assert "--memory" in error_of(ann.call("create", parrot, *NODE, "--memory", "10MB"))
     assert ann.saved == before
+
+
+def test_without_the_engine_nothing_takes_the_saved_swarms_place(friends, parrot, monkeypatch):
+    ann = friends[0]
+    ann.call("join", format_invite(absent_swarm()), "--no-serve")
+    before = ann.saved
+    monkeypatch.setitem(sys.modules, "numba", None)
+    assert "[cpu] extra" in error_of(ann.call("create", parrot, *NODE, "--memory", "10MB"))
+    assert "--no-serve" in error_of(ann.call("join", format_invite(absent_swarm(2))))
+    assert ann.saved == before
+
+
+def test_the_cache_commands_find_the_folder_that_the_saved_swarms_node_was_given(friends, tmp_path):
+    ann = friends[0]
+    disk = (tmp_path / "big disk").resolve()
+    packed_folder(disk, "a/b", absent_swarm().fingerprint, "int4")
+    ann.call("join", format_invite(absent_swarm()), "--no-serve", "--cache", disk)
+    assert "a/b" in ann.call("cache", "list").stdout
+    assert "a/b" not in ann.call("cache", "list", "--cache", tmp_path).stdout
+    assert ann.call("cache", "remove", "a/b").returncode == 0
+    assert list_cached(disk) == []
+    assert f"--cache '{disk}'" in ann.call("leave").stderr
 
 
 @pytest.mark.parametrize("command", [[], ["create"], ["leave"], ["status", "--join"], ["node", "--threads"]])
