@@ -54,11 +54,55 @@ class Wire:
         return self.free_at + shape.delay_s + shape.jitter_s * self._rng.random()
 
 
-class ShapedSwarm(LocalSwarm):
-    """Every link has the `usual` shape, until `shape` gives it another. `sent_bytes` counts by (sender, receiver)."""
+class PortTable:
+    """The TCP ports of some nodes, as the system last listed them."""
 
-    def __init__(self, model: str | Path, cache: Path | None = None, usual: Shape = Shape(), seed: int = 0) -> None:
+    def __init__(self) -> None:
+        self.listening: dict[NodeProcess, int] = {}
+        self.owners: dict[int, NodeProcess] = {}  # by the local port of a connection
+        self._scans = 0  # that have begun
+        self._turn = asyncio.Lock()
+
+    async def refresh(self, nodes: list[NodeProcess]) -> None:
+        """All who wait share one scan. With one each, dials that time out and come again would queue without end."""
+        scans = self._scans
+        async with self._turn:
+            if self._scans == scans:
+                self._scans += 1
+                self.listening, self.owners = await asyncio.to_thread(_scan_ports, list(nodes))
+
+
+def _scan_ports(nodes: list[NodeProcess]) -> tuple[dict[NodeProcess, int], dict[int, NodeProcess]]:
+    listening: dict[NodeProcess, int] = {}
+    owners = {}
+    for node in nodes:
+        with suppress(psutil.Error):
+            for each in python_process(node.process.pid).net_connections("tcp") if node.is_alive else ():
+                if each.laddr and each.status == psutil.CONN_LISTEN:
+                    listening.setdefault(node, each.laddr.port)
+                elif each.laddr:
+                    owners[each.laddr.port] = node
+    return listening, owners
+
+
+class ShapedSwarm(LocalSwarm):
+    """Every link has the `usual` shape, until `shape` gives it another. `sent_bytes` counts by (sender, receiver).
+
+    Finding out who calls takes the system a while. Without `tells_callers_apart`, every caller counts as a client.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        cache: Path | None = None,
+        usual: Shape = Shape(),
+        seed: int = 0,
+        *,
+        tells_callers_apart: bool = True,
+    ) -> None:
         super().__init__(model, cache)
+        self._tells_callers_apart = tells_callers_apart
+        self._ports = PortTable()
         self.usual = usual
         self.sent_bytes = Counter[tuple[End, End]]()
         self._shapes: dict[tuple[End, End], Shape] = {}
@@ -114,7 +158,7 @@ class ShapedSwarm(LocalSwarm):
 
     async def _connect(self, node: NodeProcess, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError):
-            caller, port = await asyncio.to_thread(self._find_ends, node, writer.get_extra_info("peername")[1])
+            caller, port = await self._find_ends(node, writer.get_extra_info("peername")[1])
             await asyncio.sleep(sum(self.shape_of(*ends).delay_s for ends in ((caller, node), (node, caller))))
             if not self.accepts_calls(node):
                 while await reader.read(_CHUNK_BYTES):  # as behind a home router, a call gets no answer at all
@@ -126,25 +170,16 @@ class ShapedSwarm(LocalSwarm):
                     self._pump((caller, node), reader, node_writer), self._pump((node, caller), node_reader, writer)
                 )
 
-    def _find_ends(self, callee: NodeProcess, callers_port: int) -> tuple[End, int]:
-        """Ask the system which of our nodes is calling, and where the one called listens."""
-        if not callee.is_alive:  # the search below is slow, and would hold up the calls to live nodes
+    async def _find_ends(self, callee: NodeProcess, callers_port: int) -> tuple[End, int]:
+        """Return which of our nodes is calling, and where the one called listens."""
+        if not callee.is_alive:
             raise ConnectionRefusedError
-        caller = None
-        port = None
-        for node in list(self.nodes):
-            if not node.is_alive:
-                continue
-            with suppress(psutil.Error):
-                for each in python_process(node.process.pid).net_connections("tcp"):
-                    if each.status == psutil.CONN_LISTEN:
-                        if node is callee and each.laddr and port is None:
-                            port = each.laddr.port
-                    elif each.laddr and each.laddr.port == callers_port:
-                        caller = node
-        if port is None:
+        if self._tells_callers_apart or callee not in self._ports.listening:
+            await self._ports.refresh(self.nodes)
+        if callee not in self._ports.listening:
             raise ConnectionRefusedError
-        return caller, port
+        caller = self._ports.owners.get(callers_port) if self._tells_callers_apart else None
+        return caller, self._ports.listening[callee]
 
     async def _pump(self, ends: tuple[End, End], reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         under_way = asyncio.Queue[tuple[float, bytes]](4096)

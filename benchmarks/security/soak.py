@@ -161,7 +161,7 @@ def _growth(name: str, samples: list[tuple[int, int]]) -> Iterator[Row]:
 def run(minutes: str = str(MINUTES)) -> Iterator[Row]:
     with TemporaryDirectory() as folder:
         model = generate(Path(folder) / "recurrent", TINY_RECURRENT, 0.1)
-        with ShapedSwarm(model, usual=LINK) as local:
+        with ShapedSwarm(model, usual=LINK, tells_callers_apart=False) as local:
             soak = Soak(local, model, 60 * float(minutes))
             asyncio.run(soak.run())
     counts = soak.counts

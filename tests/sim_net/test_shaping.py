@@ -1,11 +1,14 @@
+import asyncio
 import random
+import threading
 import time
 
 import pytest
 
 from layerswarm.client import Swarm
-from layerswarm.sim_net.shaping import Shape, ShapedSwarm, Wire
-from support.swarms import SAMPLED, some_ids
+from layerswarm.sim_net import shaping
+from layerswarm.sim_net.shaping import PortTable, Shape, ShapedSwarm, Wire
+from support.swarms import SAMPLED, some_ids, until
 
 
 def test_a_wire_delays_queues_jitters_and_stalls():
@@ -15,6 +18,32 @@ def test_a_wire_delays_queues_jitters_and_stalls():
     assert 0 < min(jitters) < 0.005 < 0.015 < max(jitters) < 0.02
     waits = [wire.arrival(Shape(stall_s=1, stall_every_s=10), 1, now / 10) - now / 10 for now in range(1000, 1100)]
     assert (sum(wait > 0 for wait in waits), max(waits) <= 1) == (10, True)
+
+
+def test_dials_that_come_during_a_scan_of_the_ports_share_the_next_one(monkeypatch):
+    scans = []
+    may_end = threading.Event()
+
+    def scan(nodes):
+        scans.append(nodes)
+        may_end.wait(60)
+        return {}, {len(scans): None}
+
+    async def dial(table):
+        await table.refresh([])
+        return next(iter(table.owners))
+
+    async def dial_in_a_crowd():
+        table = PortTable()
+        first = asyncio.create_task(dial(table))
+        await until(lambda: scans)
+        later = asyncio.gather(*(dial(table) for _ in range(50)))
+        await asyncio.sleep(0)
+        may_end.set()
+        return await first, await later
+
+    monkeypatch.setattr(shaping, "_scan_ports", scan)
+    assert asyncio.run(dial_in_a_crowd()) == (1, [2] * 50)
 
 
 @pytest.mark.slow
