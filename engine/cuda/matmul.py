@@ -41,6 +41,18 @@ def _share(
 
 
 @triton.jit
+def _steps(
+    copy: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, PARTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return the first tile of this program's outputs, in 64 bits, and where its part of them begins and ends."""
+    tiles: tl.constexpr = (OUTPUTS + 63) // 64
+    steps: tl.constexpr = (INPUTS + 63) // 64
+    share: tl.constexpr = (steps + PARTS - 1) // PARTS
+    begin = tl.program_id(2) * share
+    return (copy * tiles + tl.program_id(1)).to(tl.int64) * steps, begin, tl.minimum(steps, begin + share)
+
+
+@triton.jit
 def _inputs(
     inputs: tl.tensor, is_row: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, INPUTS: tl.constexpr
 ) -> tl.tensor:
@@ -84,22 +96,18 @@ def _multiply(
     FANOUT: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> None:
-    tiles: tl.constexpr = (OUTPUTS + 63) // 64
-    steps: tl.constexpr = (INPUTS + 63) // 64
-    share: tl.constexpr = (steps + PARTS - 1) // PARTS
     copy, row, count = _share(groups, rows, HEADS, ROWS)
     if count == 0:
         return
     is_row = tl.arange(0, ROWS)[None, :] < count
     lanes = tl.arange(0, 64)
-    first = (copy * tiles + tl.program_id(1)).to(tl.int64) * steps
-    begin = tl.program_id(2) * share
+    first, begin, end = _steps(copy, OUTPUTS, INPUTS, PARTS)
     inputs = x + row // FANOUT * INPUTS
     total = tl.zeros((64, ROWS), tl.float32)
     width: tl.constexpr = 64 if FORMAT == "bf16" or FORMAT == "int8" else 32
     codes += first * 64 * width
     # Said here, the stages make 32-bit headers load ahead too.
-    for step in tl.range(begin, tl.minimum(steps, begin + share), num_stages=4):
+    for step in tl.range(begin, end, num_stages=4):
         weights = tl.load(codes + (step * 64 + lanes[:, None]) * width + tl.arange(0, width)[None, :])
         if headers is not None:
             header = tl.load(headers + (first + step) * 64 + lanes)
@@ -142,19 +150,15 @@ def _multiply_blocks(
     FACTOR: tl.constexpr,
 ) -> None:
     """The same for a `BlockFormat`. Half a tile has `HEADER_BITS` and `GROUPS` for each output."""
-    tiles: tl.constexpr = (OUTPUTS + 63) // 64
-    steps: tl.constexpr = (INPUTS + 63) // 64
-    share: tl.constexpr = (steps + PARTS - 1) // PARTS
     copy, row, count = _share(groups, rows, HEADS, ROWS)
     if count == 0:
         return
     is_row = tl.arange(0, ROWS)[None, :] < count
     lanes = tl.arange(0, 64)
-    first = (copy * tiles + tl.program_id(1)).to(tl.int64) * steps
-    begin = tl.program_id(2) * share
+    first, begin, end = _steps(copy, OUTPUTS, INPUTS, PARTS)
     inputs = x + row // FANOUT * INPUTS
     total = tl.zeros((64, ROWS), tl.float32)
-    for step in tl.range(begin, tl.minimum(steps, begin + share), num_stages=3):
+    for step in tl.range(begin, end, num_stages=3):
         tile = first + step
         scale_factor = FACTOR
         minimum_factor = 1.0

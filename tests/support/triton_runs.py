@@ -254,7 +254,21 @@ def compile_ahead(capability, cache, *cases):
     return list(compiled.values())
 
 
+def _speed_up_the_interpreter():
+    """It searches the whole language for things to patch on each call within a kernel. Only the first finds any."""
+    call_and_patch, called = InterpretedFunction.__call__, set()
+
+    def call(function, *arguments, **options):
+        if function in called:
+            return function.rewrite()(*arguments, **options)
+        called.add(function)
+        return call_and_patch(function, *arguments, **options)
+
+    InterpretedFunction.__call__ = call
+
+
 if __name__ == "__main__":
+    _speed_up_the_interpreter()
     programs = {
         "interpret": interpret,
         "blocks": interpret_blocks,
