@@ -122,7 +122,7 @@ class HopAudit:
             if check.hop in withheld:
                 break
             claims = await check.run(ids, inputs, claims)
-            inputs = check.outputs.values
+            inputs = check.outputs
             if check.method != "none":
                 passed.append(check.hop)
         if not withheld:

@@ -14,8 +14,8 @@ from layerswarm.client.audit.verdict import WINDOW
 from layerswarm.client.audit.verifier import AuditedStream
 from layerswarm.client.audit.verifier_selection import VerifierCandidates
 from layerswarm.client.errors import AuditError, NoRouteError
-from layerswarm.client.session.request import Claim
-from layerswarm.protocol.tensors import Floats, join_rows, pack, split_rows, unpack
+from layerswarm.client.session.request import Claim, Rows
+from layerswarm.protocol.tensors import join_rows, pack, split_rows, unpack
 from layerswarm.routing.cost import Server
 from layerswarm.routing.route import Route
 
@@ -62,7 +62,7 @@ class HopCheck:
         self._rows = [*self._rows[1 - ROWS :], *rows]
         return True
 
-    async def run(self, ids: Sequence[int], inputs: Floats | None, claims: Sequence[Claim]) -> Sequence[Claim]:
+    async def run(self, ids: Sequence[int], inputs: Rows | None, claims: Sequence[Claim]) -> Sequence[Claim]:
         """Return the final claims that this version covers, or raise. Unless it is exact, `take` comes first."""
         if self.method == "exact":
             await self._check_exactly(ids, inputs, claims)
@@ -76,7 +76,7 @@ class HopCheck:
             await self._check_closely(ids, inputs, claims)
         return claims
 
-    async def _check_exactly(self, ids: Sequence[int], inputs: Floats | None, claims: Sequence[Claim]) -> None:
+    async def _check_exactly(self, ids: Sequence[int], inputs: Rows | None, claims: Sequence[Claim]) -> None:
         assignment = Assignment(ids, inputs, len(self.outputs), claims if self._is_last else ())
         dissent: list[_Opinion] = []
         while True:
@@ -94,7 +94,7 @@ class HopCheck:
                 return
             dissent.append(opinion)
 
-    async def _check_closely(self, ids: Sequence[int], inputs: Floats | None, claims: Sequence[Claim]) -> None:
+    async def _check_closely(self, ids: Sequence[int], inputs: Rows | None, claims: Sequence[Claim]) -> None:
         if self._is_last:
             goes_on = bool(self._claims) and self._claims[-1].position + 1 == claims[0].position
             self._claims = [*self._claims[1 - WINDOW :], *claims] if goes_on else list(claims)

@@ -11,7 +11,7 @@ from layerswarm.client.audit.verifier import AuditedStream, as_forced
 from layerswarm.client.audit.verifier_selection import VerifierCandidates, VerifierSelector
 from layerswarm.client.discovery.prefix_affinity import CachedPrefix
 from layerswarm.client.errors import NoRouteError
-from layerswarm.client.session.request import Claim
+from layerswarm.client.session.request import Claim, Rows
 from layerswarm.client.session.router import Router
 from layerswarm.client.session.session import Session
 from layerswarm.client.session.transcript import Transcript
@@ -27,7 +27,7 @@ class Assignment(NamedTuple):
     """What a hop was given, from position 0 on, and which of its outputs are in question."""
 
     ids: Sequence[int]
-    inputs: Floats | None  # None for the first hop, which embeds the ids
+    inputs: Rows | None  # None for the first hop, which embeds the ids
     first: int  # the rows from this position on
     claims: Sequence[Claim] = ()  # and for the last hop these tokens, which are consecutive up to the end
 
@@ -71,7 +71,7 @@ class HopVerifier:
             if start >= stop:
                 return
             inputs = (await self._on_same_nodes((0, start)).recompute(Assignment(assignment.ids, None, 0))).rows
-        dithered = dither(inputs, self._stream.dispatcher.connection.rng.getrandbits(64))
+        dithered = dither(inputs[:], self._stream.dispatcher.connection.rng.getrandbits(64))
         moved = await self._on_same_nodes((start, stop)).recompute(assignment._replace(inputs=dithered))
         self.floor = Strains(*map(max, self.floor, compare(moved, word, tolerance)))
 

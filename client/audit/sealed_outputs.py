@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 
-import numpy as np
-
 from layerswarm.client.session.request import Claim
 from layerswarm.common.errors import PeerError
 from layerswarm.common.tasks import gather_or_cancel
@@ -40,14 +38,13 @@ class SealedOutputs:
         self._width = width
         self._is_passed_on = index < len(route) - 1
         self._is_narrow = is_narrow and self._is_passed_on
-        self._values = np.empty((0, width), np.float32)  # with room to grow
+        self._rows: list[bytes] = []  # as the hop gave them, mostly in bfloat16
 
     def __len__(self) -> int:
         return len(self.digests)
 
-    @property
-    def values(self) -> Floats:
-        return self._values[: len(self)]
+    def __getitem__(self, positions: slice) -> Floats:
+        return unpack(join_rows(self._as_read(self._rows[positions]), "float32" if self._is_narrow else self.dtype))
 
     def _as_read(self, rows: Sequence[bytes]) -> Sequence[bytes]:
         return as_received(rows, self.dtype) if self._is_narrow else rows
@@ -60,14 +57,8 @@ class SealedOutputs:
         return output_digest(claim.seals, self._index)
 
     def extend(self, rows: Sequence[bytes], digests: Sequence[bytes]) -> None:
-        first = len(self)
-        end = first + len(rows)
         if self._is_passed_on:
-            if end > len(self._values):
-                self._values = np.concatenate([self.values, np.empty((end, self._width), np.float32)])
-            self._values[first:end] = unpack(
-                join_rows(self._as_read(rows), "float32" if self._is_narrow else self.dtype)
-            )
+            self._rows += rows
         self.digests += digests
 
     async def fetch_next(self, peers: Peers, session_id: bytes, claim: Claim) -> list[bytes]:

@@ -11,6 +11,7 @@ from layerswarm.client.session.failure_detector import Failure, FailureDetector,
 from layerswarm.client.session.flow_control import FlowControl, ReadWindow
 from layerswarm.client.session.pace import PaceMeter
 from layerswarm.client.session.plan import EpochPlan
+from layerswarm.client.session.request import Rows
 from layerswarm.client.session.transcript import Transcript
 from layerswarm.common.errors import PeerError
 from layerswarm.common.tasks import Tasks
@@ -19,7 +20,7 @@ from layerswarm.drafting.odds import Conditions
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.identity.keys import short
 from layerswarm.protocol.seals import output_digest
-from layerswarm.protocol.tensors import Floats, pack, tokens_per_step, unpack
+from layerswarm.protocol.tensors import pack, tokens_per_step, unpack
 from layerswarm.protocol.transport.link import Link
 from layerswarm.protocol.transport.peers import Peers
 from layerswarm.routing.route import Hop
@@ -302,10 +303,10 @@ class Epoch:
             position, mask = due
             self.links[-1].send(m.Mask(self.keys[-1], self._plan.number, position, mask))
 
-    async def _send_inputs(self, inputs: Floats, held: int) -> None:
+    async def _send_inputs(self, inputs: Rows, held: int) -> None:
         """Send the activations that the first hop does not hold yet, in bfloat16 where that loses nothing."""
         link = self.links[0]
-        step_tokens = tokens_per_step(inputs[0].nbytes)
+        step_tokens = tokens_per_step(inputs[:1].nbytes)
         for position in range(held, len(inputs), step_tokens):
             rows = inputs[position : position + step_tokens]
             narrow = pack(rows, "bf16")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from layerswarm.client.attachments.context import NO_CONTEXT, Context
 from layerswarm.client.decoding.masks import MaskTree
@@ -10,6 +10,14 @@ from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.tensors import Floats
 from layerswarm.routing.route import Route
+
+
+class Rows(Protocol):
+    """A row of activations for each position: an array, or something that makes the ones that are asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, positions: slice, /) -> Floats: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +28,7 @@ class Request:
     spec: ModelSpec
     sampling: m.Sampling = m.Sampling()
     wire: m.Wire = "bf16"
-    inputs: Floats | None = None  # for `forward` from a later layer than the first
+    inputs: Rows | None = None  # for `forward` from a later layer than the first
     longest: int = m.MAX_CONTEXT  # more ids than this never need computing
     mask: Callable[[], bytes] | None = None  # gives a bit for each token that may come next; empty until known
     is_forced: bool = False  # whoever asks supplies the ids, whatever the route samples
