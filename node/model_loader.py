@@ -15,6 +15,7 @@ from layerswarm.engine.weights.loader import Loader
 from layerswarm.model.checkpoint import Checkpoint
 from layerswarm.model.gguf.own_values import as_served, explain_widening, format_terms, offered_backend, stored_bytes
 from layerswarm.node.placement.budget import Budget
+from layerswarm.node.placement.disk import disk_room
 from layerswarm.node.placement.sizing import Sizing
 from layerswarm.node.settings import Serving
 from layerswarm.protocol.features import OFFERED
@@ -70,6 +71,7 @@ class ModelLoader:
         self._serving = serving
         self._spec = checkpoint.spec
         self._uses_lan = uses_lan
+        self._disk_bytes = disk_room(self._spec, serving.cache, checkpoint.source.name)
         self.device = device
         self.sizing = self._size_for(device)
         self._name = _offered_name(serving, checkpoint)
@@ -86,7 +88,8 @@ class ModelLoader:
 
     def _size_for(self, device: Device) -> Sizing:
         memory = usable_memory()
-        sizing = Sizing(self._spec, self._serving, memory.free_bytes, self._uses_lan, device, memory.limit_bytes)
+        limits = memory.limit_bytes, self._disk_bytes
+        sizing = Sizing(self._spec, self._serving, memory.free_bytes, self._uses_lan, device, *limits)
         if sizing.warning:
             log.warning("%s", sizing.warning)
         return sizing

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import structs
 
@@ -41,6 +41,7 @@ class Machine:
     guess: str = ""  # says which figure nobody gave, and what was taken for it
     host: "Machine | None" = None  # beside a card: the main memory and the CPU that may take experts
     cpu_experts: frozenset[int] = frozenset()  # the layers whose experts a plan puts there
+    api: Literal["cuda", "rocm", "mps"] = "cuda"  # of a GPU; it decides what a node needs there beside its layers
 
     @property
     def total_bytes(self) -> int:

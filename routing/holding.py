@@ -13,6 +13,7 @@ from layerswarm.protocol.messages import PRECISIONS, Footprint, LayerSizes, Offe
 
 LADDER: tuple[Precision, ...] = ("bf16", "int8", "int4")  # what a node chooses among, best first
 LARGE_LAYER_BYTES = 2_500_000_000  # at int4; such a layer takes minutes to fetch
+NEVER_FITS_BYTES = 2**50  # the size of a layer that a node cannot take; none offers more memory
 _BITS: dict[Precision, float] = {"int4": 4.5, "int8": 8.25, "bf16": 16, "float32": 32}
 
 

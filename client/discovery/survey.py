@@ -24,7 +24,7 @@ from layerswarm.protocol.messages import (
 )
 from layerswarm.routing.coverage import missing_ranges
 from layerswarm.routing.covering import missing_memory
-from layerswarm.routing.holding import Holder
+from layerswarm.routing.holding import NEVER_FITS_BYTES, Holder
 
 ANSWER_TIMEOUT_S = 3.0
 
@@ -72,7 +72,7 @@ class ModelStatus:
         """Return the `--memory` of one more node that would close the gaps, by precision; 0 if those here will."""
         holdings = (Holder.of(node.peer_id, node.offer) for node in self.nodes)
         holders = [holder for holder in holdings if holder]
-        offers = sorted((node.offer for node in self.nodes), key=lambda offer: offer.memories is not None)
+        offers = sorted((node.offer for node in self.nodes), key=_how_unusual)
         footprints = next((offer.footprints for offer in offers if offer.footprints), {})  # of a CPU node, if any
         return missing_memory(holders, footprints) if holders and self.missing() else {}
 
@@ -80,6 +80,12 @@ class ModelStatus:
     def context(self) -> int:
         """The longest stream that some route can hold."""
         return max((node.offer.context for node in self.nodes if not self.missing(node.offer.context)), default=0)
+
+
+def _how_unusual(offer: Offer) -> tuple[bool, bool]:
+    """A node without the disk for a layer's table gives that layer a size that fits no memory."""
+    sizes = (size for each in offer.footprints.values() if each.by_layer for size in each.by_layer.sizes_bytes)
+    return NEVER_FITS_BYTES in sizes, offer.memories is not None
 
 
 def _names_a_quantization(name: str) -> bool:

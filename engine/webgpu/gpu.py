@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import wgpu
 from numpy.typing import NDArray
 
+from layerswarm.engine.devices.heap_sizes import MAX_BUFFER_BYTES
 from layerswarm.engine.devices.selection import CardMemoryError
 from layerswarm.engine.webgpu.adapters import find_adapter
 from layerswarm.engine.webgpu.kernels import Kernel, Shader, render
 from layerswarm.engine.webgpu.values import Buffer
 from layerswarm.model.formats import round_up
 
-_MAX_BINDING_BYTES = 1 << 30  # so that no index overflows, and a buffer can be copied beside itself
 _STAGED_BYTES = 64 << 20  # uploads wait in the host's memory until a submission
 
 
@@ -35,7 +35,7 @@ class Gpu:
         limits = self.device.limits
         self.has_subgroups = bool(features)
         self.binding_bytes: int = min(
-            limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _MAX_BINDING_BYTES
+            limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], MAX_BUFFER_BYTES
         )
         self.max_bindings: int = limits["max-storage-buffers-per-shader-stage"]
         self.workgroup_bytes: int = limits["max-compute-workgroup-storage-size"]

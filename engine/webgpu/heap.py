@@ -3,6 +3,7 @@
 import bisect
 from contextlib import suppress
 
+from layerswarm.engine.devices.heap_sizes import grown_bytes
 from layerswarm.engine.devices.selection import CardMemoryError
 from layerswarm.engine.webgpu.gpu import Gpu
 from layerswarm.engine.webgpu.values import Buffer
@@ -11,8 +12,6 @@ from layerswarm.model.formats import round_up
 CELL_BYTES = 16  # what the kernels' addresses count
 _OTHER_BINDINGS = 6  # the most that a kernel has beside the heap
 _MAX_BYTES = CELL_BYTES << 31
-_STEP_BYTES = 2 << 20
-_SPARE_SHARE = 16  # it grows by this fraction more than it must
 
 
 class FreeList:
@@ -98,7 +97,7 @@ class Heap:
     def _wanted_bytes(self) -> int:
         end = self._free.end
         in_use = round_up(max(end, 1), self.segment_bytes)
-        return min(round_up(max(end + end // _SPARE_SHARE, 1), _STEP_BYTES), in_use)
+        return min(grown_bytes(end), in_use)
 
     def _resize(self, size_bytes: int) -> None:
         self.resizes += 1

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from layerswarm.common.errors import LocalError
 from layerswarm.common.units import Range, format_ranges, format_size
+from layerswarm.engine.devices import heap_sizes
 from layerswarm.engine.devices.selection import Device
 from layerswarm.model.families.long_context import suggest_long_context
 from layerswarm.model.formats import (
@@ -100,7 +101,23 @@ def _attention_bytes(spec: ModelSpec, tokens: int, uses_torch: bool, device: Dev
     return most_bytes
 
 
-def _layer_sizes(base_bytes: int, sizes: Sequence[int]) -> LayerSizes:
+def _layer_states(spec: ModelSpec, layers: Range, precision: Precision, tokens: int) -> list[int]:
+    return [state_bytes(spec, (index, index + 1), precision, tokens) for index in range(*layers)]
+
+
+def _within_heaps(room_bytes: int, states: Sequence[int], stream_bytes: int) -> tuple[int, int]:
+    """Divide room into cache and what wgpu's heaps take beyond it. `states` are one stream's, layer by layer."""
+
+    def excess_bytes(cache_bytes: int) -> int:
+        return heap_sizes.excess_bytes([state * cache_bytes // stream_bytes for state in states])
+
+    cache_bytes = room_bytes
+    while cache_bytes > stream_bytes and cache_bytes + excess_bytes(cache_bytes) > room_bytes:
+        cache_bytes = max(stream_bytes, cache_bytes * 99 // 100)
+    return cache_bytes, excess_bytes(cache_bytes)
+
+
+def layer_sizes(base_bytes: int, sizes: Sequence[int]) -> LayerSizes:
     """If there are too many different sizes, as in some GGUF files, round up those that are closest to the next."""
     distinct = sorted(set(sizes))
     while len(distinct) > MAX_LAYER_SIZES:
@@ -143,9 +160,12 @@ def footprint(
     weights = [unit_bytes(spec, layer_unit(index), precision) for index in range(count)]
     if not with_experts:
         weights = [size - routed_bytes(spec, layer_unit(index), precision) for index, size in enumerate(weights)]
-    states = [state_bytes(spec, (index, index + 1), precision, context) for index in range(count)]
-    further_bytes = _further_layer_bytes(states)
+    states = _layer_states(spec, (0, count), precision, context)
     base_bytes = _fixed_bytes(spec, uses_torch, uses_lan, device)
+    if device.backend == "wgpu":
+        base_bytes += heap_sizes.moving_bytes(states)
+        states = list(map(heap_sizes.grown_bytes, states))
+    further_bytes = _further_layer_bytes(states)
     base_bytes += session_bytes(spec, (0, 0), precision, context)
     base_bytes += _attention_bytes(spec, context, uses_torch, device)
     first = _units(spec, (0, 0), device)
@@ -158,7 +178,7 @@ def footprint(
         first_bytes=_units_bytes(spec, first, precision),
         last_bytes=_units_bytes(spec, last, precision),
         shared_bytes=_units_bytes(spec, first & last, precision),
-        by_layer=_layer_sizes(base_bytes, sizes) if differ else None,
+        by_layer=layer_sizes(base_bytes, sizes) if differ else None,
         forbidden_cuts=spec.forbidden_cuts,
     )
 
@@ -187,7 +207,10 @@ def plan_memory(
     check_context(spec, context)
 
     def stream_bytes(tokens: int) -> int:
-        return session_bytes(spec, layers, precision, tokens) + _attention_bytes(spec, tokens, uses_torch, device)
+        size_bytes = session_bytes(spec, layers, precision, tokens) + _attention_bytes(spec, tokens, uses_torch, device)
+        if device.backend == "wgpu":
+            size_bytes += heap_sizes.excess_bytes(_layer_states(spec, layers, precision, tokens))
+        return size_bytes
 
     weight_bytes = _units_bytes(spec, _units(spec, layers, device), precision)
     if device.is_card:
@@ -207,11 +230,15 @@ def plan_memory(
         share_bytes = room_bytes * 9 // 10 if device.is_card else room_bytes // 2
         room_bytes = max(least_bytes, share_bytes)
     longest = _longest_stream(stream_bytes, room_bytes, context or spec.context)
-    attention_bytes = _attention_bytes(spec, longest, uses_torch, device)
-    cache_bytes = room_bytes - attention_bytes
+    longest_bytes = session_bytes(spec, layers, precision, longest)
+    beside_bytes = _attention_bytes(spec, longest, uses_torch, device)  # what the cache costs beyond its own size
+    cache_bytes = room_bytes - beside_bytes
+    if device.backend == "wgpu":
+        states = _layer_states(spec, layers, precision, longest)
+        cache_bytes, beside_bytes = _within_heaps(room_bytes, states, longest_bytes)
     if limit_bytes is None or not is_limit_chosen:
-        cache_bytes = min(cache_bytes, DEFAULT_STREAMS * session_bytes(spec, layers, precision, longest))
-    return Budget(weight_bytes, fixed_bytes + attention_bytes, cache_bytes, longest, cpu_experts)
+        cache_bytes = min(cache_bytes, DEFAULT_STREAMS * longest_bytes)
+    return Budget(weight_bytes, fixed_bytes + beside_bytes, cache_bytes, longest, cpu_experts)
 
 
 def _longest_stream(stream_bytes: Callable[[int], int], room_bytes: int, limit: int) -> int:

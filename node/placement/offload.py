@@ -9,6 +9,7 @@ from layerswarm.engine.devices.selection import Device
 from layerswarm.model.formats import PAGE_TOKENS, routed_bytes, unit_bytes
 from layerswarm.model.layout import layer_unit
 from layerswarm.model.spec import ModelSpec
+from layerswarm.node.archive import archive
 from layerswarm.node.placement.budget import LAN_BYTES, TORCH_BYTES, Budget, footprint, session_bytes, working_bytes
 from layerswarm.protocol.messages import Footprint, Memories, Precision
 from layerswarm.routing.holding import Room, memory_needed
@@ -44,8 +45,12 @@ class Offload:
 
     @cached_property
     def _working_bytes(self) -> int:
-        """What main memory holds in any case. The embedding is counted since its rows stay once they are read."""
+        """What main memory holds in any case. The embedding is counted since its rows stay once they are read.
+
+        The outputs kept for audits count against the cache, which here is the card's, but they lie in main memory.
+        """
         process_bytes = working_bytes(self.spec, uses_torch=False) + LAN_BYTES + DRIVER_BYTES
+        process_bytes += archive.MAX_BYTES - archive.RESERVED_BYTES
         return process_bytes + TORCH_BYTES * self._uses_torch + unit_bytes(self.spec, "embedding", self.precision)
 
     def _rows_bytes(self, tokens: int) -> int:

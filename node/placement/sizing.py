@@ -8,7 +8,7 @@ from msgspec import structs
 from layerswarm.common.errors import LocalError
 from layerswarm.common.units import format_size
 from layerswarm.engine.devices.selection import NO_FLOAT32_EXPERTS, Device
-from layerswarm.model.formats import round_up
+from layerswarm.model.formats import round_up, table_bytes
 from layerswarm.model.gguf.own_values import as_served, format_terms, has_own_values
 from layerswarm.model.spec import ModelSpec
 from layerswarm.node.placement.budget import (
@@ -17,6 +17,7 @@ from layerswarm.node.placement.budget import (
     footprint,
     plan_memory,
 )
+from layerswarm.node.placement.disk import layers_beyond_disk, without_layers
 from layerswarm.node.placement.offload import Offload, can_offload
 from layerswarm.node.settings import Serving
 from layerswarm.protocol.messages import Footprint, Memories, Placing, Precision, Share
@@ -44,10 +45,11 @@ class Sizing:
         uses_lan: bool = False,
         device: Device = Device(),
         container_bytes: int | None = None,
+        disk_bytes: int | None = None,
     ) -> None:
         """`free_bytes` is the machine's, and `container_bytes` the limit of the process's container or service.
 
-        Beside a card with memory of its own, both count only for experts on the CPU.
+        Beside a card with memory of its own, both count only for experts on the CPU. `disk_bytes` is `disk_room`.
         """
         check_context(spec, serving.context)
         if (serving.backend, serving.precision) == ("kernels", "float32"):
@@ -83,6 +85,8 @@ class Sizing:
             each: footprint(spec, each, self._uses_torch(each), self._context, uses_lan, device)
             for each in dict.fromkeys(sized)
         }
+        if disk_bytes is not None and serving.layers is None:
+            self._keep_to_disk(disk_bytes)
         self.is_wide = False
         self.memories = None
         self._offloads: dict[Precision, Offload] = {}
@@ -116,6 +120,18 @@ class Sizing:
             precision: _with_more_base(sizes, most_bytes - gains.get(precision, most_bytes))
             for precision, sizes in self.footprints.items()
         }
+
+    def _keep_to_disk(self, disk_bytes: int) -> None:
+        beyond = {each: layers_beyond_disk(self.spec, each, self.memory_bytes, disk_bytes) for each in self.footprints}
+        self.footprints = {each: without_layers(sizes, beyond[each]) for each, sizes in self.footprints.items()}
+        lowest = self._precisions[-1]
+        for index in beyond[lowest]:
+            table = format_size(table_bytes(self.spec, (index, index + 1), lowest))
+            news = (
+                f"Layer {index} has a table of {table}, and the cache's disk has room for {format_size(disk_bytes)} in "
+                "all. This node leaves that layer to others. --cache chooses another disk."
+            )
+            self.warning = f"{self.warning} {news}".strip()
 
     def _keep_within(self, container_bytes: int, serving: Serving) -> Serving:
         """Lower a --memory that would have the process killed."""

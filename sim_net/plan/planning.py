@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from layerswarm.common.units import Range, format_ranges
+from layerswarm.engine.cuda.coverage import lacking_blocks
 from layerswarm.engine.devices.selection import Device
 from layerswarm.model.formats import state_bytes, table_bytes, unit_bytes, weight_bytes
 from layerswarm.model.gguf.own_values import as_served, has_own_values, stored_bytes
@@ -24,26 +25,43 @@ from layerswarm.routing.holding import LADDER, Holder, memory_needed
 PROMPT_TOKENS = 512
 
 
-def _footprint(spec: ModelSpec, precision: Precision, context: int) -> Footprint:
-    return footprint(spec, precision, precision == "float32", context, uses_lan=True)
+def _footprint(spec: ModelSpec, precision: Precision, context: int, device: Device = Device()) -> Footprint:
+    return footprint(spec, precision, precision == "float32" or not device.is_cpu, context, True, device)
+
+
+def _device(spec: ModelSpec, precision: Precision, machine: Machine) -> Device:
+    """Where Triton does not run, count plain torch, which needs more than wgpu."""
+    if not machine.is_gpu:
+        return Device()
+    if machine.api == "mps":
+        return Device("mps", "torch")
+    has_triton = machine.api == "cuda" and precision != "float32" and not lacking_blocks(spec)
+    return Device("cuda:0", "triton" if has_triton else "torch", free_bytes=machine.memory_bytes)
 
 
 def _offload(spec: ModelSpec, precision: Precision, context: int, machine: Machine) -> Offload | None:
-    if machine.host is None or not can_offload(spec, precision):
+    card = _device(spec, precision, machine)
+    if machine.host is None or not card.is_card or not can_offload(spec, precision):
         return None
-    card = Device("cuda:0", "triton", free_bytes=machine.memory_bytes)
     return Offload(spec, precision, context, card, Memories(machine.memory_bytes, machine.host.memory_bytes))
 
 
-def _widened(spec: ModelSpec, precision: Precision, context: int, machines: Sequence[Machine]) -> list[Machine]:
-    """Count main memory into each card's, less what a card needs beyond the plan's footprint, which is a CPU's."""
+def _as_cpus(
+    spec: ModelSpec, precision: Precision, context: int, machines: Sequence[Machine], *, with_hosts: bool
+) -> list[Machine]:
+    """A plan places with a CPU's footprint, so a GPU loses what it needs beyond that. It may gain its host's memory."""
     base_bytes = _footprint(spec, precision, context).base_bytes
-    wide = {}
+    placed = {}
     for machine in set(machines):
-        offload = _offload(spec, precision, context, machine)
-        gain_bytes = offload.gain_bytes + base_bytes - offload.card_footprint().base_bytes if offload else 0
-        wide[machine] = replace(machine, memory_bytes=machine.memory_bytes + max(0, gain_bytes))
-    return [wide[machine] for machine in machines]
+        memory_bytes = machine.memory_bytes
+        if machine.is_gpu:
+            own = _footprint(spec, precision, context, _device(spec, precision, machine))
+            memory_bytes -= max(0, own.base_bytes - base_bytes)
+        offload = _offload(spec, precision, context, machine) if with_hosts else None
+        if offload is not None:
+            memory_bytes += offload.gain_bytes
+        placed[machine] = replace(machine, memory_bytes=max(0, memory_bytes))
+    return [placed[machine] for machine in machines]
 
 
 def _with_cpu_experts(
@@ -130,8 +148,8 @@ class Plan:
             "pipeline_limited_by": speed.pipeline_tokens_per_s.limited_by,
         }
 
-    def _memory_needed(self, layers: Range) -> int:
-        sizes = _footprint(self.spec, self.precision, self.context)
+    def _memory_needed(self, layers: Range, device: Device = Device()) -> int:
+        sizes = _footprint(self.spec, self.precision, self.context, device)
         return memory_needed(sizes, layers, self.spec.layer_count)
 
     def _missing_memory(self) -> dict[Precision, int]:
@@ -139,7 +157,8 @@ class Plan:
         count = self.spec.layer_count
         missing: dict[Precision, int] = {}
         for precision in sizes:
-            machines = _widened(self.spec, precision, self.context, [machine for machine, _ in self.held])
+            given = [machine for machine, _ in self.held]
+            machines = _as_cpus(self.spec, precision, self.context, given, with_hosts=True)
             holders = [
                 Holder(f"{index:06}", count, None, memory_bytes=machine.memory_bytes, footprints=sizes, is_new=True)
                 for index, machine in enumerate(machines)
@@ -166,7 +185,7 @@ class Plan:
             "download_bytes": _download_bytes(spec, layers, self.is_fp8),
             "disk_bytes": weight_bytes(spec, layers, self.precision) + table_bytes(spec, layers, self.precision),
             "kv_bytes": state_bytes(spec, layers, self.precision, self.context),
-            "least_memory_bytes": self._memory_needed(layers),
+            "least_memory_bytes": self._memory_needed(layers, _device(spec, self.precision, machine)),
             "command": shlex.join(["layerswarm", "node", self.model, *flags, *joining]),
             "private_command": shlex.join(["layerswarm", *opening, *flags]),
         }
@@ -189,11 +208,15 @@ def make_plan(
     tokens = context or min(DEFAULT_CONTEXT, spec.context)
     ladder = dict.fromkeys((*_ladder(spec, precision), precision or LADDER[0]))
     sizes = {each: _footprint(spec, each, tokens) for each in ladder}
-    placements = {each: place(machines, spec.layer_count, each, sizes[each]) for each in ladder}
+
+    def place_all(*, with_hosts: bool) -> dict[Precision, tuple[list[Range | None], list[Range]]]:
+        as_cpus = {each: _as_cpus(spec, each, tokens, machines, with_hosts=with_hosts) for each in ladder}
+        return {each: place(as_cpus[each], spec.layer_count, each, sizes[each]) for each in ladder}
+
+    placements = place_all(with_hosts=False)
     _, missing = placements[precision or LADDER[-1]]
     if missing and any(machine.host for machine in machines):  # as with `--experts-on auto`
-        for each in ladder:
-            placements[each] = place(_widened(spec, each, tokens, machines), spec.layer_count, each, sizes[each])
+        placements = place_all(with_hosts=True)
     fits_at = [each for each, (_, missing) in placements.items() if not missing]
     chosen = precision or next(iter(fits_at), LADDER[-1])
     ranges, missing = placements[chosen]

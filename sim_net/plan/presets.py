@@ -1,6 +1,7 @@
 """Common cards and Macs, by their makers' figures."""
 
 import re
+from dataclasses import replace
 
 from layerswarm.common.errors import LocalError
 from layerswarm.common.units import suggest
@@ -71,7 +72,8 @@ def read_preset(text: str) -> Machine:
     if name in _CARDS:
         gibibytes, gigabytes_per_s, tflops = _CARDS[name]
         memory_bytes = (int(size[1] if size else gibibytes) << 30) - _CARD_RESERVE_BYTES
-        return Machine(label, memory_bytes, gigabytes_per_s * 1e9, tflops * 1e12 / 2, is_gpu=True)
+        card = Machine(label, memory_bytes, gigabytes_per_s * 1e9, tflops * 1e12 / 2, is_gpu=True)
+        return replace(card, api="rocm") if name.startswith("rx") else card
     if name in _MACS:
         gibibytes, gigabytes_per_s, cores = _MACS[name]
         memory_bytes = int(_MAC_SHARE * (int(size[1] if size else gibibytes) << 30))
@@ -79,5 +81,7 @@ def read_preset(text: str) -> Machine:
             "" if size else f"its memory is taken to be {gibibytes} GB; give another as in {name}-{2 * gibibytes}gb"
         )
         multiply_adds_per_s = cores * _MAC_CORE_TFLOPS * 1e12 / 2
-        return Machine(label, memory_bytes, gigabytes_per_s * 1e9, multiply_adds_per_s, is_gpu=True, guess=remark)
+        return Machine(
+            label, memory_bytes, gigabytes_per_s * 1e9, multiply_adds_per_s, is_gpu=True, guess=remark, api="mps"
+        )
     raise LocalError(f"There is no such preset. {suggest(name, [*_CARDS, *_MACS, 'this'])}")
