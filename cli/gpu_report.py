@@ -1,6 +1,7 @@
 """What `layerswarm doctor` says of the GPUs: a line for each, or with `--gpu` a whole report."""
 
 import platform
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -68,9 +69,9 @@ def _versions() -> Iterator[str]:
 
 
 def _check_one(gpu: Device, threads: int) -> Iterator[Finding]:
-    for name, check in checkup.CHECKS.items():
-        outcome = checkup.run_check(check, gpu, threads)
-        yield Finding(f"{gpu.name} {name}", "ok" if outcome.has_passed else "FAIL", outcome.text)
-    for precision in ("bf16", "int4"):
-        outcome = checkup.run_timing(precision, gpu, threads)
-        yield Finding(f"{gpu.name} speed at {precision}", "ok" if outcome.has_passed else "FAIL", outcome.text)
+    steps = checkup.CHECKS | checkup.TIMINGS
+    print(f"Checking {gpu.name} in {len(steps)} steps. Compiling its kernels can take minutes.", file=sys.stderr)
+    outcomes = checkup.run_all(list(steps.values()), gpu, threads)
+    for number, (name, outcome) in enumerate(zip(steps, outcomes, strict=True), 1):
+        text = f"{outcome.text} [{number}/{len(steps)}]"
+        yield Finding(f"{gpu.name} {name}", "ok" if outcome.has_passed else "FAIL", text)

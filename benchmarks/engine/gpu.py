@@ -1,4 +1,4 @@
-"""Every check and timing of the GPU paths, on generated weights, with no network. It needs a CUDA card.
+"""Every check and timing of the GPU paths, on generated weights, with no network. The timings need a CUDA card.
 
 Each part runs by itself: `gpu-check` or one such as `gpu-check-latent`, `gpu-llama`, `gpu-qwen3` or one such as
 `gpu-qwen3-int4`, `gpu-offload` and `gpu-swarm`. With `-rehearsal` last, it takes the same steps small, on the CPU.
@@ -19,7 +19,7 @@ from benchmarks.engine.gpu_swarm import SHARES, TOKENS, apart, measure_bandwidth
 from benchmarks.measure import PAIRS
 from benchmarks.report import Row
 from layerswarm.cli.options import default_threads
-from layerswarm.engine.devices import checkup, samples
+from layerswarm.engine.devices import checkup, sample_specs, samples
 from layerswarm.engine.devices.probe import SAMPLE_TRIAL, find_gpus
 from layerswarm.engine.devices.selection import Device
 from layerswarm.engine.runner import Engine, Job
@@ -104,7 +104,7 @@ def _speed(spec: ModelSpec, precision: str, device: Device, has_cpu_experts: boo
 
 def _spec(model: str, precision: str, card: Device, most_layers: int = 999) -> ModelSpec:
     name, sample = MODELS[model]
-    spec = samples.SPECS[sample] if card == STAND_IN else built_in(name)[1]
+    spec = sample_specs.SPECS[sample] if card == STAND_IN else built_in(name)[1]
     room_bytes = _WEIGHTS_SHARE * card.free_bytes - unit_bytes(spec, "head", precision)
     fitting = int(room_bytes // unit_bytes(spec, layer_unit(0), precision))
     return replace(spec, layers=spec.layers[: min(fitting, most_layers)])
@@ -114,8 +114,9 @@ def _checks(names: list[str], devices: list[Device]) -> Iterator[Row]:
     for name in names:
         if name not in CHECKS:
             raise SystemExit(f"There is no check {name}. There are: {', '.join(CHECKS)}.")
-        for device in devices:
-            outcome = checkup.run_check(CHECKS[name], device, default_threads())
+    for device in devices:
+        outcomes = checkup.run_all([CHECKS[name] for name in names], device, default_threads())
+        for name, outcome in zip(names, outcomes, strict=True):
             yield Row(f"{device.name}: check {name}", outcome.has_passed, "", at_least=1, detail=outcome.text)
 
 
@@ -158,16 +159,17 @@ def _working(asked: str) -> list[Device]:
     return [gpu for gpu in find_gpus(replace(SAMPLE_TRIAL, asked=asked), threading.Event()).gpus if gpu.layer_s]
 
 
-def run(*arguments: str) -> Iterator[Row]:
-    is_rehearsal = "rehearsal" in arguments
-    part, *chosen = [each for each in arguments if each != "rehearsal"] or [""]
+def _parts(part: str, chosen: list[str], is_rehearsal: bool) -> Iterator[Row]:
     cards = [STAND_IN] if is_rehearsal else [gpu for gpu in _working("cuda") if gpu.backend == "triton"]
+    portables = _working("wgpu")
+    if part in ("", "check") and cards + portables:
+        yield from _checks(chosen or list(CHECKS), cards[:1] + portables)
+        if part:
+            return
     if not cards:
         raise SystemExit("Triton runs on no card here. `layerswarm doctor` says why; `gpu-rehearsal` needs none.")
     card = cards[0]
-    portable = next((gpu for gpu in _working("wgpu") if is_rehearsal or gpu.model == card.model), None)
-    if part in ("", "check"):
-        yield from _checks(chosen or list(CHECKS), [card, portable] if portable else [card])
+    portable = next((gpu for gpu in portables if is_rehearsal or gpu.model == card.model), None)
     for model in MODELS:
         if part in ("", model):
             yield from _shape(model, chosen or list(SHARES), card, portable)
@@ -175,3 +177,11 @@ def run(*arguments: str) -> Iterator[Row]:
         yield from _offload(card)
     if part in ("", "swarm"):
         yield from measure_swarm(Device(card.name, card.backend))
+
+
+def run(*arguments: str) -> Iterator[Row]:
+    is_rehearsal = "rehearsal" in arguments
+    part, *chosen = [each for each in arguments if each != "rehearsal"] or [""]
+    for row in _parts(part, chosen, is_rehearsal):
+        is_speed = row.unit in ("%", "x")  # in a rehearsal it means nothing, and so has no target
+        yield dataclasses.replace(row, at_least=None) if is_rehearsal and is_speed else row

@@ -1,12 +1,15 @@
-"""The checks and timings of `layerswarm doctor --gpu`. Each runs this module as a process, on generated weights."""
+"""The checks and timings of `layerswarm doctor --gpu`. They run in this module's process, on generated weights."""
 
 import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from layerswarm.common.errors import printable
 from layerswarm.engine.devices import child
+from layerswarm.engine.devices.sample_specs import SPECS, narrowed
 from layerswarm.engine.devices.selection import Device
 from layerswarm.model.formats import MAX_BATCH_TOKENS, Format
 from layerswarm.model.known_specs import built_in
@@ -16,7 +19,7 @@ TIMED_MODEL = "llama-3.1-8b"
 
 
 class Check(NamedTuple):
-    """A self-check on one of `samples.SPECS`."""
+    """A self-check on one of `sample_specs.SPECS`."""
 
     sample: str
     precision: Precision
@@ -38,6 +41,15 @@ CHECKS = {
 }
 
 
+class Timing(NamedTuple):
+    """The time of one layer, for one token and for a full batch."""
+
+    precision: Precision
+
+
+TIMINGS = {"speed at bf16": Timing("bf16"), "speed at int4": Timing("int4")}
+
+
 class Outcome(Struct):
     """What a check or a timing gave."""
 
@@ -48,31 +60,39 @@ class Outcome(Struct):
 class _Task(Struct):
     device: Device
     threads: int
-    check: Check | None = None
-    timed_precision: Precision = "int4"
+    check: Check | None
+    timed_precision: Precision
 
 
-def run_check(check: Check, device: Device, threads: int) -> Outcome:
-    return _ask(_Task(device, threads, check))
+def run_all(steps: Sequence[Check | Timing], device: Device, threads: int) -> Iterator[Outcome]:
+    """Yield each one's outcome. They share a process and its kernels until one fails, which may have spoilt it."""
+    left = [_Task(device, threads, step if isinstance(step, Check) else None, step.precision) for step in steps]
+    while left:
+        for outcome in _until_failure(list(left)):
+            del left[0]
+            yield outcome
 
 
-def run_timing(precision: Precision, device: Device, threads: int) -> Outcome:
-    return _ask(_Task(device, threads, None, precision))
-
-
-def _ask(task: _Task) -> Outcome:
+def _until_failure(tasks: Sequence[_Task]) -> Iterator[Outcome]:
     try:
-        return child.ask(__name__, task, Outcome, threading.Event())
+        with closing(child.ask_each(__name__, tasks, Outcome, threading.Event())) as outcomes:
+            for outcome in outcomes:
+                yield outcome
+                if not outcome.has_passed:
+                    return
     except child.CrashError as error:
-        return Outcome(False, str(error))
+        yield Outcome(False, str(error))
 
 
 def check_here(check: Check, device: Device, threads: int) -> Outcome:
     """Pass only if the device's first way does. Otherwise say which later one a node would take."""
-    from layerswarm.engine.devices.samples import SPECS, generate_weights
+    from layerswarm.engine.devices.samples import generate_weights
     from layerswarm.engine.devices.selfcheck import try_ways
 
-    weights = generate_weights(SPECS[check.sample], check.precision, check.formats)
+    spec = SPECS[check.sample]
+    if device.is_software:
+        spec = narrowed(spec, 256 if check.formats else 128)  # GGUF's blocks have up to 256 values
+    weights = generate_weights(spec, check.precision, check.formats)
     cpu_experts = range(*weights.layers) if check.has_cpu_experts else ()
     attempts = list(try_ways(weights, threads, device, cpu_experts))
     for attempt in attempts:
@@ -82,12 +102,12 @@ def check_here(check: Check, device: Device, threads: int) -> Outcome:
 
 
 def time_here(precision: Precision, device: Device, threads: int) -> Outcome:
-    from layerswarm.engine.devices.trial import SAMPLE_TRIAL, Trial, time_batches
+    from layerswarm.engine.devices.trial import Trial, time_batches
     from layerswarm.engine.weights.units import made_up_layer
 
     known = built_in(TIMED_MODEL)
     assert known is not None
-    spec = SAMPLE_TRIAL.spec if device.is_software else known[1]
+    spec = narrowed(SPECS["dense"], 256) if device.is_software else known[1]
     weights = made_up_layer(spec, precision)
     token_s, batch_s = time_batches(weights, Trial(spec, precision, threads), device, (1, MAX_BATCH_TOKENS))
     read_bytes = sum(matrix.packed.nbytes for unit in weights.units.values() for matrix in unit.matrices.values())

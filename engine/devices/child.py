@@ -6,9 +6,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import NoReturn, TypeVar
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import IO, NoReturn, TypeVar
 
 import msgspec
 
@@ -18,7 +19,8 @@ from layerswarm.common.stopping import check_stop
 Q = TypeVar("Q")
 A = TypeVar("A")
 
-TIMEOUT_S = 300.0
+TIMEOUT_S = 300.0  # for each answer
+_MARK = b"answer: "  # drivers and compilers print lines too
 
 
 class CrashError(Exception):
@@ -26,35 +28,55 @@ class CrashError(Exception):
 
 
 def ask(module: str, question: object, kind: type[A], stop: threading.Event) -> A:
-    """Run a module that calls `answer`. The question comes as its input, since a spec is too long for an argument."""
+    with closing(ask_each(module, [question], kind, stop)) as answers:
+        return next(answers)
+
+
+def ask_each(
+    module: str, questions: Sequence[object], kind: type[A], stop: threading.Event
+) -> Generator[A, None, None]:
+    """Run a module that calls `answer`, and yield its answers as they come. Closing this ends the process.
+
+    The questions come as its input, since a spec is too long for an argument.
+    """
     command = [sys.executable, "-P", "-m", module]
-    with tempfile.TemporaryFile() as file:
-        file.write(msgspec.json.encode(question))
-        file.seek(0)
-        with subprocess.Popen(command, stdin=file, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+    with tempfile.TemporaryFile() as asked, tempfile.TemporaryFile() as errors:
+        asked.write(msgspec.json.Encoder().encode_lines(questions))
+        asked.seek(0)
+        with (
+            subprocess.Popen(command, stdin=asked, stdout=subprocess.PIPE, stderr=errors) as child,
+            ThreadPoolExecutor(1) as reader,
+        ):
+            assert child.stdout is not None
+            marked = (line.removeprefix(_MARK) for line in child.stdout if line.startswith(_MARK))
             try:
-                output, errors = _wait_for(child, stop)
+                for _ in questions:
+                    line = _wait_for(reader.submit(next, marked, b""), stop)
+                    if not line.endswith(b"\n"):
+                        raise CrashError(f"its process ended with status {child.wait()}: {_last_words(errors)}")
+                    yield msgspec.json.decode(line, type=kind)
             finally:
                 child.kill()
-    try:
-        return msgspec.json.decode(output.strip().rpartition(b"\n")[2], type=kind)
-    except msgspec.DecodeError:
-        last_words = errors.decode(errors="replace").strip().rpartition("\n")[2]
-        raise CrashError(f"its process ended with status {child.returncode}: {printable(last_words)}") from None
 
 
-def _wait_for(child: "subprocess.Popen[bytes]", stop: threading.Event) -> tuple[bytes, bytes]:
+def _wait_for(line: Future[bytes], stop: threading.Event) -> bytes:
     deadline = time.monotonic() + TIMEOUT_S
     while time.monotonic() < deadline:
         check_stop(stop)
-        with suppress(subprocess.TimeoutExpired):
-            return child.communicate(timeout=0.2)
-    raise CrashError(f"its process did not end within {TIMEOUT_S:g} s")
+        with suppress(TimeoutError):
+            return line.result(timeout=0.2)
+    raise CrashError(f"its process did not answer within {TIMEOUT_S:g} s")
+
+
+def _last_words(errors: IO[bytes]) -> str:
+    errors.seek(0)
+    return printable(errors.read().decode(errors="replace").strip().rpartition("\n")[2])
 
 
 def answer(work: Callable[[Q], object], kind: type[Q]) -> NoReturn:
-    result = work(msgspec.json.decode(sys.stdin.buffer.read(), type=kind))
-    sys.stdout.flush()
-    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(result))
-    sys.stdout.buffer.flush()
+    for question in msgspec.json.Decoder(kind).decode_lines(sys.stdin.buffer.read()):
+        result = work(question)
+        sys.stdout.flush()
+        sys.stdout.buffer.write(b"\n" + _MARK + msgspec.json.encode(result) + b"\n")
+        sys.stdout.buffer.flush()
     os._exit(0)  # tearing a GPU's context down takes seconds

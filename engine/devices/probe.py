@@ -102,7 +102,11 @@ def _check_flags(trial: Trial) -> None:
         raise LocalError("--backend triton needs a CUDA device, and bf16, int8 or int4.")
     if trial.backend is not None and trial.asked != "auto" and is_wgpu != (trial.backend == "wgpu"):
         raise LocalError(f"--backend {trial.backend} does not run on {trial.asked}. Leave one of the two out.")
-    if is_wgpu and trial.precision == "float32" and importlib.util.find_spec("torch") is None:
+    if (
+        (is_wgpu or trial.backend == "wgpu")
+        and trial.precision == "float32"
+        and importlib.util.find_spec("torch") is None
+    ):
         raise LocalError(explain_missing_extra("The self-check at float32"))
 
 

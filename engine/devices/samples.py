@@ -1,73 +1,19 @@
-"""Small models with every kind of block, and weights for them from a seed. Checks on these need no download."""
+"""Weights for a model from a seed, so that a check needs no download."""
 
 import math
 from collections.abc import Sequence
 from itertools import cycle
 
 import numpy as np
-from msgspec.structs import replace
 
 from layerswarm.engine.weights.block_formats import BLOCK_FORMATS, SUPER_BLOCK, BlockFormat, Blocks, pack_blocks
 from layerswarm.engine.weights.packing import Bytes, Matrix, pack
 from layerswarm.engine.weights.units import Unit, Weights
 from layerswarm.model.formats import BLOCK, Format, format_for, round_up
 from layerswarm.model.layout import Part, parts_of, units_for
-from layerswarm.model.spec import DeltaNet, Experts, KvHeads, LatentAttention, LayerSpec, ModelSpec, Rope
+from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.tensors import Floats
-
-_ROPE = Rope(1e4, 64)
-_DENSE = ModelSpec(
-    family="llama",
-    layers=(LayerSpec(_ROPE),) * 2,
-    vocab_size=1000,
-    context=4096,
-    hidden_size=512,
-    heads=8,
-    kv_heads=2,
-    head_dim=64,
-    mlp_width=1024,
-    norm_eps=1e-5,
-    tied_head=True,
-)
-_EXPERTS = Experts(16, 4, 256, renormalised=True)
-_MXFP4 = replace(_EXPERTS, mxfp4=True)
-_SHARED = replace(_EXPERTS, shared_width=256, shared_gate=True)
-_GROUPED = replace(_EXPERTS, sigmoid=True, groups=4, chosen_groups=2, scale=2.5, shared_width=256)
-_BESIDE = replace(_EXPERTS, beside_mlp=True)
-_LATENT = LayerSpec(Rope(1e4, 64, interleaved=True), latent=LatentAttention(256, 512, 64, 64, 64, 1e-6))
-
-SPECS = {
-    "dense": _DENSE,
-    "experts": replace(_DENSE, family="qwen3_moe", layers=(LayerSpec(_ROPE, experts=_EXPERTS),) * 2, qk_norm=True),
-    "sinks": replace(
-        _DENSE,
-        family="gpt_oss",
-        layers=(LayerSpec(_ROPE, 128, _MXFP4), LayerSpec(_ROPE, experts=_MXFP4)),
-        activation="clamped_swiglu",
-        sinks=True,
-        mlp_bias=True,
-    ),
-    "recurrent": replace(
-        _DENSE,
-        family="qwen3_5_moe_text",
-        layers=(LayerSpec(None, delta_net=DeltaNet(2, 4, 128, 128, 4)), LayerSpec(Rope(1e4, 16), experts=_SHARED)),
-        qk_norm=True,
-        attention_gate=True,
-    ),
-    "latent": replace(_DENSE, family="deepseek_v3", layers=(_LATENT, replace(_LATENT, experts=_GROUPED))),
-    "windows": replace(
-        _DENSE,
-        family="gemma4_text",
-        layers=(LayerSpec(_ROPE, 128), LayerSpec(_ROPE, 0, _BESIDE, KvHeads(1, 128, value_from_key=True))),
-        activation="gelu_tanh",
-        qk_norm=True,
-        output_norms=True,
-        value_norm=True,
-        layer_scale=True,
-        logit_cap=30.0,
-    ),
-}
 
 
 def generate_weights(spec: ModelSpec, precision: Precision, formats: Sequence[Format] = ()) -> Weights:

@@ -16,9 +16,10 @@ from msgspec.structs import replace
 from layerswarm.common.errors import explain_missing_extra, printable
 from layerswarm.engine.cuda.coverage import lacking_blocks
 from layerswarm.engine.devices import child
+from layerswarm.engine.devices.sample_specs import SPECS
 from layerswarm.engine.devices.selection import INSTALL_TRITON_ON_WINDOWS, NO_CUDA_TORCH, BackendKind, Device, Findings
 from layerswarm.model.formats import largest_batch
-from layerswarm.model.spec import LayerSpec, ModelSpec, Rope
+from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.messages import Precision
 
 if TYPE_CHECKING:
@@ -41,20 +42,7 @@ class Trial(msgspec.Struct):
     backend: BackendKind | None = None
 
 
-_SAMPLE = ModelSpec(
-    family="llama",
-    layers=(LayerSpec(Rope(theta=1e4, dims=64)),),
-    vocab_size=256,
-    context=256,
-    hidden_size=512,
-    heads=8,
-    kv_heads=8,
-    head_dim=64,
-    mlp_width=1024,
-    norm_eps=1e-5,
-    tied_head=True,
-)
-SAMPLE_TRIAL = Trial(_SAMPLE, "int4", 1)
+SAMPLE_TRIAL = Trial(SPECS["dense"], "int4", 1)
 
 
 def has_nvidia_card() -> bool:
@@ -109,7 +97,7 @@ def time_layer(trial: Trial, device: Device, low_bits: bool | None = None) -> fl
 
 
 def _run_every_kernel(trial: Trial, device: Device) -> None:
-    """A CUDA fault lasts until the process ends, so it had better strike this one than the node's."""
+    """A CUDA fault lasts and a shader compiler can crash, so either had better strike this process than the node's."""
     from layerswarm.engine.weights.units import made_up_layer
 
     spec = trial.spec
@@ -163,7 +151,7 @@ def try_gpu(trial: Trial, device: Device) -> Device:
         device = replace(device, backend=backend, remark=remark)
         try:
             device = replace(device, free_bytes=_free_bytes(device))
-            if backend == "triton":
+            if backend != "torch" and not device.is_software:
                 _run_every_kernel(trial, device)
             return replace(device, layer_s=time_layer(trial, device, low_bits))
         except Exception as error:

@@ -17,7 +17,7 @@ from layerswarm.cli import gpu_report
 from layerswarm.client import LocalError
 from layerswarm.engine import runner
 from layerswarm.engine.cuda.graphs import Capturer
-from layerswarm.engine.devices import checkup, probe, samples, selfcheck, trial
+from layerswarm.engine.devices import checkup, probe, selfcheck, trial
 from layerswarm.engine.devices.selection import INSTALL_CUDA_TORCH, Device, Findings, choose_device, read_device
 from layerswarm.engine.pytorch import attention, matrices
 from layerswarm.engine.pytorch import device as torch_device
@@ -338,11 +338,8 @@ def test_the_doctor_checks_and_times_a_gpu_and_names_the_check_that_fails(monkey
     card = replace(STAND_IN, backend="torch", layer_s=0.001, is_software=True)
     monkeypatch.setattr(gpu_report, "find_gpus", lambda *_: Findings((card,)))
     monkeypatch.setattr(checkup, "CHECKS", {name: checkup.CHECKS[name] for name in ("int8", "gguf")})
-    monkeypatch.setattr(checkup, "_ask", checkup._do)
+    monkeypatch.setattr(checkup, "_until_failure", lambda tasks: map(checkup._do, tasks))
     monkeypatch.setattr(trial, "_TIMED_RUNS", 1)
-    monkeypatch.setitem(
-        samples.SPECS, "dense", replace(samples.SPECS["dense"], hidden_size=256, mlp_width=256, heads=4)
-    )
     monkeypatch.setattr(matrices, "_block_product", lambda _, panels, x: x.new_zeros(len(x), 16 * len(panels)))
     done = call_command("doctor", "--gpu")
     assert (done.returncode, "Failed: cpu:0 gguf." in done.stderr, str(home) in done.stdout) == (1, True, False)
@@ -350,9 +347,50 @@ def test_the_doctor_checks_and_times_a_gpu_and_names_the_check_that_fails(monkey
         r"ok +versions: .*torch",
         r"ok +cpu:0 int8: .* passed",
         r"FAIL +cpu:0 gguf: .* differ",
-        r"int4: .* ms for 96",
+        r"int4: .* ms for 96 \[4/4\]",
     ]
     assert all(re.search(line, done.stdout) for line in lines), done.stdout
+
+
+STAND_IN_CHECKUP = """
+import os, sys
+from layerswarm.engine.devices import checkup, child
+
+def do(task):
+    print("a driver's chatter", end="")
+    if task.check.sample == "crash":
+        print("its last words", file=sys.stderr, flush=True)
+        os._exit(7)
+    return checkup.Outcome(task.check.sample == "pass", str(os.getpid()))
+
+child.answer(do, checkup._Task)
+"""
+
+
+@pytest.mark.slow
+def test_checks_share_a_process_until_one_fails_or_crashes(monkeypatch, tmp_path):
+    (tmp_path / "stand_in_checkup.py").write_text(STAND_IN_CHECKUP)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(checkup, "__name__", "stand_in_checkup")
+    checks = [checkup.Check(sample, "bf16") for sample in ("pass", "fail", "pass", "crash", "pass")]
+    outcomes = list(checkup.run_all(checks, STAND_IN, 1))
+    assert [each.has_passed for each in outcomes] == [True, False, True, False, True]
+    first, same, second, crash, third = (each.text for each in outcomes)
+    assert (first, len({first, second, third}), crash) == (same, 3, "its process ended with status 7: its last words")
+
+
+@pytest.mark.parametrize("flags", [{"asked": "wgpu:0"}, {"backend": "wgpu"}])
+def test_wgpu_at_float32_names_the_torch_that_its_self_check_needs(monkeypatch, flags):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(LocalError, match="The self-check at float32"):
+        probe.take_device(replace(probe.SAMPLE_TRIAL, precision="float32", **flags), threading.Event())
+
+
+@pytest.mark.parametrize(("device", "sizes"), [(PORTABLE, {1, 3, 20, 96}), (SOFTWARE, {1})])
+def test_a_cards_wgpu_kernels_all_run_first_in_the_trials_process(monkeypatch, device, sizes):
+    timed = set()
+    monkeypatch.setattr(trial, "time_batches", lambda _w, _t, _d, sizes, *_: timed.update(sizes) or [0.1])
+    assert (probe.try_gpu(probe.SAMPLE_TRIAL, device).layer_s, timed) == (0.1, sizes)
 
 
 @virtual

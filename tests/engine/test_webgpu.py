@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from layerswarm.common.errors import LocalError
 from layerswarm.engine.adapters import Adapter, fit_layer
+from layerswarm.engine.devices import selfcheck
 from layerswarm.engine.devices.selection import CardMemoryError
 from layerswarm.engine.devices.vulkan import Card, list_cards
 from layerswarm.engine.runner import Engine, Job
@@ -83,6 +84,19 @@ def test_a_device_without_subgroups_gives_the_same_bits(gpu, monkeypatch):
     expected = webgpu.product_errors("int4")
     monkeypatch.setattr(gpu, "has_subgroups", False)
     assert webgpu.product_errors("int4") == expected
+
+
+@pytest.mark.slow
+def test_a_device_whose_subgroups_fail_the_self_check_serves_without_them(gpu, llama, monkeypatch):
+    def compare(*_):
+        if gpu.has_subgroups:
+            raise selfcheck.MismatchError("its rows differ")
+        return 0.1
+
+    monkeypatch.setattr(gpu, "has_subgroups", True)
+    monkeypatch.setattr(selfcheck, "compare", compare)
+    engine, device = selfcheck.start_checked(llama, 1, list_gpus()[0])
+    assert (engine.backend_name, device.name, gpu.has_subgroups) == ("wgpu/1", webgpu.DEVICE, False)
 
 
 @pytest.mark.slow
