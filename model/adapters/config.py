@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from layerswarm.common.errors import LocalError, printable
+from layerswarm.model.families.long_context import LONG_SUFFIX
 from layerswarm.model.sources.hub_names import HubName
 from layerswarm.model.sources.source import ADAPTER_FILE
 from layerswarm.protocol.attachments import MAX_RANK
@@ -45,7 +46,7 @@ _HARMLESS = frozenset(
     | {"loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "velora_config"}
 )
 # What republishers add to a model's name.
-_PACKAGING = re.compile(r"^meta-|([-_.](unsloth|bnb|[48]bit|gguf|awq|gptq|int[48]|fp8|bf16|fp16|hf|dynamic))+$")
+_PACKAGING = re.compile(r"^meta-|([-_.](unsloth|bnb|[48]bit|gguf|i1|awq|gptq|int[48]|fp8|bf16|fp16|hf|dynamic))+$")
 
 
 class _Known(msgspec.Struct):
@@ -140,7 +141,9 @@ def _is_hub_name(name: str) -> bool:
 
 
 def names_base(config: LoraConfig, model: str) -> bool:
-    return bool(config.base) and _model_name(config.base) == _model_name(model)
+    """Some republishers put the first owner into the name, as in `bartowski/Qwen_Qwen3-8B-GGUF`."""
+    spellings = (_model_name(config.base), _model_name(config.base.replace("/", "_")))
+    return bool(config.base) and _model_name(model.removesuffix(LONG_SUFFIX)) in spellings
 
 
 def check_base(config: LoraConfig, adapter: str, model: str) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from layerswarm.common.errors import LocalError, printable
 from layerswarm.model.adapters.config import LoraConfig
+from layerswarm.model.adapters.head_order import reorder
 from layerswarm.model.adapters.targets import Run, Target, module_name, targets_of
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.attachments import Array, LayerAdapter, Patch
@@ -84,6 +85,7 @@ class Lora:
         self.name = name
         self.config = config
         self.tensors = {key: values for key, values in tensors.items() if not _OTHER_SENSES.search(key)}
+        self._delta_nets = [layer.delta_net for layer in spec.layers]
         self._layouts: dict[int, list[_PatchLayout]] = {}
         for index, names in sorted(self._names_by_layer(spec).items()):
             targets = targets_of(spec, index)
@@ -100,6 +102,7 @@ class Lora:
             down, up = (np.zeros(shape, np.float32) for shape in layout.shapes)
             for ours, theirs, scale in layout.pairs(down, up, self.tensors):
                 np.multiply(theirs, np.float32(scale), out=ours)
+            down, up = reorder(self._delta_nets[index], layout.role, layout.first_row, down, up)
             patches.append(Patch(layout.role, layout.first_row, Array.of(down, dtype), Array.of(up, dtype)))
         return LayerAdapter(index, tuple(patches))
 
@@ -110,7 +113,9 @@ class Lora:
     def add_gradients(self, part: LayerAdapter, totals: Tensors) -> None:
         """Add the gradients of a `layer_part` to arrays with the names and shapes of `tensors`."""
         for layout, patch in zip(self._layouts[part.layer], part.patches, strict=True):
-            for ours, theirs, scale in layout.pairs(patch.down.floats(), patch.up.floats(), totals):
+            net = self._delta_nets[part.layer]
+            down, up = reorder(net, layout.role, layout.first_row, patch.down.floats(), patch.up.floats(), back=True)
+            for ours, theirs, scale in layout.pairs(down, up, totals):
                 theirs += ours * np.float32(scale)
 
     def _misfit(self, problem: str) -> LocalError:
@@ -147,7 +152,7 @@ class Lora:
         }
         shown = printable(path, 200)
         if not candidates:
-            raise self._misfit(f"it changes {shown}, which this model lacks or holds in another order")
+            raise self._misfit(f"it changes {shown}, which this model lacks")
         shapes = self.tensors[saved + DOWN].shape, self.tensors[saved + UP].shape
         for name, target in candidates.items():
             rank = self.config.rank_of(name)

@@ -43,11 +43,9 @@ def module_name(name: str) -> str:
 
 def targets_of(spec: ModelSpec, index: int) -> dict[str, Target]:
     """Return a layer's targets by their names within it, such as `self_attn.q_proj`."""
-    net = spec.layers[index].delta_net
     targets: dict[str, Target] = {}
     for part in parts_of(replace(spec, gguf=None), layer_unit(index)):
-        is_reordered = net is not None and net.tiled_heads and part.role.startswith("delta_")  # by a GGUF converter
-        if part.kind == "matrix" and not is_reordered:
+        if part.kind == "matrix":
             _add_part(targets, part)
     return targets
 

@@ -158,3 +158,17 @@ async def test_a_gguf_file_whose_matrices_are_cut_by_type_takes_an_adapter_and_g
         assert "qkv.2" in swarm.nodes[0].node.engine.weights.units["layer-0"].matrices
         assert_allclose(await client.score(IDS), checkpoints.reference_scores(reference, IDS), rtol=0, atol=0.1)
         assert distance((await client.gradients(IDS)).inputs, adapters.reference_gradients(reference, IDS)[1]) < 0.05
+
+
+@virtual
+async def test_a_gguf_file_whose_delta_nets_have_their_heads_in_another_order_takes_an_adapter(home, tmp_path):
+    folder, model = gguf_cases.save("qwen3.5", tmp_path, hidden_size=64)
+    path = gguf_models.convert(folder, tmp_path / "a.gguf")
+    reference = adapters.random_adapter(model, tmp_path / "adapter")
+    *_, expected = adapters.reference_gradients(reference, IDS)
+    async with VirtualSwarm(path, home) as swarm:
+        client = await client_of(swarm, tmp_path / "adapter", [(0, 4)], precision="float32")
+        assert client.spec.layers[0].delta_net.tiled_heads
+        assert_allclose(await client.score(IDS), checkpoints.reference_scores(reference, IDS), rtol=0, atol=1e-3)
+        found = (await client.gradients(IDS)).adapter
+    assert max(distance(found[name], gradient) for name, gradient in expected.items()) < 1e-3

@@ -44,6 +44,8 @@ def test_a_setting_that_cannot_be_applied_is_refused_by_name(loras, spec, tmp_pa
 def test_a_republished_base_is_the_same_and_a_folders_name_earns_only_a_warning(loras, spec, tmp_path, caplog):
     adapter = copy_with(loras[0], tmp_path / "adapter", base_model_name_or_path="unsloth/Tiny-bnb-4bit")
     open_adapter(adapter, spec, "friends/tiny-GGUF:Q4_0")
+    for model in ("friends/unsloth_Tiny-GGUF:Q4_0", "friends/Tiny-i1-GGUF", "friends/Tiny+long"):
+        open_adapter(adapter, spec, model)
     assert not caplog.text
     open_adapter(adapter, spec, "my-copy")
     assert "was made for unsloth/Tiny-bnb-4bit, not for my-copy" in caplog.text
