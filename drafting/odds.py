@@ -32,11 +32,20 @@ class Odds:
         return (self._hits[grade] + _PRIOR_TRIES * self._priors[grade]) / (self._tries[grade] + _PRIOR_TRIES)
 
 
+def priced_compute_s(compute_s: float, row_bytes: int, uplinks_bytes_per_s: Sequence[float]) -> float:
+    """Return what to count as a token's compute, so that a draft token also pays for its row on the thinnest uplink.
+
+    Sharing a batch saves no bytes, so it pays for them in full even then. An uplink of 0 is not known.
+    """
+    thinnest = min(filter(None, uplinks_bytes_per_s), default=math.inf)
+    return compute_s + row_bytes / thinnest / BATCHED_COST
+
+
 class Conditions(NamedTuple):
     """What a draft token can save, and what it costs, on a route as it is now."""
 
     delay_s: float  # that a token spends between hops, which is what a right draft token saves
-    compute_s: float
+    compute_s: float  # of one token, as `priced_compute_s` counts it
     streams: int  # on the busiest hop; a wrong draft token holds up each of them
 
     def least_odds(self, cost: float) -> float:

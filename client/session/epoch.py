@@ -57,7 +57,7 @@ class Epoch:
         self._flow_control = FlowControl(transcript, window, plan, self._now())
         self._detector = FailureDetector(len(self.route), timing, max(hop.server.round_trip_s for hop in self.route))
         self._pace = PaceMeter(transcript, plan, timing.heartbeat_s)
-        can_pay = Conditions(plan.saved_s, plan.compute_s, streams=1).can_pay
+        can_pay = Conditions(plan.saved_s, plan.priced_s, streams=1).can_pay
         paying = speculation if can_pay else None
         self._last_hop_drafts = paying is not None and paying.prefers_last_hop and plan.last_hop_can_draft
         self._may_draft = paying is not None and paying.can_draft
@@ -93,7 +93,7 @@ class Epoch:
     def _conditions(self) -> Conditions:
         reports = zip(self.route, self.reports, strict=True)
         streams = max(report.streams if report else hop.server.streams + 1 for hop, report in reports)
-        return Conditions(self._plan.saved_s, self._plan.compute_s, streams)
+        return Conditions(self._plan.saved_s, self._plan.priced_s, streams)
 
     def _own_conditions(self) -> Conditions:
         """While the ring carries the last hop's draft tokens, the client's own would save nothing."""

@@ -2,6 +2,7 @@
 
 from layerswarm.client.session.request import Request
 from layerswarm.client.session.transcript import Transcript
+from layerswarm.drafting.odds import priced_compute_s
 from layerswarm.protocol import messages as m
 from layerswarm.protocol.features import Feature, for_earlier_hops, supports
 from layerswarm.protocol.seals import numerics_of
@@ -31,6 +32,9 @@ class EpochPlan:
         self.delay_s = token_delay_s(route, ring=self.has_ring)  # that it spends between hops
         # A right draft token saves that time, and the wait for a mask too.
         self.saved_s = self.delay_s if self.masks is None else max(self.delay_s, last.round_trip_s)
+        row_bytes = request.spec.residual_size * (1 if request.wire == "int8" else 2)
+        uplinks = [hop.server.offer.uplink_bytes_per_s for hop in route[:-1]]
+        self.priced_s = priced_compute_s(self.compute_s, row_bytes, uplinks)  # what draft tokens are priced by
         self._request = request
         self._client_id = client_id
         wants_seals = request.goal == "generate" and is_sealed(route)
@@ -46,7 +50,7 @@ class EpochPlan:
         can_fork = not self._request.spec.has_recurrent_layers
         all_run_them = all(supports(hop.server.offer, Feature.RUNNER_UPS) for hop in self.route)
         runner_ups = can_fork and all_run_them and self._request.wire != "int8"
-        return m.DraftTerms(min(self.saved_s, _LONGEST_S), min(self.compute_s, _LONGEST_S), streams, runner_ups)
+        return m.DraftTerms(min(self.saved_s, _LONGEST_S), min(self.priced_s, _LONGEST_S), streams, runner_ups)
 
     def open_message(
         self,

@@ -444,3 +444,15 @@ def test_a_model_with_a_window_follows_a_longer_stream_with_the_streams_own_nois
         ]
         assert choices[0].token == choices[1].token
         assert len(narrow._held) <= 64
+
+
+@virtual
+async def test_draft_tokens_pay_for_their_rows_on_a_thin_uplink(tiny, home):
+    sent = []
+    for uplink_bytes_per_s in (1e6, 1000):  # a row has 192 bytes
+        async with VirtualSwarm(tiny, home) as swarm:
+            client = await far_swarm(swarm, uplink_bytes_per_s=uplink_bytes_per_s)
+            stream = ask(client, {"grammar": RECORDS, "max_tokens": 12})
+            await collect(stream)
+            sent.append(stream.guesses_sent)
+    assert sent[0] > sent[1] == 0
