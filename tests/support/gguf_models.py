@@ -8,7 +8,7 @@ import re
 import gguf
 import numpy as np
 
-from support import checkpoints
+from support import checkpoints, families
 from support.gguf_files import byte_vocabulary, quantized, write_gguf
 
 ARCHITECTURES = {
@@ -143,6 +143,13 @@ def convert(folder, path, type_of=lambda name: "F32", *, form="usual"):
             keys[key] = keys.pop(f"{key}_mla")
     metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
     return write_gguf(path, architecture, metadata | byte_vocabulary(), tensors)
+
+
+def recurrent_gguf(parent):
+    """Save a Qwen3.5 of six layers as the folder `qwen` and as a file in Q8_0. Return the file."""
+    sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "full_attention_interval": 4}
+    model = checkpoints.random_model("qwen3_5_text", **families.DELTA | families.MROPE | sizes)
+    return convert(checkpoints.save(model, parent / "qwen"), parent / "qwen.gguf", lambda _: "Q8_0")
 
 
 def _take_table(config, stored, keys, tensors):
