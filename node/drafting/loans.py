@@ -28,6 +28,15 @@ class Loans:
         self._make_room = make_room
         self._open: dict[Loan, None] = {}  # the oldest first
 
+    @property
+    def borrowers(self) -> Counter[str]:
+        """How many bytes each client holds."""
+        held = Counter[str]()
+        for loan in self._open:
+            if loan.client is not None:
+                held[loan.client] += loan.size_bytes
+        return held
+
     def take(
         self, size_bytes: int, on_recall: Callable[[], None] = lambda: None, client: str | None = None
     ) -> Loan | None:
@@ -44,10 +53,7 @@ class Loans:
         return loan
 
     def _beyond_share(self, client: str, size_bytes: int) -> Loan | None:
-        held = Counter[str]()
-        for loan in self._open:
-            if loan.client is not None:
-                held[loan.client] += loan.size_bytes
+        held = self.borrowers
         for loan in reversed(self._open):
             if loan.client is not None and held[loan.client] - loan.size_bytes >= held[client] + size_bytes:
                 return loan

@@ -1,6 +1,6 @@
 """Real clients, nodes and DHT under a seeded schedule of troubles, in virtual time. A seed replays exactly.
 
-With an odd seed the network is slow enough for draft tokens to pay, nodes draft in every way, and grammars are used.
+The seed also draws the `Mix` of features that a run has.
 """
 
 import asyncio
@@ -8,17 +8,15 @@ import hashlib
 import itertools
 import logging
 import random
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from layerswarm.client import AsyncStream, AsyncSwarm, NoRouteError, Timing, Token
+from layerswarm.client import AsyncStream, AsyncSwarm, NoRouteError, Token
 from layerswarm.common.units import Range
 from layerswarm.drafting.relatives import whole_bytes
-from layerswarm.grammar.compiler import compile_grammar
-from layerswarm.grammar.matcher import BaseMatcher
-from layerswarm.model.checkpoint import open_checkpoint
 from layerswarm.model.formats import weight_bytes
 from layerswarm.node.placement.budget import session_bytes, working_bytes
 from layerswarm.node.placement.scratch import scratch_bytes
@@ -26,47 +24,36 @@ from layerswarm.node.settings import NGRAM_DRAFT
 from layerswarm.protocol.transport.address import DEFAULT_PORT, Address
 from layerswarm.sim_net.clock import Skew, run_in_virtual_time, true_time
 from layerswarm.sim_net.memory import Machine
+from layerswarm.sim_net.testing.questions import Question
+from layerswarm.sim_net.testing.references import PLAIN_QUESTIONS, Cuts, References
 from layerswarm.sim_net.virtual import VirtualNode, VirtualSwarm
 
 WAIT_S = 20.0
 NOTICE_S = 15.0  # an error is excused if there was no route at some moment so shortly before it
 HANG_S = 600.0
 _TROUBLES = ("kill", "kill", "stop", "freeze", "partition", "isolate", "cut")
-_QUESTIONS = 32
-_GRAMMAR = 'start: ("name: " /[a-z]{1,4}/ ", age: " /[0-9]{1,2}/ "; ")~3'  # longer than any answer
-_WITH_GRAMMAR = 12  # so many further questions
+_MOST_STREAMS = 3  # of a client
 
 
 class ChaosError(AssertionError):
     """A promise was broken."""
 
 
-class Question(NamedTuple):
-    """A request that has one right answer, whatever happens to the swarm."""
+class Mix(NamedTuple):
+    """The features of one run, beside failovers and audits."""
 
-    ids: list[int]
-    temperature: float
-    seed: int
-    tokens: int
-    grammar: BaseMatcher | None = None
+    drafts: bool = False  # the network is slow enough for them to pay, nodes draft in every way, and grammars are used
+    adapters: bool = False
+    embeddings: bool = False  # in place of prompts
+    pauses: bool = False
+    int8_wire: bool = False
+    thin_uplinks: bool = False
 
-    def ask(self, client: AsyncSwarm) -> AsyncStream:
-        return client.generate(
-            self.ids,
-            temperature=self.temperature,
-            seed=self.seed,
-            max_tokens=self.tokens,
-            ignore_eos=self.grammar is None,
-            grammar=self.grammar,
-        )
-
-
-def _random_question(rng: random.Random, vocab_size: int, seed: int) -> Question:
-    """Some prompts have only a few different tokens, so that n-grams find something to draft."""
-    vocabulary = range(4, min(vocab_size, rng.choice([8, 999])))
-    ids = rng.choices(vocabulary, k=rng.choice([1, 9, 60, 130]))
-    temperature = rng.choice([0.0, 0.8])
-    return Question(ids, temperature, seed, tokens=rng.randrange(1, 30))
+    @classmethod
+    def of(cls, seed: int) -> Self:
+        """Odd seeds have drafts."""
+        rng = random.Random(f"mix {seed}")
+        return cls(seed % 2 == 1, *(rng.random() < share for share in (0.4, 0.15, 0.35, 0.2, 0.25)))
 
 
 @dataclass
@@ -80,6 +67,7 @@ class Outcome:
     audited: int = 0
     drafts_accepted: int = 0
     with_grammar: int = 0  # streams
+    mixed_in: Counter[str] = field(default_factory=Counter)  # how often each further feature came into play
 
 
 @dataclass(eq=False)
@@ -100,6 +88,14 @@ class _Reader:
     stream: AsyncStream
     is_strict: bool
     unserved_at: float = float("-inf")
+    cuts: list[Cuts] = field(default_factory=list)  # on the int8 wire, those of its routes so far
+
+
+class _Answer(NamedTuple):
+    number: int  # of the question
+    adapter: Path | None
+    cuts: Cuts  # those that can change it
+    tokens: list[Token]
 
 
 class Chaos:
@@ -108,26 +104,28 @@ class Chaos:
     def __init__(self, model: str | Path, home: Path) -> None:
         self.model = model
         self.home = home
-        self.spec = open_checkpoint(model, home).spec
-        rng = random.Random(0)
-        self.questions = [_random_question(rng, self.spec.vocab_size, number) for number in range(_QUESTIONS)]
-        self.references = run_in_virtual_time(self._ask_undisturbed())
+        self.known = References(model, home)
+        self.spec = self.known.spec
 
-    async def _ask_undisturbed(self) -> list[list[Token]]:
-        async with VirtualSwarm(self.model, self.home) as swarm:
-            await swarm.add_node((0, self.spec.layer_count))
-            client = await swarm.add_client(audit=0, draft=None, timing=Timing(ring=False))
-            grammar = compile_grammar(client.grammars.tokens, _GRAMMAR)  # a worker would take real time
-            self.questions += [each._replace(grammar=grammar) for each in self.questions[:_WITH_GRAMMAR]]
-            return [[token async for token in question.ask(client)] for question in self.questions]
+    @property
+    def questions(self) -> list[Question]:
+        return self.known.questions
 
-    def run(self, seed: int) -> Outcome:
-        """Raise `ChaosError` unless every promise holds."""
+    @property
+    def references(self) -> list[list[Token]]:
+        return [self.known.answer(number) for number in range(len(self.questions))]
+
+    def run(self, seed: int, mix: Mix | None = None) -> Outcome:
+        """Raise `ChaosError` unless every promise holds. Without a `mix`, the seed draws one."""
+        run = _Run(self, seed, Mix.of(seed) if mix is None else mix)
         crashes = _Crashes(logging.ERROR)
         logger = logging.getLogger("layerswarm")
         logger.addHandler(crashes)
         try:
-            outcome = run_in_virtual_time(_Run(self, seed).play())
+            outcome = run_in_virtual_time(run.play())
+            for answer in run.answers:
+                if answer.tokens != self.known.answer(answer.number, answer.adapter, answer.cuts)[: len(answer.tokens)]:
+                    raise ChaosError("a stream differs from its reference")
         except TimeoutError as error:
             raise ChaosError(f"Seed {seed}: it hangs") from error
         except Exception as error:
@@ -147,10 +145,11 @@ class _Crashes(logging.Handler):
 
 
 class _Run:
-    def __init__(self, chaos: Chaos, seed: int) -> None:
+    def __init__(self, chaos: Chaos, seed: int, mix: Mix) -> None:
+        self.answers: list[_Answer] = []
         self._chaos = chaos
         self._rng = random.Random(seed)
-        self._is_drafting = seed % 2 == 1
+        self._mix = mix
         self._outcome = Outcome()
         self._trace = hashlib.sha256()
         self._places: list[_Place] = []
@@ -160,20 +159,28 @@ class _Run:
 
     def _record(self, sender: Machine, receiver: Machine, payload: bytes) -> bytes:
         self._trace.update(f"{true_time():.6f} {sender.ip} {receiver.ip}".encode() + payload)
+        if self._mix.int8_wire:
+            for reader in self._readers:
+                cuts = tuple(hop.layers[0] for hop in reader.stream.route[1:])
+                if reader.stream.route and cuts not in reader.cuts:
+                    reader.cuts.append(cuts)
         return payload
 
     def _new_machine(self) -> Machine:
         rng = self._rng
         machine = self._swarm.net.add_machine(rng.choice([0.001, 0.01, 0.04]), rng.uniform(0.01, 0.08))
-        if self._is_drafting:
+        if self._mix.drafts:
             machine.delay_s *= 3
             machine.compute_s /= 5
+        if self._mix.thin_uplinks:
+            machine.bytes_per_s = rng.choice([50e3, 250e3, 2e6])
         machine.skew = Skew(rng.uniform(0.9, 1.1), rng.uniform(0, 1e5))
         return machine
 
     def _lay_out(self) -> None:
         rng = self._rng
         spec = self._chaos.spec
+        precision = self._chaos.known.precision
         ranges: list[Range | None] = [None] * rng.randrange(2)
         for _ in range(2):
             cuts = sorted(rng.sample(range(1, spec.layer_count), rng.randrange(3)))
@@ -181,11 +188,20 @@ class _Run:
         for layers in ranges:
             memory_bytes = None
             if layers is not None:
-                cache_bytes = session_bytes(spec, layers, "bf16", rng.choice([192, 256, 4096]))
-                memory_bytes = weight_bytes(spec, layers, "bf16") + working_bytes(spec, uses_torch=False) + cache_bytes
+                memory_bytes = weight_bytes(spec, layers, precision) + working_bytes(spec, uses_torch=False)
+                memory_bytes += session_bytes(spec, layers, precision, rng.choice([192, 256, 4096]))
+                memory_bytes += 4 * self._attachment_bytes(layers)  # a stranger may have a quarter of the cache
             self._places.append(_Place(self._new_machine(), layers, memory_bytes))
-            if self._is_drafting:
+            if self._mix.drafts:
                 self._choose_drafter(self._places[-1])
+
+    def _attachment_bytes(self, layers: Range) -> int:
+        """Return the most that one client's adapters and embeddings can take of a node with these layers."""
+        known = self._chaos.known
+        size_bytes = sum(known.adapter_bytes[layers[0] : layers[1]]) if self._mix.adapters else 0
+        if self._mix.embeddings and layers[0] == 0:
+            size_bytes += _MOST_STREAMS * known.embedding_bytes
+        return size_bytes
 
     def _choose_drafter(self, place: _Place) -> None:
         """The model drafts for itself, at a precision at which it is not always right. Its memory may run short."""
@@ -228,45 +244,67 @@ class _Run:
 
     async def _use(self, machine: Machine) -> None:
         audit = self._rng.choice([0, 0, 0.3, 0.3, 1])
-        client = await self._swarm.add_client(machine, wait=WAIT_S, audit=audit)
-        await asyncio.gather(*(self._read(machine, client, audit == 1) for _ in range(self._rng.randint(1, 3))))
+        wire = "int8" if self._mix.int8_wire else "bf16"
+        client = await self._swarm.add_client(machine, wait=WAIT_S, audit=audit, wire=wire)
+        streams = self._rng.randint(1, _MOST_STREAMS)
+        await asyncio.gather(*(self._read(machine, client, audit == 1) for _ in range(streams)))
 
     async def _read(self, machine: Machine, client: AsyncSwarm, is_strict: bool) -> None:
         rng = self._rng
-        number = rng.randrange(len(self._chaos.questions) if self._is_drafting else _QUESTIONS)
+        known = self._chaos.known
+        number = rng.randrange(len(known.questions) if self._mix.drafts else PLAIN_QUESTIONS)
         stops_at = rng.randrange(200)
         pauses_at = rng.randrange(100)
         await asyncio.sleep(rng.uniform(0.5, 4))
-        question = self._chaos.questions[number]
-        reference = self._chaos.references[number]
-        reader = _Reader(machine, question, question.ask(client), is_strict)
+        question = known.questions[number]
+        if self._mix.adapters:
+            question = question._replace(adapter=rng.choice([None, *known.adapters]))
+        if self._mix.embeddings:
+            question = question._replace(ids=known.embeddings[question.ids])
+        reader = _Reader(machine, question, question.ask(await client.with_adapter(question.adapter)), is_strict)
         self._readers.append(reader)
+        length = question.tokens
         tokens = []
+        comparable = 0  # on the int8 wire, what follows a change of the cuts has no reference
         try:
             async with reader.stream as stream:
                 async for token in stream:
                     tokens.append(token)
+                    comparable += len(reader.cuts) <= 1
                     await asyncio.sleep(6 if len(tokens) == pauses_at else 0)
                     if len(tokens) == stops_at:
-                        reference = reference[:stops_at]
+                        length = stops_at
                         break
         except NoRouteError as error:
             self._outcome.errors += 1
-            reference = reference[: len(tokens)]
+            length = len(tokens)
             if reader.unserved_at < true_time() - NOTICE_S:
                 raise ChaosError(f"a stream failed at {true_time():.1f} s beside a good route: {error}") from None
         finally:
             self._readers.remove(reader)
-        if tokens != reference:
-            raise ChaosError("a stream differs from its reference")
+        if len(tokens) != length:
+            raise ChaosError(f"a stream differs from its reference: it has {len(tokens)} tokens of {length}")
         if any(client.is_barred(place.machine.peer_id) for place in self._places):
             raise ChaosError("an honest node was blamed")
-        self._outcome.streams += 1
-        self._outcome.failovers += reader.stream.failovers
-        self._outcome.drafts_accepted += reader.stream.guesses_accepted
-        self._outcome.with_grammar += question.grammar is not None
-        if reader.stream.audited == "exact":
-            self._outcome.audited += 1
+        if comparable:
+            self.answers.append(_Answer(number, question.adapter, next(iter(reader.cuts), ()), tokens[:comparable]))
+        self._count(reader)
+
+    def _count(self, reader: _Reader) -> None:
+        outcome = self._outcome
+        outcome.streams += 1
+        outcome.failovers += reader.stream.failovers
+        outcome.drafts_accepted += reader.stream.guesses_accepted
+        outcome.with_grammar += reader.question.grammar is not None
+        outcome.audited += reader.stream.audited == "exact"
+        features = {
+            "streams with an adapter": reader.question.adapter is not None,
+            "streams from embeddings": self._mix.embeddings,
+            "streams on thin uplinks": self._mix.thin_uplinks,
+            "streams on the int8 wire": self._mix.int8_wire,
+            "streams on the int8 wire compared only until their cuts changed": len(reader.cuts) > 1,
+        }
+        outcome.mixed_in.update(name for name, is_used in features.items() if is_used)
 
     async def _trouble(self, clients: Sequence[Machine]) -> None:
         rng = self._rng
@@ -274,7 +312,7 @@ class _Run:
         await asyncio.sleep(rng.uniform(0, 6))
         used = {hop.peer_id for reader in self._readers for hop in reader.stream.route}
         places = self._places + 2 * [each for each in self._places if each.machine.peer_id in used]
-        kind = rng.choice(_TROUBLES)
+        kind = rng.choice(_TROUBLES + ("pause",) * 3 * self._mix.pauses)
         place = rng.choice(places)
         lasting_s = rng.choice([1, 5, 40]) * rng.random()
         everyone = [*(each.machine for each in self._places), *clients]
@@ -282,6 +320,8 @@ class _Run:
         other = rng.choice(everyone)
         if kind in ("kill", "stop"):
             await self._restart(place, lasting_s, is_orderly=kind == "stop")
+        elif kind == "pause":
+            await self._pause(place, lasting_s)
         elif kind == "freeze":
             frozen = rng.choice([machine, machine, other])
             frozen.freeze()
@@ -298,6 +338,17 @@ class _Run:
                 await asyncio.sleep(lasting_s)
             finally:
                 net.partitions -= {frozenset((machine, each)) for each in others}
+
+    async def _pause(self, place: _Place, lasting_s: float) -> None:
+        if place.node is None or place.layers is None:
+            return
+        duty = place.node.node.duty
+        duty.set_paused(True)
+        self._outcome.mixed_in["pauses of a node"] += 1
+        try:
+            await asyncio.sleep(lasting_s)
+        finally:
+            duty.set_paused(False)
 
     async def _restart(self, place: _Place, after_s: float, *, is_orderly: bool) -> None:
         node = place.node
@@ -341,7 +392,9 @@ class _Run:
                 continue
             start, stop = place.layers
             offer = place.node.node.describe().offer
-            has_room = offer and offer.free_cache_bytes >= self._cache_needed(reader, place.layers)
+            if offer is None or offer.state != "serving":
+                continue
+            has_room = offer.free_cache_bytes >= self._cache_needed(reader, place.layers)
             follows = any(start <= end < stop and self._are_connected(machine, sender) for sender, end in ends)
             if has_room and follows and self._are_connected(machine, reader.machine):
                 ends.append((machine, stop))
@@ -356,7 +409,8 @@ class _Run:
         tokens = len(reader.question.ids) + reader.question.tokens
         cuts = [hop.layers[0] for hop in reader.stream.route if start < hop.layers[0] < stop]
         hops = itertools.pairwise([start, *cuts, stop])
-        return sum(session_bytes(self._chaos.spec, each, "bf16", tokens) for each in hops)
+        sizes = (session_bytes(self._chaos.spec, each, self._chaos.known.precision, tokens) for each in hops)
+        return sum(sizes) + self._attachment_bytes(layers)
 
     async def _wait_until_empty(self) -> None:
         deadline = true_time() + 45  # a node drops a client that it no longer hears after 30 s
@@ -364,3 +418,18 @@ class _Run:
             if true_time() > deadline:
                 raise ChaosError("a session is left")
             await asyncio.sleep(1)
+        for place in self._places:
+            if place.node is not None:
+                _check_nothing_is_held(place.node)
+
+
+def _check_nothing_is_held(node: VirtualNode) -> None:
+    """Without sessions, no stream's drafting may hold memory, and every attachment must give way."""
+    service = node.node._service
+    shard = service._shard if service else None
+    if shard is None:
+        return
+    if shard.table.loans.borrowers:
+        raise ChaosError("a stream's drafter is left")
+    if not shard.attachments.make_room(shard.attachments._headroom.limit_bytes):
+        raise ChaosError("an attachment is left in use")
