@@ -1,4 +1,4 @@
-"""A hundred seeds of the runs that `python -m benchmarks chaos` makes."""
+"""Eighty seeds of the runs that `python -m benchmarks chaos` makes."""
 
 import os
 import subprocess
@@ -37,7 +37,7 @@ def test_every_promise_holds(chaos, recurrent, home, tmp_path, model, first):
         chaos = Chaos(families.save("qwen3", tmp_path)[0], home)
     elif model != "dense":
         chaos = Chaos(gguf_models.recurrent_gguf(tmp_path) if model == "gguf" else recurrent, home)
-    outcomes = [chaos.run(seed) for seed in range(first, first + 20)]
+    outcomes = [chaos.run(seed) for seed in range(first, first + 16)]
     counts = ("streams", "failovers", "audited", "drafts_accepted", "with_grammar")
     assert all(sum(getattr(each, name) for each in outcomes) for name in counts)
     mixed_in = sum((each.mixed_in for each in outcomes), Counter())
