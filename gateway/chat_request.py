@@ -68,6 +68,11 @@ class ChatRequest:
         return [each for each in self.functions if self.allowed_tools is None or each.name in self.allowed_tools]
 
 
+def effort_for(thinks: bool) -> str:
+    """Return the `reasoning_effort` for a caller who only turns thinking on or off."""
+    return "medium" if thinks else "none"
+
+
 def check_request(request: ChatRequest) -> None:
     """Raise an ApiError for a request that no model could answer."""
     if not request.messages:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from layerswarm.gateway.chat_request import ChatRequest, check_request
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.events import AnswerParser
 from layerswarm.gateway.formats.constraints import answer_grammar, is_enforced, schema_of
+from layerswarm.gateway.formats.efforts import effort_variables
 from layerswarm.gateway.formats.history import tool_entry, write_turns
 from layerswarm.gateway.formats.probe import ChatFormat
 from layerswarm.gateway.formats.probe import Turn as Turn
@@ -79,19 +79,10 @@ def _encode(request: ChatRequest, chat_format: ChatFormat, served: Served, encod
     return encode_chat(
         write_turns(request.messages, tools, chat_format, served.swarm.tokenizer.as_markup),
         tools if tools and chat_format.renders_tools else None,
-        _effort_variables(request.reasoning_effort, chat_format.thinking) | dict(request.template_variables),
+        effort_variables(request.reasoning_effort, chat_format.efforts) | dict(request.template_variables),
         parse_special=request.parse_special,
         continue_final_message=request.continue_final_message,
     )
-
-
-def _effort_variables(effort: str | None, thinking: ThinkingFormat) -> dict[str, Any]:
-    """Each template reads one of these, or none."""
-    if effort is None:
-        return {}
-    thinks = effort != "none"
-    level = dict(thinking.nearest_efforts).get(effort, effort)
-    return {"reasoning_effort": level, "enable_thinking": thinks, "thinking": thinks}
 
 
 def _phase(request: ChatRequest, thinking: ThinkingFormat, prompt_end: bytes) -> Phase:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from layerswarm.gateway.chat_request import ChatMessage, ChatRequest, FunctionSpec, ToolCall
+from layerswarm.gateway.chat_request import ChatMessage, ChatRequest, FunctionSpec, ToolCall, effort_for
 from layerswarm.gateway.core.bodies import HarmlessValues, Unsupported, harmless_at
 from layerswarm.gateway.core.messages import in_turns, with_prefill
 from layerswarm.gateway.core.options import OTHER_SERVERS_SAMPLING, SamplingBody, TokenLimit
@@ -123,9 +123,7 @@ def chat_request(body: MessagesBody, unsupported: Unsupported) -> ChatRequest:
     for message in body.messages:
         messages += _messages(message, unsupported)
     choice = body.tool_choice
-    effort = body.output_config.effort or "medium"
-    if effort in ("xhigh", "max"):
-        effort = "high"
+    effort = body.output_config.effort if body.wants_thinking else None
     return replace(
         with_prefill(in_turns(messages)),
         functions=list(_functions(body.tools, unsupported)),
@@ -133,7 +131,7 @@ def chat_request(body: MessagesBody, unsupported: Unsupported) -> ChatRequest:
         allowed_tools=[choice.name] if choice.type == "tool" else None,
         parallel_calls=choice.type != "tool" and not choice.disable_parallel_tool_use,
         schema=body.schema,
-        reasoning_effort=effort if body.wants_thinking else "none",
+        reasoning_effort=effort or effort_for(body.wants_thinking),
         template_variables=body.chat_template_kwargs,
     )
 

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from layerswarm.gateway.chat_request import MAX_TOOLS, ChatMessage, FunctionSpec, ToolCall
+from layerswarm.gateway.core.messages import in_turns
 from layerswarm.gateway.formats.probe import REASONING_FIELDS, ChatFormat, Turn
 from layerswarm.gateway.parsers.tool_formats import ToolFormat
 from layerswarm.grammar.calls.syntax import Json
@@ -22,6 +23,7 @@ AsMarkup = Callable[[str], str]
 _BEFORE_TOOLS = "You can call these functions:\n<tools>\n"
 _AFTER_TOOLS = "\n</tools>\nTo call one, answer with nothing but:\n"
 _EXAMPLE = ("the function's name", "each parameter", "its value")
+_ACKNOWLEDGEMENT = ChatMessage("assistant", "OK.")  # Mistral's templates refuse an empty answer
 
 
 def tool_entry(function: FunctionSpec, chat_format: ChatFormat) -> dict[str, Any]:
@@ -50,6 +52,9 @@ def write_turns(
         messages = _with_results_as_text(messages, as_markup)
     if calls and tools and not chat_format.renders_tools:
         messages = _with_tools_as_text(messages, tools, calls, as_markup)
+    if chat_format.needs_alternation:
+        messages = in_turns(messages)
+    messages = list(_with_missing_turns(messages, chat_format))
     if chat_format.system_messages == "none":
         messages = _without_system_message(messages)
     return [_turn(message, chat_format) for message in messages]
@@ -142,6 +147,19 @@ def _without_system_message(messages: list[ChatMessage]) -> list[ChatMessage]:
         case [ChatMessage("system", instructions), ChatMessage("user", question) as first, *others]:
             return [replace(first, content=f"{instructions}\n\n{question}"), *others]
     return messages
+
+
+def _with_missing_turns(messages: Sequence[ChatMessage], chat_format: ChatFormat) -> Iterator[ChatMessage]:
+    previous = None  # of those that are no system message
+    for message in messages:
+        follows_calls = previous is not None and (previous.role == "tool" or bool(previous.tool_calls))
+        if message.role == "assistant" and previous is None and chat_format.needs_question_first:
+            yield ChatMessage("user")
+        elif message.role == "user" and follows_calls and chat_format.needs_answer_after_calls:
+            yield _ACKNOWLEDGEMENT
+        yield message
+        if message.role != "system":
+            previous = message
 
 
 def _with_thinking_as_text(

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from layerswarm.common.errors import LocalError, printable
 from layerswarm.common.sequences import agreement
 from layerswarm.gateway.events import Arguments, CallBegins
+from layerswarm.gateway.formats.efforts import EFFORTS, effort_variables
 from layerswarm.gateway.parsers.reasoning import HARMONY_CHANNELS, THINK_TAGS, THINKING_FORMATS, ThinkingFormat
 from layerswarm.gateway.parsers.tool_calls import ToolCallParser
 from layerswarm.gateway.parsers.tool_formats import (
@@ -41,6 +42,7 @@ _TOOL = {"type": "function", "function": {"name": _NAME, "description": "A funct
 _BARE_TOOL = {"type": "function", "function": {"name": _NAME}}
 _QUESTION = {"role": "user", "content": "some_question"}
 _ANSWER = {"role": "assistant", **dict.fromkeys(REASONING_FIELDS, _THOUGHT)}
+_GREETING = {"role": "assistant", "content": _TEXT}
 _TOOL_RESULT = {"role": "tool", "content": _RESULT, "name": _NAME, "tool_call_id": _ID}
 _ASKS_FOR_HERMES = LayoutPattern('<tool_call>{"name":')
 
@@ -62,6 +64,11 @@ class ChatFormat:
     takes_text_with_calls: bool = True  # gpt-oss's refuses it beside thinking, and Gemma 4's ends the turn with it
     needs_text_arguments: bool = False
     needs_whole_tools: bool = False  # it fails on a function without a description or parameters
+    # Gemma 3's and Mistral's refuse a conversation in which the user and the assistant do not take turns.
+    needs_alternation: bool = False
+    needs_question_first: bool = False
+    needs_answer_after_calls: bool = False  # before the user speaks again
+    efforts: tuple[str, ...] = EFFORTS  # the levels of reasoning_effort that it takes
 
     def layouts(self) -> list[str]:
         return [*self.thinking.layouts(), *(self.calls.layouts() if self.calls else ())]
@@ -92,6 +99,7 @@ def probe(template: ChatTemplate, vocabulary: Container[str], *, with_tools: boo
     thinking = HARMONY_CHANNELS if calls is HARMONY else _thinking_format(source, vocabulary)
     answer = exchange.partition(_QUESTION["content"])[2].partition(_RESULT)[0]
     with_text = render(_exchange(arguments, _TEXT))
+    efforts = tuple(effort for effort in EFFORTS if render([_QUESTION], effort))
     return ChatFormat(
         thinking=thinking or THINK_TAGS,
         can_think=thinking is not None,
@@ -107,13 +115,19 @@ def probe(template: ChatTemplate, vocabulary: Container[str], *, with_tools: boo
         or (_VALUE in with_text and _TEXT not in with_text.partition(_RESULT)[2]),
         needs_text_arguments=calls is not None and renders_calls and isinstance(arguments, str),
         needs_whole_tools=renders_tools and not _render(template, [_BARE_TOOL], [_QUESTION]),
+        needs_alternation=bool(opening) and not render([_QUESTION, _QUESTION]),
+        needs_question_first=bool(opening) and not render([_GREETING, _QUESTION]),
+        needs_answer_after_calls=renders_calls and not render([*_exchange(arguments), _QUESTION]),
+        efforts=(thinking.efforts if thinking else ()) or efforts,
     )
 
 
-def _render(template: ChatTemplate, tools: Sequence[Turn] | None, turns: Sequence[Turn]) -> str:
+def _render(
+    template: ChatTemplate, tools: Sequence[Turn] | None, turns: Sequence[Turn], effort: str | None = None
+) -> str:
     """Return nothing if the template refuses."""
     try:
-        return template.render(turns, tools)
+        return template.render(turns, tools, effort_variables(effort))
     except LocalError:
         return ""
 

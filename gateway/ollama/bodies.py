@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from layerswarm.client.options import Options
-from layerswarm.gateway.chat_request import ChatMessage, ChatRequest
+from layerswarm.gateway.chat_request import ChatMessage, ChatRequest, effort_for
 from layerswarm.gateway.core.bodies import HarmlessValues, JsonBody, Unsupported, harmless_at, read_fields
 from layerswarm.gateway.core.messages import with_prefill
 from layerswarm.gateway.core.options import SamplingBody, Top
@@ -66,9 +66,7 @@ class Body(JsonBody, kw_only=True):
         return given.sampling(given.num_predict or None, given.stop) | {"top_logprobs": self.top_logprobs}
 
     def request_for(self, messages: Sequence[ChatMessage]) -> ChatRequest:
-        effort = self.think
-        if isinstance(effort, bool):
-            effort = "medium" if effort else "none"
+        effort = effort_for(self.think) if isinstance(self.think, bool) else self.think
         return replace(with_prefill(messages), schema=self.schema, reasoning_effort=effort)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from layerswarm.gateway.chat_request import ChatMessage, ChatRequest, FunctionSpec, ToolCall
+from layerswarm.gateway.chat_request import ChatMessage, ChatRequest, FunctionSpec, ToolCall, effort_for
 from layerswarm.gateway.core.bodies import Unsupported
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.openai.bodies import AllowedTools, Call, ChatBody, Function, Message, Part, Tool, ToolChoice
@@ -15,7 +15,7 @@ def chat_request(body: ChatBody, unsupported: Unsupported) -> ChatRequest:
         unsupported.report("add_generation_prompt: false without continue_final_message", "add_generation_prompt")
     effort = body.reasoning_effort or body.reasoning.effort
     if effort is None and body.reasoning.enabled is not None:
-        effort = "medium" if body.reasoning.enabled else "none"
+        effort = effort_for(body.reasoning.enabled)
     request = ChatRequest(
         messages=[_message(message, unsupported) for message in body.messages],
         functions=functions_of(body.tools, unsupported),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from layerswarm.model.tokenizer import open_end
+from layerswarm.grammar.calls.layouts import safe_length
 
 OPENER = "<think>"
 CLOSER = "</think>"
@@ -22,7 +22,7 @@ class ThinkingFormat:
     padding: str = ""  # what the model writes beside these
     answer_openers: tuple[str, ...] = ()
     preamble_opener: str = ""  # of a remark in front of a call, which ends with `closer`
-    nearest_efforts: tuple[tuple[str, str], ...] = ()  # for levels of reasoning_effort that the model lacks
+    efforts: tuple[str, ...] = ()  # the only levels that the model knows, although its template passes on any
 
     def layouts(self) -> list[str]:
         return [self.opener, self.closer, *self.answer_openers, self.preamble_opener]
@@ -34,7 +34,7 @@ HARMONY_CHANNELS = ThinkingFormat(
     "<|end|><|start|>assistant",
     answer_openers=("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
     preamble_opener="<|channel|>commentary<|message|>",
-    nearest_efforts=(("none", "low"), ("minimal", "low"), ("xhigh", "high"), ("max", "high")),
+    efforts=("low", "medium", "high"),
 )
 THINKING_FORMATS = (
     THINK_TAGS,
@@ -76,7 +76,7 @@ class ReasoningParser:
                 thought = thought.rstrip()
                 self._phase = "closed"
             elif not is_last:
-                safe = len(thought[: open_end(thought, [self._closer])].rstrip())
+                safe = len(thought[: safe_length(thought, self._closer)].rstrip())
                 self._held = thought[safe:]
                 thought = thought[:safe]
         if self._phase == "closed":

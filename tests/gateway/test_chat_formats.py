@@ -11,6 +11,7 @@ from layerswarm.gateway.chat_request import ChatMessage, ChatRequest, FunctionSp
 from layerswarm.gateway.conversation import prepare
 from layerswarm.gateway.core.bodies import Unsupported
 from layerswarm.gateway.errors import ApiError
+from layerswarm.gateway.formats.efforts import EFFORTS
 from layerswarm.gateway.ollama.bodies import ChatBody
 from layerswarm.gateway.parsers.tool_formats import FORMATS
 from layerswarm.grammar.compiler import compile_grammar
@@ -305,6 +306,49 @@ def test_system_messages_are_joined_for_a_template_that_takes_one_or_none(tmp_pa
     refuses = f"{{% for m in messages[{taken}:] if m.role == 'system' %}}{{{{ raise_exception('No.') }}}}{{% endfor %}}"
     messages = [ChatMessage("system", "A"), QUESTION, ChatMessage("system", "B")]
     assert expected in prompt_of(served_with(tmp_path, refuses + TEMPLATES["Hermes"]), *messages)
+
+
+ALTERNATES = (  # calls and their results do not count
+    "{% for m in messages if m.role == 'user' or (m.role == 'assistant' and not m.tool_calls) %}"
+    "{% if (m.role == 'user') != loop.index is odd or (m.role == 'assistant' and not m.content) %}"
+    "{{ raise_exception('Roles must alternate.') }}{% endif %}{% endfor %}"
+)
+GREETING = ChatMessage("assistant", "Hello")
+CALLING = ChatMessage("assistant", tool_calls=CALLS[1:])
+RESULT = ChatMessage("tool", "7")
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "expected"),
+    [
+        ("Mistral", [QUESTION, QUESTION, GREETING, GREETING, QUESTION], "Hi\n\nHi<turn>assistant:Hello\n\nHello<end>"),
+        ("Mistral", [ChatMessage("system", "A"), GREETING, QUESTION], "A<turn>user:<turn>assistant:Hello"),
+        ("Mistral", [QUESTION, CALLING, RESULT, QUESTION], "7<turn>assistant:OK.<end><turn>user:Hi"),
+        ("Mistral", [QUESTION, CALLING, QUESTION], "<end><turn>assistant:OK.<end><turn>user:Hi"),
+        ("fallback", [QUESTION, CALLING, RESULT, QUESTION], "7\n</tool_response>\n\nHi"),
+    ],
+)
+def test_roles_are_made_to_alternate_only_for_a_template_that_insists(tmp_path, name, messages, expected):
+    assert expected in prompt_of(served_with(tmp_path / "strict", ALTERNATES + TEMPLATES[name]), *messages)
+    assert expected not in prompt_of(served_with(tmp_path / "lenient", TEMPLATES[name]), *messages)
+
+
+@pytest.mark.parametrize(
+    ("refuses", "expected"),
+    [
+        ("false", "none minimal low medium high xhigh max"),
+        (
+            "enable_thinking and reasoning_effort not in ('low', 'medium', 'xhigh')",
+            "none low low medium xhigh xhigh xhigh",
+        ),
+        ("reasoning_effort | default('none') not in ('none', 'high')", "none high high high high high high"),
+    ],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes(tmp_path, refuses, expected):
+    check = f"{{% if {refuses} %}}{{{{ raise_exception('No.') }}}}{{% endif %}}{{{{ reasoning_effort }}}}"
+    served = served_with(tmp_path, check + TEMPLATES["Hermes"])
+    prompts = [prompt_of(served, QUESTION, reasoning_effort=effort) for effort in EFFORTS]
+    assert [prompt.partition("<")[0] for prompt in prompts] == expected.split()
 
 
 @pytest.mark.parametrize(
