@@ -1,16 +1,13 @@
 """An answer as one of Anthropic's messages, and as the events that stream it."""
 
 from collections.abc import AsyncGenerator, Iterator
-from typing import Any
 
 import msgspec
 
 from layerswarm.gateway.anthropic.bodies import MessagesBody
 from layerswarm.gateway.core.blocks import Block, Change, Closes, Grows, Opens, changes_of
 from layerswarm.gateway.core.reply import Reply
-from layerswarm.gateway.core.sending import new_id
-
-Json = dict[str, Any]
+from layerswarm.gateway.core.sending import Json, new_id
 
 _SIGNATURE = "unsigned"  # clients drop thinking whose signature is empty
 _STOP_REASONS = {
@@ -22,7 +19,7 @@ _STOP_REASONS = {
 
 
 class MessageWriter:
-    """`message` is whole once `events` has ended.
+    """The `ReplyWriter` of a message.
 
     A call goes out only when it is whole, since its input must be an object. Thinking goes out only on request.
     """
@@ -33,12 +30,12 @@ class MessageWriter:
         self._content: list[Json] = []
         self._heading = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
 
-    def message(self) -> Json:
+    def whole(self) -> Json:
         return self._heading | {"content": self._content, **self._ending(), "usage": self._usage()}
 
     async def events(self) -> AsyncGenerator[Json]:
         unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield {"type": "message_start", "message": self.message() | unfinished}
+        yield {"type": "message_start", "message": self.whole() | unfinished}
         async for change in changes_of(self._reply):
             for event in self._events_of(change):
                 yield event

@@ -1,6 +1,5 @@
 """The routes of Anthropic's Messages API, and the shape of its errors."""
 
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ from aiohttp import web
 from layerswarm.gateway.anthropic.bodies import MessagesBody, chat_request
 from layerswarm.gateway.anthropic.replies import MessageWriter
 from layerswarm.gateway.core.reply import start_chat
-from layerswarm.gateway.core.sending import Framing, json_response, named_event, send_frames
+from layerswarm.gateway.core.sending import Framing, json_response, named_event, send_reply
 from layerswarm.gateway.core.service import Service
 from layerswarm.gateway.errors import ApiError
 
@@ -32,7 +31,7 @@ def error_body(error: ApiError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
-_FRAMING = Framing(lambda error: named_event(error_body(error)), keep_alive=lambda: named_event({"type": "ping"}))
+_FRAMING = Framing(named_event, lambda error: [error_body(error)], keep_alive=lambda: {"type": "ping"})
 
 
 class AnthropicRoutes:
@@ -40,7 +39,6 @@ class AnthropicRoutes:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._started_at = datetime.now(UTC)
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post("/v1/messages", self._answer), web.post("/v1/messages/count_tokens", self._count_tokens)]
@@ -52,15 +50,9 @@ class AnthropicRoutes:
         ):
             translate = partial(chat_request, body, self._service.unsupported)
             options = body.sampling(body.max_tokens, body.stop_sequences)
-            constrained_by = "tools" if body.schema is None else "output_config"
-            (reply,) = await start_chat(answers, translate, [options], constrained_by)
+            (reply,) = await start_chat(answers, translate, [options], "output_config")
             writer = MessageWriter(body, reply, answers.served.name)
-            if body.stream:
-                frames = (named_event(event) async for event in writer.events())
-                return await send_frames(request, answers, _FRAMING, frames)
-            async for _ in writer.events():
-                pass
-            return json_response(writer.message())
+            return await send_reply(request, answers, _FRAMING, writer, is_streamed=body.stream)
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         async with self._service.reading(MessagesBody, request) as (body, offloader):
@@ -68,7 +60,7 @@ class AnthropicRoutes:
             return json_response({"input_tokens": await self._service.count_tokens(body.model, translate, offloader)})
 
     def describe_model(self, name: str, context: int) -> dict[str, Any]:
-        known = {"type": "model", "id": name, "display_name": name, "created_at": self._started_at}
+        known = {"type": "model", "id": name, "display_name": name, "created_at": self._service.started_at}
         return known | {"lifecycle": "active", "max_input_tokens": context}
 
     def list_models(self, contexts: dict[str, int]) -> web.Response:

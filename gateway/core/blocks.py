@@ -114,7 +114,7 @@ async def changes_of(reply: Reply) -> AsyncGenerator[Change]:
     async for update in reply.updates():
         for change in splitter.feed(update):
             yield change
-    is_whole = reply.finish in ("stop", "tool_calls") and not splitter.is_in_call
+    is_whole = not reply.is_cut_off and not splitter.is_in_call
     if splitter.is_in_call and reply.ended_by_itself:  # it is broken, not cut off, and only its error can mend it
         is_whole = True
         reply.finish = "tool_calls"

@@ -48,6 +48,10 @@ class Reply:
         self._max_tokens = options.get("max_tokens")
         self._pending = answers.generate(conversation.ids, options)
 
+    @property
+    def is_cut_off(self) -> bool:
+        return self.finish in ("length", "context")
+
     async def updates(self) -> AsyncGenerator[Update]:
         stream = await self._pending
         self.cached_tokens = min(stream.cached_tokens, self.prompt_tokens - 1)  # the last hop computes the last again
@@ -76,28 +80,36 @@ class Reply:
 
 
 async def start_chat(
-    answers: Answers, translate: Callable[[], ChatRequest], choices: Sequence[Options], constrained_by: str
+    answers: Answers, translate: Callable[[], ChatRequest], choices: Sequence[Options], schema_option: str
 ) -> list[Reply]:
-    """Begin an answer for each of `choices`. `constrained_by` is the option to name in a message about its grammar."""
+    """Begin an answer for each of `choices`. `schema_option` is the dialect's name for the answer's schema."""
 
-    def make_conversation() -> Conversation:
+    def make_conversation() -> tuple[Conversation, str]:
         has_stop = any(choices[0].get(name) for name in _OWN_ENDINGS)
-        return prepare(replace(translate(), has_stop=has_stop), answers.served)
+        request = replace(translate(), has_stop=has_stop)
+        return prepare(request, answers.served), _constraining_option(request, schema_option)
 
-    conversation = await answers.offloader.run(make_conversation)
+    conversation, constrained_by = await answers.offloader.run(make_conversation)
     answers.offloader.end_turn()
     matcher = await answers.compile(None, conversation.grammar, choices[0].get("stop"), constrained_by)
     answers.prompt_tokens = len(conversation.ids)
     return [Reply(answers, conversation, options | {"grammar": matcher}) for options in choices]
 
 
+def _constraining_option(request: ChatRequest, schema_option: str) -> str:
+    """Return the option to name in a message about the answer's grammar."""
+    if request.grammar:
+        return "grammar"
+    return "tools" if request.schema is None else schema_option
+
+
 async def start_text(
-    answers: Answers, prompt: str, options: Options, schema: dict[str, Any] | None, constrained_by: str
+    answers: Answers, prompt: str, options: Options, schema: dict[str, Any] | None, schema_option: str
 ) -> Reply:
     """Begin a continuation of plain text. All of it is content."""
     ids = await answers.offloader.run(lambda: answers.served.swarm.encode(prompt))
     answers.offloader.end_turn()
-    matcher = await answers.compile(schema, None, options.get("stop"), constrained_by)
+    matcher = await answers.compile(schema, None, options.get("stop"), schema_option)
     answers.prompt_tokens = len(ids)
     return Reply(answers, Conversation(ids, None, _PlainParser, False), options | {"grammar": matcher})
 

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from aiohttp import web
@@ -15,16 +15,32 @@ from layerswarm.gateway.errors import ApiError
 
 KEEP_ALIVE_S = 5.0
 
+Json = dict[str, Any]
 Send = Callable[[bytes], Awaitable[None]]
+
+_LINE_BREAKS = {each.encode(): b"\\u%04x" % ord(each) for each in "\x85\u2028\u2029"}  # those that JSON may hold
 
 
 @dataclass(frozen=True)
 class Framing:
     """How a dialect streams. The default is server-sent events."""
 
-    failure: Callable[[ApiError], bytes]
-    keep_alive: Callable[[], bytes] = lambda: b": keep-alive\n\n"
+    frame: Callable[[Json], bytes]
+    failure: Callable[[ApiError], list[Json]]  # the events that end a stream with an error
+    keep_alive: Callable[[], Json] | None = None  # an event that says nothing; without one, a comment is sent
     content_type: str = "text/event-stream"
+
+    def keep_alive_frame(self) -> bytes:
+        return b": keep-alive\n\n" if self.keep_alive is None else self.frame(self.keep_alive())
+
+
+class ReplyWriter(Protocol):
+    """One answer in a dialect's terms."""
+
+    def events(self) -> AsyncIterator[Json]: ...
+
+    def whole(self) -> Json:
+        """Return what the events add up to, once they have ended."""
 
 
 def new_id(prefix: str) -> str:
@@ -35,22 +51,35 @@ def json_response(content: Any) -> web.Response:
     return web.Response(body=msgspec.json.encode(content), content_type="application/json")
 
 
-def data_event(content: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+def json_line(content: Json) -> bytes:
+    """Clients that are built on httpx also split a stream at Unicode's line breaks, so those are escaped."""
+    encoded = msgspec.json.encode(content)
+    if not encoded.isascii():
+        for line_break, escaped in _LINE_BREAKS.items():
+            encoded = encoded.replace(line_break, escaped)
+    return encoded + b"\n"
 
 
-def named_event(content: dict[str, Any]) -> bytes:
+def data_event(content: Json) -> bytes:
+    return b"data: " + json_line(content) + b"\n"
+
+
+def named_event(content: Json) -> bytes:
     return f"event: {content['type']}\n".encode() + data_event(content)
 
 
-async def send_frames(
-    request: web.Request, answers: Answers, framing: Framing, frames: AsyncIterator[bytes]
+async def send_reply(
+    request: web.Request, answers: Answers, framing: Framing, writer: ReplyWriter, *, is_streamed: bool
 ) -> web.StreamResponse:
     async def write(send: Send) -> None:
-        async for frame in frames:
-            await send(frame)
+        async for event in writer.events():
+            await send(framing.frame(event))
 
-    return await send_stream(request, answers, framing, write)
+    if is_streamed:
+        return await send_stream(request, answers, framing, write)
+    async for _ in writer.events():
+        pass
+    return json_response(writer.whole())
 
 
 async def send_stream(
@@ -73,7 +102,7 @@ async def send_stream(
             while True:
                 await asyncio.sleep(max(0.0, written_at + KEEP_ALIVE_S - now()))
                 if now() >= written_at + KEEP_ALIVE_S:
-                    await send(framing.keep_alive())
+                    await send(framing.keep_alive_frame())
 
     with suppress(ConnectionError):
         await response.prepare(request)
@@ -83,7 +112,7 @@ async def send_stream(
         except ConnectionError:
             raise
         except Exception as error:
-            await send(framing.failure(ApiError.of(error)))
+            await send(b"".join(map(framing.frame, framing.failure(ApiError.of(error)))))
         finally:
             keeping_alive.cancel()
     return response

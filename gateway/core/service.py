@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 
 from aiohttp import web
@@ -34,6 +35,7 @@ class Service:
 
     def __init__(self, catalogue: Catalogue, max_streams: int, defaults: Defaults) -> None:
         self.catalogue = catalogue
+        self.started_at = datetime.now(UTC)  # stands for when a model was made
         self.metrics = Metrics()
         self.unsupported = Unsupported(ignore=defaults.ignore_unsupported)
         self._model_defaults = defaults.model_defaults

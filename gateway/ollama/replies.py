@@ -2,15 +2,12 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 from layerswarm.gateway.answers import Answers
 from layerswarm.gateway.core.blocks import Block, Closes, Grows, changes_of
 from layerswarm.gateway.core.reply import Reply, describe_logprobs
-from layerswarm.gateway.core.sending import new_id
+from layerswarm.gateway.core.sending import Json, new_id
 from layerswarm.gateway.ollama.bodies import Body, ChatBody
-
-Json = dict[str, Any]
 
 
 def line(body: Body, content: str = "", thinking: str = "", calls: Sequence[Json] = ()) -> Json:
@@ -28,7 +25,7 @@ def loaded(body: Body) -> Json:
 
 
 class LineWriter:
-    """`whole` is complete once `lines` has ended. A call goes out only when it is whole."""
+    """The `ReplyWriter` whose events are lines. A call goes out only when it is whole."""
 
     def __init__(self, body: Body, reply: Reply, answers: Answers) -> None:
         self._body = body
@@ -38,7 +35,7 @@ class LineWriter:
         self._calls: list[Json] = []
         self._logprobs: list[Json] = []
 
-    async def lines(self) -> AsyncGenerator[Json]:
+    async def events(self) -> AsyncGenerator[Json]:
         async for change in changes_of(self._reply):
             match change:
                 case Grows(Block("content" | "reasoning" as kind), text, tokens):
@@ -62,7 +59,7 @@ class LineWriter:
         prompt_ns = round((self._answers.first_token_s or 0.0) * 1e9)
         return {
             "done": True,
-            "done_reason": "length" if self._reply.finish in ("length", "context") else "stop",
+            "done_reason": "length" if self._reply.is_cut_off else "stop",
             "total_duration": total_ns,
             "load_duration": 0,
             "prompt_eval_count": self._reply.prompt_tokens,

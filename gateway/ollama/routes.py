@@ -1,16 +1,14 @@
 """The routes of Ollama's API, and the shape of its errors."""
 
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-import msgspec
 from aiohttp import web
 
 from layerswarm.client.discovery.survey import ModelStatus
 from layerswarm.gateway.answers import Answers
 from layerswarm.gateway.core.reply import Reply, start_chat, start_text
-from layerswarm.gateway.core.sending import Framing, json_response, send_frames
+from layerswarm.gateway.core.sending import Framing, json_line, json_response, send_reply
 from layerswarm.gateway.core.service import Service
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.ollama.bodies import Body, ChatBody, GenerateBody, ShowBody
@@ -33,7 +31,6 @@ class OllamaRoutes:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._started_at = datetime.now(UTC)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -54,8 +51,7 @@ class OllamaRoutes:
             if not body.messages:
                 return json_response(loaded(body))
             options = await offloader.run(partial(body.sampling, unsupported))
-            constrained_by = "tools" if body.schema is None else "format"
-            (reply,) = await start_chat(answers, partial(body.chat_request, unsupported), [options], constrained_by)
+            (reply,) = await start_chat(answers, partial(body.chat_request, unsupported), [options], "format")
             return await _send(request, body, reply, answers)
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
@@ -78,7 +74,7 @@ class OllamaRoutes:
             {
                 "name": name,
                 "model": name,
-                "modified_at": self._started_at,
+                "modified_at": self._service.started_at,
                 "size": 0,
                 "digest": status.fingerprint.weights,
                 "details": _details(served, status),
@@ -107,7 +103,7 @@ class OllamaRoutes:
         }
         return json_response(
             {
-                "modified_at": self._started_at,
+                "modified_at": self._service.started_at,
                 "template": text,
                 "parameters": "",
                 "details": _details(served, status),
@@ -127,19 +123,6 @@ def _details(served: Served, status: ModelStatus | None) -> dict[str, Any]:
     return known | {"parameter_size": "", "quantization_level": "/".join(precisions)}
 
 
-def _encode(content: dict[str, Any]) -> bytes:
-    """Clients split lines at the Unicode line breaks too, which JSON may hold as they are."""
-    encoded = msgspec.json.encode(content)
-    for line_break in "\x85\u2028\u2029":
-        encoded = encoded.replace(line_break.encode(), b"\\u%04x" % ord(line_break))
-    return encoded + b"\n"
-
-
 async def _send(request: web.Request, body: Body, reply: Reply, answers: Answers) -> web.StreamResponse:
-    writer = LineWriter(body, reply, answers)
-    if body.stream:
-        framing = Framing(lambda error: _encode(error_body(error)), lambda: _encode(line(body)), "application/x-ndjson")
-        return await send_frames(request, answers, framing, (_encode(each) async for each in writer.lines()))
-    async for _ in writer.lines():
-        pass
-    return json_response(writer.whole())
+    framing = Framing(json_line, lambda error: [error_body(error)], partial(line, body), "application/x-ndjson")
+    return await send_reply(request, answers, framing, LineWriter(body, reply, answers), is_streamed=body.stream)

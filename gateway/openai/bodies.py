@@ -66,6 +66,8 @@ class Body(SamplingBody, kw_only=True):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def schema(self) -> dict[str, Any] | None:
+        if self.grammar and self.response_format is not None and self.response_format.type != "text":
+            raise ApiError(400, "Give response_format or grammar, not both.", "grammar")
         match self.response_format:
             case ResponseFormat("json_object" | "json_schema", None, dict() as schema):
                 return schema
@@ -76,15 +78,6 @@ class Body(SamplingBody, kw_only=True):
             case ResponseFormat("json_schema"):
                 raise ApiError(400, "response_format needs json_schema.schema.", "response_format")
         return None
-
-    @property
-    def constrained_by(self) -> str:
-        """The option to name in a message about the answer's grammar."""
-        if self.grammar and self.schema() is not None:
-            raise ApiError(400, "Give response_format or grammar, not both.", "grammar")
-        if self.grammar:
-            return "grammar"
-        return "tools" if self.schema() is None else "response_format"
 
 
 class Part(Struct):

@@ -28,7 +28,7 @@ async def start(body: ChatBody, choices: Choices, unsupported: Unsupported) -> N
         body.sampling(body.longest, body.stop, index) | {"top_logprobs": body.top_logprobs} for index in range(body.n)
     ]
     translate = partial(chat_request, body, unsupported)
-    choices.replies = await start_chat(choices.answers, translate, options, body.constrained_by)
+    choices.replies = await start_chat(choices.answers, translate, options, "response_format")
     for index, reply in enumerate(choices.replies):
         choices.chunks.append(_choice(index, reply, body, choices.answers.served))
 
@@ -45,7 +45,7 @@ async def _choice(index: int, reply: Reply, body: ChatBody, served: Served) -> A
         delta = deltas.of(events)
         if delta or (body.logprobs and tokens):
             yield chunk(delta, tokens)
-    yield chunk({}, finish_reason="length" if reply.finish == "context" else reply.finish)
+    yield chunk({}, finish_reason="length" if reply.is_cut_off else reply.finish)
 
 
 class _Deltas:

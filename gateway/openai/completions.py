@@ -19,19 +19,20 @@ def new_choices(answers: Answers) -> Choices:
     return Choices(answers, "cmpl-", ("text_completion", "text_completion"), _join)
 
 
-async def start(body: CompletionBody, choices: Choices) -> None:
+async def start(body: CompletionBody, prompts: Sequence[str | list[int]], choices: Choices) -> None:
     answers = choices.answers
     longest = DEFAULT_MAX_TOKENS if body.longest is None else body.longest
     all_options = [body.sampling(longest or None, body.stop, choice) for choice in range(body.n)]
-    prompts = await answers.offloader.run(partial(_encode_prompts, body, answers.served))
+    encoded = await answers.offloader.run(partial(_encode_prompts, prompts, body, answers.served))
     answers.offloader.end_turn()
-    all_ids = [ids for _, ids in prompts]
-    matcher = await answers.compile(body.schema(), body.grammar or None, body.stop, body.constrained_by)
+    all_ids = [ids for _, ids in encoded]
+    constrained_by = "grammar" if body.grammar else "response_format"
+    matcher = await answers.compile(body.schema(), body.grammar or None, body.stop, constrained_by)
     answers.prompt_tokens = sum(map(len, all_ids))
     wants_scores = body.echo and body.logprobs is not None
     # Scoring comes first, so that generating finds the prompt in the nodes' caches.
     scores = await gather_or_cancel(answers.score(ids, body.logprobs or 0) for ids in all_ids if wants_scores)
-    for number, (text, ids) in enumerate(prompts):
+    for number, (text, ids) in enumerate(encoded):
         scored = [Token(ids[0], "", 0.0), *scores[number]] if wants_scores else []
         for options in all_options:
             pending = None
@@ -40,10 +41,12 @@ async def start(body: CompletionBody, choices: Choices) -> None:
             choices.chunks.append(_choice(len(choices.chunks), text, scored, pending, body, answers))
 
 
-def _encode_prompts(body: CompletionBody, served: Served) -> list[tuple[str, list[int]]]:
+def _encode_prompts(
+    prompts: Sequence[str | list[int]], body: CompletionBody, served: Served
+) -> list[tuple[str, list[int]]]:
     """Return each prompt's text and ids."""
     encoded = []
-    for prompt in body.prompts():
+    for prompt in prompts:
         ids = served.swarm.encode(prompt, add_special_tokens=body.add_special_tokens)
         text = prompt if isinstance(prompt, str) else served.bytes_of(ids).decode(errors="replace")
         encoded.append((text, ids))

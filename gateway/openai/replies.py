@@ -19,9 +19,7 @@ from layerswarm.gateway.openai.bodies import StreamOptions
 Choice = dict[str, Any]  # as in a chunk of a streamed reply
 
 ROUTE_EVERY_S = 0.25
-_FRAMING = Framing(
-    failure=lambda error: data_event(error.body())
-)  # with no [DONE], which would pass for a whole answer
+_FRAMING = Framing(data_event, lambda error: [error.body()])  # with no [DONE], which would pass for a whole answer
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """The routes of OpenAI's completions and models."""
 
-import time
 from typing import Any
 
 from aiohttp import web
@@ -17,7 +16,6 @@ class OpenAiRoutes:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._started_at = int(time.time())
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post("/v1/chat/completions", self._chat), web.post("/v1/completions", self._complete)]
@@ -33,15 +31,15 @@ class OpenAiRoutes:
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         async with self._service.reading(CompletionBody, request) as (body, offloader):
-            streams = body.n * len(await offloader.run(body.prompts))
-            async with self._service.answering(request, body.model, offloader, streams) as answers:
+            prompts = await offloader.run(body.prompts)
+            async with self._service.answering(request, body.model, offloader, body.n * len(prompts)) as answers:
                 choices = completions.new_choices(answers)
-                await completions.start(body, choices)
+                await completions.start(body, prompts, choices)
                 return await _send(request, body, choices)
 
     def describe_model(self, name: str, context: int) -> dict[str, Any]:
-        known = {"id": name, "object": "model", "created": self._started_at, "owned_by": "layerswarm"}
-        return known | {"max_model_len": context}
+        created = int(self._service.started_at.timestamp())
+        return {"id": name, "object": "model", "created": created, "owned_by": "layerswarm", "max_model_len": context}
 
     def list_models(self, contexts: dict[str, int]) -> web.Response:
         return json_response({"object": "list", "data": [self.describe_model(*each) for each in contexts.items()]})

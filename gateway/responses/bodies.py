@@ -132,10 +132,3 @@ class ResponsesBody(SamplingBody, kw_only=True):
             case TextFormat("json_schema", schema=schema):
                 return schema
         return None
-
-    @property
-    def constrained_by(self) -> str:
-        """The option to name in a message about the answer's grammar."""
-        if self.grammar:
-            return "grammar"
-        return "tools" if self.schema is None else "text.format"

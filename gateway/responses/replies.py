@@ -2,26 +2,33 @@
 
 import itertools
 import time
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from typing import Any
 
 from layerswarm.gateway.core.blocks import Block, Closes, Grows, Opens, changes_of
 from layerswarm.gateway.core.reply import Reply, describe_logprobs
-from layerswarm.gateway.core.sending import new_id
+from layerswarm.gateway.core.sending import Json, new_id
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.responses.bodies import ResponsesBody, TextFormat
 from layerswarm.gateway.responses.translation import CUSTOM_INPUT, TOOL_TYPES, PlacedTool
 from layerswarm.gateway.served import Served
 
-Json = dict[str, Any]
-
 
 class ResponseWriter:
-    """Each block of the answer is an output item. `response` is whole once `events` has ended."""
+    """The `ReplyWriter` of a response. Each block of the answer is an output item."""
 
-    def __init__(self, body: ResponsesBody, tools: Mapping[str, PlacedTool], reply: Reply, served: Served) -> None:
-        self.id = new_id("resp_")
-        self.output: list[Json] = []
+    def __init__(
+        self,
+        body: ResponsesBody,
+        tools: Mapping[str, PlacedTool],
+        reply: Reply,
+        served: Served,
+        keep: Callable[[Json], None],
+    ) -> None:
+        """`keep` gets the finished response before the last event, after which the caller may refer to it."""
+        self._id = new_id("resp_")
+        self._output: list[Json] = []
+        self._keep = keep
         self._body = body
         self._tools = tools
         self._reply = reply
@@ -32,17 +39,17 @@ class ResponseWriter:
         self._numbers = itertools.count()
         self._created_at = int(time.time())
 
-    def response(self) -> Json:
+    def whole(self) -> Json:
         body = self._body
         return {
-            "id": self.id,
+            "id": self._id,
             "object": "response",
             "created_at": self._created_at,
             "model": self._served.name,
             "status": self._status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
-            "output": self.output,
+            "output": self._output,
             "usage": None if self._status == "in_progress" else self._usage(),
             "instructions": body.instructions,
             "max_output_tokens": None if body.max_output_tokens == -1 else body.max_output_tokens,
@@ -60,9 +67,9 @@ class ResponseWriter:
         }
 
     async def events(self) -> AsyncGenerator[Json]:
-        """Yield all but the last. Use each at once, since the response in it goes on changing."""
-        yield self._event("response.created", response=self.response())
-        yield self._event("response.in_progress", response=self.response())
+        """Use each at once, since the response in it goes on changing."""
+        yield self._event("response.created", response=self.whole())
+        yield self._event("response.in_progress", response=self.whole())
         async for change in changes_of(self._reply):
             match change:
                 case Opens(block):
@@ -73,10 +80,9 @@ class ResponseWriter:
                     events = self._close(block)
             for event in events:
                 yield event
-        self._status = "incomplete" if self._reply.finish in ("length", "context") else "completed"
-
-    def last_event(self) -> Json:
-        return self._event(f"response.{self._status}", response=self.response())
+        self._status = "incomplete" if self._reply.is_cut_off else "completed"
+        self._keep(self.whole())
+        yield self._event(f"response.{self._status}", response=self.whole())
 
     def failure_events(self, error: ApiError) -> list[Json]:
         """The `openai` package raises on the first one's `error`. Other clients wait for the second."""
@@ -84,13 +90,13 @@ class ResponseWriter:
         problem = {"code": "rate_limit_exceeded" if error.status == 429 else "server_error", "message": str(error)}
         return [
             self._event("error", code=error.code, message=str(error), param=error.param, **error.body()),
-            self._event("response.failed", response=self.response() | {"error": problem}),
+            self._event("response.failed", response=self.whole() | {"error": problem}),
         ]
 
     def _open(self, block: Block) -> Iterator[Json]:
         self._item = self._new_item(block)
         self._logprobs = []
-        yield self._event("response.output_item.added", output_index=len(self.output), item=self._item)
+        yield self._event("response.output_item.added", output_index=len(self._output), item=self._item)
         if block.kind != "call":
             yield self._item_event("response.content_part.added", content_index=0, part=self._part(block))
 
@@ -139,8 +145,8 @@ class ResponseWriter:
         if block.kind != "call":
             item["content"] = [self._part(block)]
             yield self._item_event("response.content_part.done", content_index=0, part=item["content"][0])
-        yield self._event("response.output_item.done", output_index=len(self.output), item=item)
-        self.output.append(item)
+        yield self._event("response.output_item.done", output_index=len(self._output), item=item)
+        self._output.append(item)
 
     def _part(self, block: Block) -> Json:
         if block.kind == "reasoning":
@@ -151,7 +157,7 @@ class ResponseWriter:
         return {"type": kind, "sequence_number": next(self._numbers), **fields}
 
     def _item_event(self, kind: str, **fields: Any) -> Json:
-        return self._event(kind, item_id=self._item["id"], output_index=len(self.output), **fields)
+        return self._event(kind, item_id=self._item["id"], output_index=len(self._output), **fields)
 
     def _usage(self) -> Json:
         reply = self._reply

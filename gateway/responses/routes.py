@@ -1,6 +1,6 @@
 """The routes of OpenAI's Responses API."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import msgspec
@@ -9,7 +9,7 @@ from aiohttp import web
 from layerswarm.gateway.chat_request import ChatRequest
 from layerswarm.gateway.core.bodies import MAX_BODY_BYTES
 from layerswarm.gateway.core.reply import start_chat
-from layerswarm.gateway.core.sending import Framing, json_response, named_event, send_frames
+from layerswarm.gateway.core.sending import Framing, Json, json_response, named_event, send_reply
 from layerswarm.gateway.core.service import Service
 from layerswarm.gateway.errors import ApiError
 from layerswarm.gateway.offload import Offloader
@@ -41,23 +41,11 @@ class ResponsesRoutes:
         ):
             inputs = await self._gather_inputs(body, offloader)
             options = body.sampling(body.max_output_tokens, body.stop) | {"top_logprobs": body.top_logprobs}
-            (reply,) = await start_chat(answers, partial(self._translate, body, inputs), [options], body.constrained_by)
-            writer = ResponseWriter(body, tools_by_function(body, self._service.unsupported), reply, answers.served)
-            if body.stream:
-                framing = Framing(lambda error: b"".join(map(named_event, writer.failure_events(error))))
-                return await send_frames(request, answers, framing, self._frames(body, inputs, writer))
-            async for _ in writer.events():
-                pass
-            self._keep(body, inputs, writer)
-            return json_response(writer.response())
-
-    async def _frames(
-        self, body: ResponsesBody, inputs: Sequence[bytes], writer: ResponseWriter
-    ) -> AsyncGenerator[bytes]:
-        async for event in writer.events():
-            yield named_event(event)
-        self._keep(body, inputs, writer)  # before the caller can refer to it
-        yield named_event(writer.last_event())
+            (reply,) = await start_chat(answers, partial(self._translate, body, inputs), [options], "text.format")
+            tools = tools_by_function(body, self._service.unsupported)
+            writer = ResponseWriter(body, tools, reply, answers.served, partial(self._keep, body, inputs))
+            framing = Framing(named_event, writer.failure_events)
+            return await send_reply(request, answers, framing, writer, is_streamed=body.stream)
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         async with self._service.reading(ResponsesBody, request) as (body, offloader):
@@ -91,10 +79,10 @@ class ResponsesRoutes:
         items = [msgspec.json.decode(each, type=Item) for each in inputs]
         return chat_request(body, items, self._service.unsupported)
 
-    def _keep(self, body: ResponsesBody, inputs: Sequence[bytes], writer: ResponseWriter) -> None:
+    def _keep(self, body: ResponsesBody, inputs: Sequence[bytes], response: Json) -> None:
         if body.store:
-            outputs = {item["id"]: msgspec.json.encode(msgspec.convert(item, Item)) for item in writer.output}
-            self._store.add(writer.id, Stored(msgspec.json.encode(writer.response()), inputs, outputs))
+            outputs = {item["id"]: msgspec.json.encode(msgspec.convert(item, Item)) for item in response["output"]}
+            self._store.add(response["id"], Stored(msgspec.json.encode(response), inputs, outputs))
 
 
 def _encode_items(items: Sequence[Item]) -> list[bytes | str]:

@@ -70,6 +70,29 @@ async def test_a_chat_continues_a_message_takes_thinking_by_any_name_and_holds_c
     assert [each["grammar"] is None for each in api.options[-2:]] == [False, True]
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/api/chat"])
+async def test_a_client_that_splits_a_stream_at_unicodes_line_breaks_gets_whole_events(api, path):
+    body = CHAT | {"stream": True, "input": HELLO, "options": {"temperature": 0}}
+    status, stream, _ = await call(api, "POST", path, body)
+    assert (status, "\\u2028" in stream, stream.splitlines() == stream.split("\n")[:-1]) == (200, True, True)
+
+
+async def test_a_bad_constraint_is_named_as_the_dialect_calls_it(api):
+    bad = {"type": "nothing"}
+    both = {"response_format": {"type": "json_object"}, "grammar": 'start: "a"'}
+    tool = {"type": "function", "name": "f", "strict": True, "parameters": bad}
+    for path, options, param in (
+        ("chat/completions", {"response_format": {"type": "json_object", "schema": bad}}, "response_format"),
+        ("chat/completions", both, "grammar"),
+        ("completions", both | {"prompt": "a"}, "grammar"),
+        ("responses", {"text": {"format": {"type": "json_schema", "schema": bad}}}, "text.format"),
+        ("responses", {"grammar": "start: a"}, "grammar"),
+        ("responses", {"tools": [tool]}, "tools"),
+    ):
+        status, reply, _ = await call(api, "POST", f"/v1/{path}", CHAT | {"input": HELLO} | options)
+        assert (status, reply["error"]["param"]) == (400, param)
+
+
 UNSUPPORTED = [
     ("/v1/chat/completions", CHAT | {"mirostat": 2}),
     ("/v1/responses", {"model": "scripted", "input": "Hello.", "tools": [{"type": "web_search"}]}),
