@@ -25,6 +25,8 @@ FRESH_S = 1.0
 RETRY_S = 300.0
 MAX_MODELS = 20
 
+Standing = Sequence[tuple[ModelStatus, Served | None]]  # each of the swarm's models, with the gateway's if it serves it
+
 
 def _names_its_base(adapted: Served, base: Served) -> bool:
     adapter = adapted.swarm.adapter
@@ -131,7 +133,7 @@ class Catalogue:
                     log.warning("%s is not served. %s", printable(status.name, 100), error)
                 self._tried_at[key] = self._now()
 
-    async def standing(self) -> list[tuple[ModelStatus, Served | None]]:
+    async def standing(self) -> Standing:
         statuses = await self.statuses()
         if not self._models:
             await self._take_up(statuses)
@@ -150,7 +152,7 @@ class Catalogue:
                     listed.setdefault(alias, (covered[served], served))
         return listed
 
-    def _names(self, standing: Sequence[tuple[ModelStatus, Served | None]]) -> dict[Served, set[str]]:
+    def _names(self, standing: Standing) -> dict[Served, set[str]]:
         """A model also goes by the name that the swarm's nodes give it."""
         names = {served: set(served.names) for served in (*self.served, *self.adapted)}
         for status, served in standing:
@@ -159,17 +161,24 @@ class Catalogue:
         return names
 
     async def find(self, name: str) -> Served:
-        """With only one model, the name may be left out. The swarm is asked only about a name that is not known."""
-        whole_aliases = {alias: target for alias, target in self._aliases.items() if not is_pattern(alias)}
-        found = resolve(name, self._names([]), whole_aliases)
-        found = found or resolve(name, self._names(await self.standing()), self._aliases)
-        found = found or (self.served[0] if not name and len(self.served) == 1 else None)
+        """Asking the swarm can take seconds, so it is asked only if it could change what a name means."""
+        if self._models and len(self.served) == 1 and not self.adapted:
+            found = self._resolve(name, [])
+        else:
+            whole_aliases = {alias: target for alias, target in self._aliases.items() if not is_pattern(alias)}
+            found = resolve(name, self._names([]), whole_aliases)
+        found = found or self._resolve(name, await self.standing())
         if found:
             return found
         known = ", ".join(each.name for each in (*self.served, *self.adapted)) or "none yet"
         raise ApiError(
             404, f"There is no model '{printable(name, 100)}' here. There is: {known}.", "model", "model_not_found"
         )
+
+    def _resolve(self, name: str, standing: Standing) -> Served | None:
+        """With only one model, the name may be left out."""
+        found = resolve(name, self._names(standing), self._aliases)
+        return found or (self.served[0] if not name and len(self.served) == 1 else None)
 
     async def aclose(self) -> None:
         await self._tasks.close()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from layerswarm.client.discovery.survey import ModelStatus
 from layerswarm.gateway.answers import Answers
+from layerswarm.gateway.catalogue import Standing
 from layerswarm.gateway.served import Served
 
 _FIRST_TOKEN_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
@@ -49,7 +49,7 @@ class Metrics:
         self._guesses.labels(model, "sent").inc(sum(stream.guesses_sent for stream in streams))
         self._guesses.labels(model, "accepted").inc(sum(stream.guesses_accepted for stream in streams))
 
-    def render(self, models: Sequence[Served], standing: Sequence[tuple[ModelStatus, Served | None]]) -> bytes:
+    def render(self, models: Sequence[Served], standing: Standing) -> bytes:
         for model in models:
             gaps = (sum(b - a for a, b in status.missing()) for status, served in standing if served is model)
             self._missing.labels(model.name).set(min(gaps, default=model.swarm.spec.layer_count))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import AsyncExitStack
+from unittest import mock
 
 import aiohttp
 import anthropic
@@ -22,6 +23,7 @@ from layerswarm.protocol.transport.address import Address
 from layerswarm.routing.cost import Server
 from layerswarm.routing.route import Hop
 from support.dialects import CITY, GREETING, clients_for
+from support.gateways import gateway_in_loop
 from support.swarms import some_ids, until
 
 HELLO = [{"role": "user", "content": "Hello."}]
@@ -173,6 +175,17 @@ async def test_aliases_keys_and_allowed_origins(api, scripted_swarm, home):
             assert (status, headers.get("Access-Control-Allow-Origin")) == (expected, page if origin == page else None)
     with pytest.raises(LocalError, match="--alias a names b"):
         await AsyncExitStack().enter_async_context(clients_for(*scripted_swarm, home, aliases={"a": "b"}))
+
+
+async def test_a_gateway_of_one_model_need_not_ask_the_swarm_what_a_wildcard_or_no_name_means(scripted_swarm, home):
+    addresses, models = scripted_swarm
+    async with gateway_in_loop(addresses, models[:1], home, aliases={"claude-*": "scripted"}) as (_, catalogue):
+        with mock.patch.object(catalogue, "statuses", wraps=catalogue.statuses) as statuses:
+            assert [await catalogue.find(name) for name in ("claude-x", "")] == 2 * catalogue.served
+            statuses.assert_not_called()
+            with pytest.raises(ApiError, match="There is no model 'other'"):
+                await catalogue.find("other")
+            statuses.assert_called_once()
 
 
 def test_the_store_of_responses_is_bounded_in_count_and_in_bytes():
