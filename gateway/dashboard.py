@@ -3,7 +3,7 @@
 import os
 import shlex
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -15,8 +15,12 @@ from aiohttp import web
 from layerswarm.client.discovery.survey import ModelStatus, NodeStatus, format_missing_memory
 from layerswarm.common.errors import LocalError
 from layerswarm.common.units import Range, format_ranges
+from layerswarm.gateway.catalogue import Standing
 from layerswarm.gateway.guard import is_loopback
 from layerswarm.gateway.served import Served
+from layerswarm.model.checkpoint import split_long_suffix
+from layerswarm.model.families.long_context import LONG_SUFFIX
+from layerswarm.model.gguf.own_values import offers_own_values
 from layerswarm.model.sources.hub_names import HubName
 from layerswarm.protocol.transport.address import Address, relay_of
 from layerswarm.routing.cost import Server, hop_s
@@ -79,12 +83,13 @@ class Membership:
 
 def describe_swarm(
     models: Sequence[Served],
-    standing: Sequence[tuple[ModelStatus, Served | None]],
+    standing: Standing,
     membership: Membership | None = None,
     *,
+    adapted: Mapping[Served, Served] = {},
     with_paths: bool = False,
 ) -> dict[str, Any]:
-    """A model of the gateway's that has no node at all is one long gap.
+    """A model of the gateway's that has no node at all is one long gap. `adapted` gives each adapted model its base.
 
     Unless `with_paths`, a command names this machine's files and folders only by their last parts.
     """
@@ -101,14 +106,18 @@ def describe_swarm(
     for each in shown:
         if each["command"] and membership.saved_model is not None and each["served_as"] == membership.saved_model:
             each["command"] = "layerswarm join INVITE"
-    return {"models": shown, "chat_models": [each.name for each in models if each.swarm.tokenizer.template.exists]}
+    return {
+        "models": shown,
+        "chat_models": [each.name for each in (*models, *adapted) if each.swarm.tokenizer.template.exists],
+        "bases": {each.name: base.name for each, base in adapted.items()},
+    }
 
 
 def _describe_model(status: ModelStatus, served: Served | None, source: str, joining: Sequence[str]) -> dict[str, Any]:
     missing = status.missing()
     command = ""
     if missing and source:
-        command = _node_command(source, missing[0], [*_precision_arguments(status, source), *joining])
+        command = _node_command(source, missing[0], [*_precision_arguments(status), *joining])
     return {
         "name": status.name,
         "served_as": served.name if served else None,
@@ -143,6 +152,7 @@ def _describe_node(node: NodeStatus) -> dict[str, Any]:
         "tokens_served": node.tokens_served,
         "layers": (offer.start, offer.stop),
         "precision": offer.precision,
+        "own_values": offers_own_values(offer),
         "state": offer.shown_state,
         "relayed": offer.relay_round_trip_s > 0,
         "token_ms": 1000 * hop_s(Server(node.peer_id, offer, 0), (offer.start, offer.stop)),
@@ -157,20 +167,20 @@ def _last_part(path: str) -> str:
 
 def _source_of(served: Served, membership: Membership, name_path: Callable[[str], str]) -> str:
     given = next((model for model in membership.models if model in served.names), served.name)
-    return name_path(given) if os.path.exists(given) else given
+    plain, suffix = split_long_suffix(given)
+    path = os.path.expanduser(plain)
+    return name_path(path) + suffix if os.path.exists(path) else given
 
 
 def _hub_name_of(status: ModelStatus) -> str:
     """Peers choose a model's name, so it goes into a command only if it has the form of a name on the hub."""
-    return status.name if "/" in status.name and HubName.parse(status.name) else ""
+    return status.name if "/" in status.name and HubName.parse(status.name.removesuffix(LONG_SUFFIX)) else ""
 
 
-def _precision_arguments(status: ModelStatus, source: str) -> list[str]:
-    """A new node runs as most others do. A GGUF file is left its own values."""
-    hub_name = HubName.parse(source)
-    if source.lower().endswith("gguf") or (hub_name and hub_name.quantization):
-        return []
-    return ["--precision", statistics.mode(node.offer.precision for node in status.nodes)]
+def _precision_arguments(status: ModelStatus) -> list[str]:
+    """A new node runs as most others do. Without the option, it keeps a GGUF file's own values."""
+    usual = statistics.mode(None if offers_own_values(node.offer) else node.offer.precision for node in status.nodes)
+    return [] if usual is None else ["--precision", usual]
 
 
 def _node_command(source: str, layers: Range, options: Sequence[str]) -> str:

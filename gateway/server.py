@@ -121,9 +121,15 @@ class Gateway:
         return web.Response(body=content, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _show_swarm(self, request: web.Request) -> web.Response:
-        standing = await self._catalogue.standing()
-        is_here = is_own_page_here(request)
-        view = dashboard.describe_swarm(self._catalogue.served, standing, self._membership, with_paths=is_here)
+        catalogue = self._catalogue
+        standing = await catalogue.standing()
+        view = dashboard.describe_swarm(
+            catalogue.served,
+            standing,
+            self._membership,
+            adapted=catalogue.adapted,
+            with_paths=is_own_page_here(request),
+        )
         return json_response(view | {"invite_url": self._invites.url_for(request) if self._invites else ""})
 
     async def _serve_file(self, request: web.Request) -> web.Response:

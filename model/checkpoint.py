@@ -76,12 +76,18 @@ def open_checkpoint(model: str | os.PathLike[str], cache: Path) -> Checkpoint:
 
 
 def _open_as_chosen(model: str, cache: Path) -> tuple[Source, bool]:
-    """Return the source, and whether the long context is asked for. A path that exists is taken as it is."""
-    is_long = model.endswith(LONG_SUFFIX) and not os.path.exists(os.path.expanduser(model))
-    source = open_source(model.removesuffix(LONG_SUFFIX) if is_long else model, cache)
-    if is_long:
-        source.name += LONG_SUFFIX  # nodes offer this name, and a client that opens it gets the same spec
-    return source, is_long
+    """Return the source, and whether the long context is asked for."""
+    plain, suffix = split_long_suffix(model)
+    source = open_source(plain, cache)
+    source.name += suffix  # nodes offer this name, and a client that opens it gets the same spec
+    return source, bool(suffix)
+
+
+def split_long_suffix(model: str) -> tuple[str, str]:
+    """Return a model without `+long`, and that suffix or nothing. A path that exists is taken as it is."""
+    if model.endswith(LONG_SUFFIX) and not os.path.exists(os.path.expanduser(model)):
+        return model.removesuffix(LONG_SUFFIX), LONG_SUFFIX
+    return model, ""
 
 
 def _read_spec(config: dict[str, Any], is_long: bool) -> tuple[ModelSpec, list[str]]:

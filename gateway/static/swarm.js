@@ -15,6 +15,7 @@ export class SwarmMonitor extends EventTarget {
   chatModels = [];
   inviteUrl = "";
   heardAt = null;
+  #bases = new Map(); // by the name of a model with an adapter
   #lastSeen = new Map(); // by peer id: the node, its model's name, and when it last answered
   #waiters = 0;
   #asking = null;
@@ -51,7 +52,8 @@ export class SwarmMonitor extends EventTarget {
 
   // Returns the swarm's models behind one of `chatModels`, the best covered first.
   #standing(chatModel) {
-    const models = this.models.filter((model) => model.served_as === chatModel);
+    const name = this.#bases.get(chatModel) ?? chatModel;
+    const models = this.models.filter((model) => model.served_as === name);
     return models.sort((a, b) => a.missing.length - b.missing.length);
   }
 
@@ -99,6 +101,7 @@ export class SwarmMonitor extends EventTarget {
       return { ...model, gone: itsOwn.map((seen) => ({ ...seen.node, state: "gone" })) };
     });
     this.chatModels = view.chat_models;
+    this.#bases = new Map(Object.entries(view.bases));
     this.inviteUrl = view.invite_url;
     this.heardAt = now;
     this.#enter("live");

@@ -443,6 +443,8 @@ def test_a_503_for_layers_that_a_hidden_page_did_not_know_to_be_missing_is_waite
     tab.page.evaluate("Object.defineProperty(document, 'hidden', { value: true })")
     view = gateway.get("/swarm", Authorization=f"Bearer {KEY}")[1]
     view["models"][0]["missing"] = [[0, 3]]
+    view["models"][0]["nodes"][0]["own_values"] = True
+    view |= {"chat_models": ["adapted"], "bases": {"adapted": "a parrot"}}
 
     def refuse(route):
         tab.page.route("**/swarm", lambda asked: asked.fulfill(json=view))
@@ -451,6 +453,8 @@ def test_a_503_for_layers_that_a_hidden_page_did_not_know_to_be_missing_is_waite
     tab.page.route("**/completions", refuse, times=1)
     tab.send("Hi")
     expect(tab(".activity")).to_have_text("Waiting for layers 0:3…")
+    expect(tab("#model")).to_have_value("adapted")
+    expect(tab("#models")).to_contain_text("the file's own values")
     view["models"][0]["missing"] = []
     expect(tab.answers).to_contain_text("<b>ok")
     assert tab.page.evaluate("requests.length") == 2

@@ -16,7 +16,8 @@ function track(className, spans, layerCount, label) {
 
 function nodeItem(node, layerCount) {
   const serves = node.state === "serving";
-  const remarks = [node.precision, node.relayed && "relayed", !serves && node.state].filter(Boolean).join(", ");
+  const precision = node.own_values ? "the file's own values" : node.precision;
+  const remarks = [precision, node.relayed && "relayed", !serves && node.state].filter(Boolean).join(", ");
   const layers = `layers ${range(node.layers)}`;
   const name = element("span", "", ...nodeLabel(node), ` ${remarks}`);
   const figures = [
