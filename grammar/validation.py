@@ -37,12 +37,16 @@ def _as_llguidance_reads(schema: Schema) -> Schema:
     return root
 
 
-def can_check(schema: Schema) -> bool:
+def _can_build(schema: Schema) -> bool:
     try:
-        _build(_as_llguidance_reads(schema))
+        _build(schema)
     except ValueError:
         return False
     return True
+
+
+def can_check(schema: Schema) -> bool:
+    return _can_build(_as_llguidance_reads(schema))
 
 
 def build_validator(schema: Schema) -> Validator:
@@ -50,7 +54,7 @@ def build_validator(schema: Schema) -> Validator:
     root = _as_llguidance_reads(schema)
     for part in walk(root):
         # llguidance enforces some patterns that are too large for the validator.
-        if "pattern" in part.schema and not can_check({"pattern": part.schema["pattern"]}):
+        if "pattern" in part.schema and not _can_build({"pattern": part.schema["pattern"]}):
             del part.schema["pattern"]
     errors = []
     for draft in _DRAFTS:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from layerswarm.common.errors import LocalError, explaining_os_errors, printable
 from layerswarm.common.progress import Track, track_silently
 from layerswarm.model.bundle.source import is_bundle_folder, open_bundle
+from layerswarm.model.families.config import warn_of_unknown_keys
 from layerswarm.model.families.long_context import LONG_SUFFIX, with_long_context
 from layerswarm.model.families.quantization import is_fp8
 from layerswarm.model.families.registry import read_spec
@@ -64,12 +65,7 @@ def open_checkpoint(model: str | os.PathLike[str], cache: Path) -> Checkpoint:
         return _open_gguf(source, is_long)
     config = _read_config(source)
     spec, unknown_keys = _read_spec(config, is_long)
-    if unknown_keys:
-        log.warning(
-            "config.json has keys that layerswarm does not know and does not apply: %s. "
-            "If one of them changes the model's maths, the answers will be wrong.",
-            printable(", ".join(unknown_keys)),
-        )
+    warn_of_unknown_keys("config.json", unknown_keys)
     key = config_key(spec, _required_json(source, "tokenizer.json"))
     configs = [config, config.get("text_config") or {}, read_json(source, "generation_config.json") or {}]
     return Checkpoint(source, spec, key, _end_ids(configs))

@@ -12,24 +12,11 @@ from layerswarm.common.home import replacing
 from layerswarm.common.progress import track_silently
 from layerswarm.common.units import format_size
 from layerswarm.model.gguf.source import MAX_SMALL_TENSOR_BYTES, GgufSource
-from layerswarm.model.sources.source import Source, WeightFile
+from layerswarm.model.sources.source import SMALL_FILES, Source, WeightFile
 from layerswarm.protocol.blocks import hash_blocks, root_of
 from layerswarm.protocol.messages import ITEM_KEY_DIGITS, Count, Digest
 
 MAX_BUNDLE_BYTES = 128_000_000
-# Every file that the product reads of a model, beside its weights. No other name in a bundle is ever written.
-SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "processor_config.json",
-    "additional_chat_templates/tool_use.jinja",
-)
 
 
 class Outline(msgspec.Struct, frozen=True):

@@ -1,16 +1,15 @@
 """A stored bundle as a model that can be opened. It lists the weights, and has none of them."""
 
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from layerswarm.common.errors import LocalError
 from layerswarm.common.home import replacing
 from layerswarm.common.progress import Track
-from layerswarm.model.bundle.contents import SMALL_FILES, Bundle, Outline, bundle_path, decode_bundle, recall_bundle
-from layerswarm.model.gguf.header import Header, read_header
+from layerswarm.model.bundle.contents import Bundle, bundle_path, decode_bundle, recall_bundle
+from layerswarm.model.gguf.header import Header, read_kept_header
 from layerswarm.model.gguf.source import GgufSource
-from layerswarm.model.sources.source import Source, WeightFile
+from layerswarm.model.sources.source import SMALL_FILES, Source, WeightFile
 
 _NAME_FILE = "layerswarm-bundle-name.txt"
 
@@ -66,6 +65,7 @@ class _Bundled:
 class _BundledFolder(_Bundled):
     def __init__(self, folder: Path, bundle: Bundle) -> None:
         super().__init__(folder, bundle)
+        # No other name in a bundle is ever written.
         self._paths = {name: folder / name for name in SMALL_FILES if name in bundle.files}
         for name, path in self._paths.items():
             _write_if_changed(path, bundle.files[name])
@@ -87,15 +87,10 @@ class _BundledGguf(_Bundled):
 
     def header(self, name: str) -> Header:
         outline = self._outlines[name]
-        return read_header(name, outline.size, partial(_read_padded, outline))
+        return read_kept_header(name, outline.size, outline.excerpts.get(0, b""))
 
     def read(self, name: str, begin: int, end: int) -> bytes:
         excerpt = self._outlines[name].excerpts.get(begin, b"")
         if len(excerpt) != end - begin:
             raise LocalError(f"{self.location} lacks a part of its config. Its creator may need to upgrade layerswarm.")
         return excerpt
-
-
-def _read_padded(outline: Outline, begin: int, end: int) -> bytes:
-    """The parser reads past the header's end, and looks at nothing there."""
-    return outline.excerpts.get(0, b"")[begin:end].ljust(end - begin, b"\0")

@@ -1,19 +1,32 @@
 """Typed reading of a `config.json`, which remembers the keys that nobody asked for."""
 
 import json
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NoReturn, TypeVar
 
 import msgspec
 
 from layerswarm.common.errors import LocalError, printable
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
-_Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]  # float32 must hold it
+
+
+def warn_of_unknown_keys(file: str, keys: Sequence[str]) -> None:
+    if keys:
+        log.warning(
+            "%s has keys that layerswarm does not know and does not apply: %s. "
+            "If one of them changes the model's maths, the answers will be wrong.",
+            file,
+            printable(", ".join(keys)),
+        )
 
 
 def _is_finite(value: object) -> bool:
@@ -52,11 +65,11 @@ class Config:
         return value
 
     def size(self, key: str, default: int | None = None) -> int:
-        return int(self._required(key, _Size, default))
+        return int(self._required(key, Size, default))
 
     def count(self, key: str, default: int) -> int:
         """Read a size that may be 0."""
-        return int(self.get(key, _Count, default))
+        return int(self.get(key, Count, default))
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._required(key, _Positive, default))

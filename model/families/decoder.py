@@ -17,6 +17,10 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+_MULTIMODAL_KEYS = (
+    *("vision_config", "audio_config", "language_model_only", "mm_tokens_per_image", "vision_soft_tokens_per_image"),
+    *("multimodal_projector_bias", "projector_hidden_act", "spatial_merge_size", "vision_feature_layer"),
+)
 
 
 def read_activation(config: Config, key: str, default: str) -> Activation:
@@ -83,11 +87,15 @@ def read_by_layer(config: Config, key: str, kind: Any, layer_count: int) -> list
     return items
 
 
-def read_wrapped(config: Config, read_text: Callable[[Config], ModelSpec]) -> ModelSpec:
-    """Read the text model of a checkpoint that also takes images or sound."""
-    config.pass_over("vision_config", "audio_config")
-    spec = read_text(config.section("text_config"))
-    return replace(spec, tied_head=config.flag("tie_word_embeddings", spec.tied_head))
+def wrapped(read_text: Callable[[Config], ModelSpec]) -> Callable[[Config], ModelSpec]:
+    """Return a reader for the text model of a checkpoint that also takes images or sound."""
+
+    def read(config: Config) -> ModelSpec:
+        config.pass_over(*_MULTIMODAL_KEYS)
+        spec = read_text(config.section("text_config"))
+        return replace(spec, tied_head=config.flag("tie_word_embeddings", spec.tied_head))
+
+    return read
 
 
 def with_windows(

@@ -17,6 +17,12 @@ def rope_section(config: Config) -> Config:
     return config.section("rope_scaling" if config.get("rope_scaling", Any, None) else "rope_parameters")
 
 
+def require_rope_section(config: Config) -> None:
+    """For a family whose default in transformers is a scaled RoPE."""
+    if not config.get("rope_scaling", Any, None) and not config.get("rope_parameters", Any, None):
+        raise LocalError("config.json lacks rope_parameters.")
+
+
 def read_rope(
     config: Config,
     section: Config,

@@ -1,6 +1,5 @@
 """The GGUF architectures that layerswarm runs, and the spec that a file's header describes."""
 
-import logging
 import re
 from collections.abc import Callable, Sequence
 
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 from layerswarm.common.errors import LocalError, printable
 from layerswarm.model.block_types import TYPES_BY_NAME
 from layerswarm.model.families import registry
+from layerswarm.model.families.config import warn_of_unknown_keys
 from layerswarm.model.families.long_context import with_long_context
 from layerswarm.model.gguf import configs
 from layerswarm.model.gguf.header import Header
@@ -17,8 +17,6 @@ from layerswarm.model.gguf.ngrams import with_ngrams
 from layerswarm.model.gguf.parts import layer_prefix
 from layerswarm.model.layout import Part, layer_unit, parts_of, table_units, units_for
 from layerswarm.model.spec import Gguf, LayerSpec, ModelSpec, Rope, StoredTensor
-
-log = logging.getLogger(__name__)
 
 ARCHITECTURES: dict[str, Callable[[Hyperparameters], configs.Values]] = {
     "llama": configs.llama,
@@ -66,12 +64,7 @@ def read_spec(header: Header, read_tensor: ReadTensor, is_long: bool = False) ->
     spec = _as_converted(_read_config(ARCHITECTURES[architecture](keys), is_long), architecture, keys)
     spec = _with_tensors(with_ngrams(spec, keys) if spec.streams else spec, architecture, keys)
     _check_tensors(spec)
-    if keys.unread_keys():
-        log.warning(
-            "The GGUF file has keys that layerswarm does not know and does not apply: %s. "
-            "If one of them changes the model's maths, the answers will be wrong.",
-            printable(", ".join(keys.unread_keys())),
-        )
+    warn_of_unknown_keys("The GGUF file", keys.unread_keys())
     return spec
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from layerswarm.common.errors import LocalError, printable
 from layerswarm.model.block_types import TYPES_BY_ID
-from layerswarm.model.sources.safetensors import DamagedFileError, Span
+from layerswarm.model.sources.safetensors import DamagedFileError, Span, refuse_lfs_pointer
 
 # The largest real headers have 16 MB, 100 keys, 2,000 tensors and 520,000 items in an array.
 MAX_HEADER_BYTES = 64_000_000
@@ -108,6 +108,11 @@ def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> Head
     return Header(metadata, _place(cursor, spans, metadata.get("general.alignment", 32)), cursor.position)
 
 
+def read_kept_header(file: str, size: int, content: bytes) -> Header:
+    """Parse a header from its own bytes alone. The parser reads past their end, and looks at nothing there."""
+    return read_header(file, size, lambda begin, end: content[begin:end].ljust(end - begin, b"\0"))
+
+
 class _Cursor:
     """Reads a header's fields in order, and fetches its bytes ahead of them."""
 
@@ -168,8 +173,7 @@ class _Cursor:
 def _check_signature(cursor: _Cursor) -> None:
     file = cursor.file
     start = cursor.take(min(cursor.size, 8))
-    if start == b"version ":
-        raise LocalError(f"{file} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
+    refuse_lfs_pointer(file, start)
     if start[:4] in (b"lmgg", b"fmgg", b"tjgg"):
         raise LocalError(f"{file} is in the GGML format that came before GGUF. Download a GGUF file of the model.")
     if start and not b"GGUF".startswith(start[:4]):

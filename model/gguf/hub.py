@@ -15,7 +15,7 @@ import msgspec
 from layerswarm.common.errors import LocalError, printable
 from layerswarm.common.home import replacing
 from layerswarm.common.progress import Track
-from layerswarm.model.gguf.header import Header, read_header
+from layerswarm.model.gguf.header import Header, read_header, read_kept_header
 from layerswarm.model.gguf.local import LocalGguf
 from layerswarm.model.gguf.names import Variant, format_choices, holds_only_gguf, list_variants, matching
 from layerswarm.model.gguf.source import GgufFiles
@@ -160,8 +160,8 @@ class HubGguf:
             self._files[name] = file
         path = self._kept / f"{file.sha256}.header"
         kept = _recall(path)
-        if kept is not None:  # the parser reads past the header's end, and looks at nothing there
-            return read_header(name, file.size, lambda begin, end: kept[begin:end].ljust(end - begin, b"\0"))
+        if kept is not None:
+            return read_kept_header(name, file.size, kept)
         fetched = bytearray()
 
         def fetch(begin: int, end: int) -> bytes:

@@ -8,13 +8,12 @@ import msgspec
 import numpy as np
 
 from layerswarm.common.errors import LocalError, printable
+from layerswarm.model.families.config import Count, Size
 from layerswarm.model.gguf.header import Header
 from layerswarm.protocol.messages import MAX_LAYERS
 
 ReadTensor = Callable[[str], bytes]
 
-_Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Number = Annotated[float, msgspec.Meta(ge=0, lt=1e38)]
 _MAX_FACTORS = 4096
 
@@ -52,10 +51,10 @@ class Hyperparameters:
             raise LocalError(f"The GGUF file has a wrong value for {name}: {error}.") from None
 
     def size(self, key: str, default: int | None = None) -> int:
-        return int(self.get(key, _Size, default))
+        return int(self.get(key, Size, default))
 
     def count(self, key: str) -> int:
-        return int(self.get(key, _Count, 0))
+        return int(self.get(key, Count, 0))
 
     def number(self, key: str, default: float | None = None) -> float:
         """Return the shortest decimal that the stored float32 stands for, which is what the config had."""
@@ -63,7 +62,7 @@ class Hyperparameters:
 
     def per_layer(self, key: str, default: int | None = None) -> list[int]:
         """Read a key that has one value for all layers, or one for each."""
-        found = self.get(key, _Count | list[_Count | bool], default)
+        found = self.get(key, Count | list[Count | bool], default)
         if not isinstance(found, list):
             return [found] * self.layer_count
         if len(found) not in (self.layer_count, self.block_count):

@@ -25,7 +25,9 @@ from layerswarm.model.sources.hub_repository import (
 from layerswarm.model.sources.hub_requests import RefusedError
 from layerswarm.model.sources.hub_settings import download_timeout_s
 from layerswarm.model.sources.source import (
+    ADAPTER_FILE,
     INDEX_FILE,
+    SMALL_FILES,
     MissingWeightsError,
     WeightFile,
     explain_missing,
@@ -36,18 +38,7 @@ log = logging.getLogger(__name__)
 
 _REQUIRED_FILES = ("config.json", "tokenizer.json")
 # Whoever opens a model fetches these, so that any other command on the machine works offline.
-_OFFLINE_FILES = (
-    INDEX_FILE,
-    "generation_config.json",
-    "adapter_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "processor_config.json",
-    "additional_chat_templates/tool_use.jinja",
-)
+_OFFLINE_FILES = (INDEX_FILE, ADAPTER_FILE, *(name for name in SMALL_FILES if name not in _REQUIRED_FILES))
 _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/\w[\w.-]{0,99}\.jinja")
 
 

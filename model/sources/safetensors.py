@@ -39,12 +39,17 @@ class Span:
     end: int
 
 
+def refuse_lfs_pointer(file: str, start: bytes) -> None:
+    """`start` is a weight file's first eight bytes."""
+    if start == b"version ":
+        raise LocalError(f"{file} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
+
+
 def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> dict[str, Span]:
     """Return each tensor's span. `read(begin, end)` gives bytes of the file, which is `size` bytes long."""
     start = read(0, min(size, 8))
     data_begin = 8 + int.from_bytes(start, "little")
-    if start == b"version ":
-        raise LocalError(f"{file} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
+    refuse_lfs_pointer(file, start)
     if not 8 < data_begin <= min(size, MAX_HEADER_BYTES):
         raise DamagedFileError(file, "it does not begin with a safetensors header")
     try:

@@ -19,6 +19,19 @@ log = logging.getLogger(__name__)
 ADAPTER_FILE = "adapter_config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+# Every file that the product reads of a model, beside its weights. A bundle's hash depends on the order.
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "additional_chat_templates/tool_use.jinja",
+)
 _STRICT_FILE = "tokenizer.json"  # the tokenizers library reads it, and takes only standard JSON
 
 

@@ -11,9 +11,9 @@ from layerswarm.model.families.decoder import (
     read_by_layer,
     read_decoder,
     read_layer_count,
-    read_wrapped,
     with_experts,
     with_windows,
+    wrapped,
 )
 from layerswarm.model.families.family import Family
 from layerswarm.model.families.rope import read_rope, rope_section
@@ -83,11 +83,6 @@ def _read_gemma3_text(config: Config) -> ModelSpec:
         output_norms=True,
         scaled_embedding=True,
     )
-
-
-def _read_gemma3(config: Config) -> ModelSpec:
-    config.pass_over("mm_tokens_per_image")
-    return read_wrapped(config, _read_gemma3_text)
 
 
 def _read_gemma4_decoder(config: Config, context: int, window: int, per_layer_input: int) -> ModelSpec:
@@ -185,21 +180,11 @@ def _read_gemma4_unified_text(config: Config) -> ModelSpec:
     return _read_gemma4_decoder(config, context=262_144, window=1024, per_layer_input=0)
 
 
-def _read_gemma4(config: Config) -> ModelSpec:
-    config.pass_over("vision_soft_tokens_per_image")
-    return read_wrapped(config, _read_gemma4_text)
-
-
-def _read_gemma4_unified(config: Config) -> ModelSpec:
-    config.pass_over("vision_soft_tokens_per_image")
-    return read_wrapped(config, _read_gemma4_unified_text)
-
-
 FAMILIES = {
     "gemma3_text": Family(_read_gemma3_text, _GEMMA_NAMES),
-    "gemma3": Family(_read_gemma3, _GEMMA_NAMES),
+    "gemma3": Family(wrapped(_read_gemma3_text), _GEMMA_NAMES),
     "gemma4_text": Family(_read_gemma4_text, _GEMMA4_NAMES),
-    "gemma4": Family(_read_gemma4, _GEMMA4_NAMES),
+    "gemma4": Family(wrapped(_read_gemma4_text), _GEMMA4_NAMES),
     "gemma4_unified_text": Family(_read_gemma4_unified_text, _GEMMA4_NAMES),
-    "gemma4_unified": Family(_read_gemma4_unified, _GEMMA4_NAMES),
+    "gemma4_unified": Family(wrapped(_read_gemma4_unified_text), _GEMMA4_NAMES),
 }

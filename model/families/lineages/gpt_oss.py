@@ -1,13 +1,11 @@
 """gpt-oss: experts that may be stored in MXFP4, attention sinks, and a window in every other layer."""
 
-from typing import Any
-
 from msgspec.structs import replace
 
-from layerswarm.common.errors import LocalError
 from layerswarm.model.families.config import Config
 from layerswarm.model.families.decoder import read_decoder, with_experts, with_windows
 from layerswarm.model.families.family import Family
+from layerswarm.model.families.rope import require_rope_section
 from layerswarm.model.spec import Experts, ModelSpec
 
 _GPT_OSS_NAMES = {
@@ -18,8 +16,7 @@ _GPT_OSS_NAMES = {
 
 
 def _read_gpt_oss(config: Config) -> ModelSpec:
-    if not config.get("rope_scaling", Any, None) and not config.get("rope_parameters", Any, None):
-        raise LocalError("config.json lacks rope_parameters.")
+    require_rope_section(config)
     config.require("swiglu_limit", 7.0)
     config.require("swiglu_alpha", 1.702)
     config.pass_over("experts_per_token", "initial_context_length")  # repeat other keys

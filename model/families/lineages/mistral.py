@@ -1,14 +1,11 @@
 """Mistral, with a sliding window in every layer; Mixtral, which adds experts; and the Mistral 3 wrapper."""
 
-from typing import Any
-
 from msgspec.structs import replace
 
-from layerswarm.common.errors import LocalError
 from layerswarm.model.families.config import Config
-from layerswarm.model.families.decoder import read_decoder, read_wrapped, with_experts, with_windows
+from layerswarm.model.families.decoder import read_decoder, with_experts, with_windows, wrapped
 from layerswarm.model.families.family import Family
-from layerswarm.model.families.rope import rope_section
+from layerswarm.model.families.rope import require_rope_section, rope_section
 from layerswarm.model.spec import Experts, ModelSpec, QueryScaling
 
 MIXTRAL_NAMES = {
@@ -38,8 +35,7 @@ def _read_mixtral(config: Config) -> ModelSpec:
 
 
 def _read_ministral3(config: Config) -> ModelSpec:
-    if not config.get("rope_scaling", Any, None) and not config.get("rope_parameters", Any, None):
-        raise LocalError("config.json lacks rope_parameters.")
+    require_rope_section(config)
     spec = read_decoder(config, num_key_value_heads=8, head_dim=128, max_position_embeddings=262_144, rms_norm_eps=1e-5)
     rope = rope_section(config)
     rope.pass_over("max_position_embeddings")  # repeats the config's own
@@ -48,18 +44,16 @@ def _read_ministral3(config: Config) -> ModelSpec:
     return with_windows(replace(spec, query_scaling=scaling), config, default_window=0)
 
 
-def _read_mistral3(config: Config) -> ModelSpec:
-    config.pass_over("multimodal_projector_bias", "projector_hidden_act", "spatial_merge_size", "vision_feature_layer")
-    text = config.section("text_config")
-    family = text.get("model_type", str, "mistral")
+def _read_mistral3_text(config: Config) -> ModelSpec:
+    family = config.get("model_type", str, "mistral")
     if family not in ("mistral", "ministral3"):
-        text.refuse("model_type", "mistral and ministral3 there")
-    return replace(read_wrapped(config, FAMILIES[family].read), family=family)
+        config.refuse("model_type", "mistral and ministral3 there")
+    return replace(FAMILIES[family].read(config), family=family)
 
 
 FAMILIES = {
     "ministral3": Family(_read_ministral3, ignores_tokenizer_class=True),
-    "mistral3": Family(_read_mistral3, ignores_tokenizer_class=True),
+    "mistral3": Family(wrapped(_read_mistral3_text), ignores_tokenizer_class=True),
     "mistral": Family(_read_mistral, ignores_tokenizer_class=True),
     "mixtral": Family(_read_mixtral, MIXTRAL_NAMES, ignores_tokenizer_class=True),
 }

@@ -30,6 +30,12 @@ def _read_qwen3(config: Config) -> ModelSpec:
     return replace(spec, qk_norm=True)
 
 
+def read_mlp_only_layers(config: Config, layer_count: int) -> list[int]:
+    step = config.size("decoder_sparse_step", 1)
+    listed: list[int] = config.get("mlp_only_layers", list[int], [])
+    return listed + [index for index in range(layer_count) if (index + 1) % step]
+
+
 def _read_qwen3_moe(config: Config) -> ModelSpec:
     config.require("qkv_bias", False)
     config.require("use_qk_norm", True)
@@ -42,10 +48,7 @@ def _read_qwen3_moe(config: Config) -> ModelSpec:
         width=config.size("moe_intermediate_size", 768),
         renormalised=config.flag("norm_topk_prob", False),
     )
-    step = config.size("decoder_sparse_step", 1)
-    skipped = [index for index in range(spec.layer_count) if (index + 1) % step]
-    mlp_only: list[int] = config.get("mlp_only_layers", list[int], [])
-    return with_experts(spec, experts, dense=mlp_only + skipped)
+    return with_experts(spec, experts, read_mlp_only_layers(config, spec.layer_count))
 
 
 FAMILIES = {

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from layerswarm.common.errors import LocalError
 from layerswarm.model.families import ngrams
 from layerswarm.model.families.config import Config
-from layerswarm.model.families.decoder import with_experts
+from layerswarm.model.families.decoder import with_experts, wrapped
 from layerswarm.model.families.family import Family
-from layerswarm.model.families.lineages.qwen_next import HYBRID_NAMES, read_hybrid, read_qwen_experts, wrapped
+from layerswarm.model.families.lineages.qwen_next import HYBRID_NAMES, read_hybrid, read_qwen_experts
 from layerswarm.model.spec import Indexer, ModelSpec, Ngrams, ResidualStreams
 
 _MAX_STREAMS = 16

@@ -1,14 +1,14 @@
 """Qwen3-Next and Qwen3.5 to 3.8, in which most layers have a gated delta net in place of attention."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from layerswarm.common.errors import LocalError
 from layerswarm.model.families.config import Config
-from layerswarm.model.families.decoder import read_by_layer, read_decoder, read_wrapped, with_experts
+from layerswarm.model.families.decoder import read_by_layer, read_decoder, with_experts, wrapped
 from layerswarm.model.families.family import Family
+from layerswarm.model.families.lineages.qwen import read_mlp_only_layers
 from layerswarm.model.families.rope import rope_section
 from layerswarm.model.spec import DeltaNet, Experts, LayerSpec, ModelSpec
 
@@ -74,10 +74,7 @@ def read_qwen_experts(config: Config, count: int, chosen: int) -> Experts:
 def _read_qwen3_next(config: Config) -> ModelSpec:
     spec = read_hybrid(config, "qwen3_next", num_key_value_heads=2, intermediate_size=5632)
     experts = replace(read_qwen_experts(config, 512, 10), renormalised=config.flag("norm_topk_prob", True))
-    step = config.size("decoder_sparse_step", 1)
-    skipped = [index for index in range(spec.layer_count) if (index + 1) % step]
-    mlp_only: list[int] = config.get("mlp_only_layers", list[int], [])
-    return with_experts(spec, experts, dense=mlp_only + skipped)
+    return with_experts(spec, experts, read_mlp_only_layers(config, spec.layer_count))
 
 
 def _read_qwen3_5_text(config: Config) -> ModelSpec:
@@ -91,14 +88,6 @@ def _read_qwen3_5_moe_text(config: Config) -> ModelSpec:
     experts = read_qwen_experts(config, 256, 8)
     spec = read_hybrid(config, "qwen3_5_moe_text", num_key_value_heads=2, intermediate_size=experts.width)
     return with_experts(spec, experts)
-
-
-def wrapped(read_text: Callable[[Config], ModelSpec]) -> Callable[[Config], ModelSpec]:
-    def read(config: Config) -> ModelSpec:
-        config.pass_over("language_model_only")
-        return read_wrapped(config, read_text)
-
-    return read
 
 
 FAMILIES = {
