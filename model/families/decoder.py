@@ -18,8 +18,15 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _MULTIMODAL_KEYS = (
-    *("vision_config", "audio_config", "language_model_only", "mm_tokens_per_image", "vision_soft_tokens_per_image"),
-    *("multimodal_projector_bias", "projector_hidden_act", "spatial_merge_size", "vision_feature_layer"),
+    "audio_config",
+    "language_model_only",
+    "mm_tokens_per_image",
+    "multimodal_projector_bias",
+    "projector_hidden_act",
+    "spatial_merge_size",
+    "vision_config",
+    "vision_feature_layer",
+    "vision_soft_tokens_per_image",
 )
 
 

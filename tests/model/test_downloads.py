@@ -112,25 +112,28 @@ def test_a_cut_transfer_resumes(hub, cache, needed_bytes, packed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("power_cut", [False, True])
-def test_a_node_killed_in_mid_download_goes_on_from_what_is_sound(
-    hub, env, swarm, model, needed_bytes, reference, tmp_path, power_cut
+def test_the_download_of_a_node_that_was_killed_goes_on_from_what_is_sound(
+    hub, env, swarm, cache, needed_bytes, packed, tmp_path, caplog
 ):
     hub.hold_at = needed_bytes // 3
     node = swarm.launch((2, 4), env)
     wait_until(lambda: fetched_bytes(tmp_path) > 0.98 * hub.weight_bytes > 0.98 * hub.hold_at)
     node.kill()
     hub.hold_at = None
-    for piece in tmp_path.glob("cache/layers/*/*.fetched/*[0-9]") if power_cut else ():
+    after_power_cut = shutil.copytree(cache, tmp_path / "after a power cut")
+    assert pack(NAME, cache) == packed
+    assert (hub.weight_bytes <= 1.05 * needed_bytes, "is damaged" in caplog.text) == (True, False)
+
+    for piece in after_power_cut.glob("layers/*/*.fetched/*[0-9]"):
         piece.write_bytes(bytes(piece.stat().st_size))
-    assert ("is damaged" in swarm.start((2, 4), env).log) == power_cut
-    assert (hub.weight_bytes <= 1.05 * needed_bytes) != power_cut
-    assert_serves(swarm, model, reference)
+    hub.weight_bytes = 0
+    assert pack(NAME, after_power_cut) == packed
+    assert (hub.weight_bytes > needed_bytes, "is damaged" in caplog.text) == (True, True)
 
 
 @pytest.mark.slow
 def test_two_nodes_that_share_a_cache_fetch_once_and_restart_without_the_hub(
-    hub, env, swarm, model, needed_bytes, reference
+    hub, env, swarm, cache, model, needed_bytes, reference
 ):
     for node in [swarm.launch((2, 4), env) for _ in range(2)]:
         node.wait_until_ready()
@@ -138,8 +141,9 @@ def test_two_nodes_that_share_a_cache_fetch_once_and_restart_without_the_hub(
     for node in swarm.nodes:
         node.kill()
     hub.__exit__()
-    swarm.start((2, 4), env)
-    assert_serves(swarm, model, reference)
+    with ThreadedSwarm(NAME, cache) as restarted:
+        restarted.start((2, 4))
+        assert_serves(restarted, model, reference)
 
 
 def test_cached_layers_need_neither_a_request_nor_a_token(hub, cache, packed, monkeypatch):
