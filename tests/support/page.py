@@ -12,6 +12,12 @@ DESKTOP = {"viewport": {"width": 1280, "height": 720}}
 PHONE = {"viewport": {"width": 320, "height": 568}, "is_mobile": True, "has_touch": True}
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 _QUIET += ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+# Each window would load two pages for its address bar, which takes longer than most tests do.
+_OFF = ["WebUIOmniboxPopup", "WebUIOmniboxAimPopup"]
+# Chromium takes only the last such list, so this repeats what matters of Playwright's own.
+_OFF += ["AvoidUnnecessaryBeforeUnloadCheckSync", "DestroyProfileOnBrowserClose", "PaintHolding", "HttpsUpgrades"]
+_OFF += ["AimEnabled", "MediaRouter", "NetworkTimeServiceQuerying", "OptimizationHints", "PreconnectToSearch"]
+_QUIET += [f"--disable-features={','.join(_OFF)}"]
 _TIMEOUT_MS = 60_000
 
 # Records the chat requests. With `scripted`, they do not reach the gateway, and `feed` writes their answers.
