@@ -10,7 +10,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from layerswarm.common.units import Range, format_ranges, format_size
-from layerswarm.model.block_types import TYPES_BY_NAME, Format
+from layerswarm.model.block_types import TYPES_BY_NAME
 from layerswarm.model.gguf.parts import TABLE_TENSOR
 from layerswarm.model.spec import ModelSpec, StoredTensor
 from layerswarm.protocol.messages import Offer, Precision, Share
@@ -91,14 +91,6 @@ def _bytes_by_type(spec: ModelSpec, layers: Range) -> Counter[str]:
         if len(tensor.shape) > 1 and not tensor.name.endswith(".bias"):
             sizes[tensor.type] += _size_bytes(tensor)
     return sizes
-
-
-def file_formats(spec: ModelSpec) -> set[Format]:
-    """Return the formats that hold a file's own values, if the spec keeps them."""
-    if not has_own_values(spec):
-        return set()
-    formats = (TYPES_BY_NAME[name].format for name in _bytes_by_type(spec, (0, spec.layer_count)))
-    return {format for format in formats if format is not None}
 
 
 def format_terms(spec: ModelSpec, precision: Precision) -> str:
