@@ -14,6 +14,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from layerswarm.client import AsyncStream, AsyncSwarm, NoRouteError, Token
 from layerswarm.common.units import Range
 from layerswarm.drafting.relatives import whole_bytes
@@ -260,7 +262,7 @@ class _Run:
         if self._mix.adapters:
             question = question._replace(adapter=rng.choice([None, *known.adapters]))
         if self._mix.embeddings:
-            question = question._replace(ids=known.embeddings[question.ids])
+            question = question._replace(ids=known.embeddings[np.array(question.ids, int)])
         reader = _Reader(machine, question, question.ask(await client.with_adapter(question.adapter)), is_strict)
         self._readers.append(reader)
         length = question.tokens
@@ -340,9 +342,9 @@ class _Run:
                 net.partitions -= {frozenset((machine, each)) for each in others}
 
     async def _pause(self, place: _Place, lasting_s: float) -> None:
-        if place.node is None or place.layers is None:
+        duty = place.node.node.duty if place.node else None
+        if duty is None:
             return
-        duty = place.node.node.duty
         duty.set_paused(True)
         self._outcome.mixed_in["pauses of a node"] += 1
         try:
@@ -431,5 +433,7 @@ def _check_nothing_is_held(node: VirtualNode) -> None:
         return
     if shard.table.loans.borrowers:
         raise ChaosError("a stream's drafter is left")
-    if not shard.attachments.make_room(shard.attachments._headroom.limit_bytes):
+    headroom = shard.attachments._headroom
+    shard.attachments.return_to_cache(headroom.limit_bytes)
+    if headroom.held_bytes:
         raise ChaosError("an attachment is left in use")

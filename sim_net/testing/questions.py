@@ -11,6 +11,7 @@ from layerswarm.grammar.matcher import BaseMatcher
 from layerswarm.model.adapters.files import save_adapter
 from layerswarm.model.adapters.new import new_adapter
 from layerswarm.model.checkpoint import Checkpoint
+from layerswarm.protocol.tensors import Floats
 
 GRAMMAR = 'start: ("name: " /[a-z]{1,4}/ ", age: " /[0-9]{1,2}/ "; ")~3'  # at least 51 characters
 
@@ -18,7 +19,7 @@ GRAMMAR = 'start: ("name: " /[a-z]{1,4}/ ", age: " /[0-9]{1,2}/ "; ")~3'  # at l
 class Question(NamedTuple):
     """A request that has one right answer, whatever happens to the swarm."""
 
-    ids: list[int]
+    ids: list[int] | Floats  # or their embeddings
     temperature: float
     seed: int
     tokens: int
