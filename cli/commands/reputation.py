@@ -16,7 +16,7 @@ def reputation(
     ] = None,
     home: options.Home = None,
 ) -> None:
-    """Show the nodes that this client has seen lie, fail or dawdle."""
+    """Show the nodes that this client has seen lie, fail or run slowly."""
     from layerswarm.client.discovery.reputation import editing_standings, path_beside, read_standings
     from layerswarm.protocol.identity.keystore import client_identity
 

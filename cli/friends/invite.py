@@ -32,6 +32,7 @@ def invite(
     if not earlier:
         saved = require_swarm(folder)
         print(invite_word(saved))
+        warn_of_reach(saved)
         return
     swarms = earlier_swarms(folder)
     if not swarms:

@@ -137,6 +137,15 @@ def test_a_command_that_fails_leaves_the_saved_swarm_as_it_was(friends, parrot):
     assert ann.saved == before
 
 
+def test_a_member_who_passes_the_invite_on_is_told_how_far_it_reaches(friends):
+    ann = friends[0]
+    invite = absent_swarm()
+    ann.call("join", format_invite(invite), "--no-serve")
+    result = ann.call("invite")
+    assert parse_invite(result.stdout) == invite
+    assert "only on this machine" in result.stderr
+
+
 def test_without_the_engine_nothing_takes_the_saved_swarms_place(friends, parrot, monkeypatch):
     ann = friends[0]
     ann.call("join", format_invite(absent_swarm()), "--no-serve")
