@@ -82,7 +82,8 @@ def test_the_wheel_and_the_sdist_hold_every_source_file_and_nothing_else(tmp_pat
     for name in ("tests/test_package.py", "build/lib/layerswarm/cli/left_by_an_earlier_install.py"):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).touch()
-    subprocess.run([sys.executable, "-m", "build", "--sdist", "--wheel", "--no-isolation"], cwd=tmp_path, check=True)
+    command = [sys.executable, "-m", "build", "--sdist", "--wheel", "--no-isolation"]
+    assert b"would be ignored" not in subprocess.check_output(command, cwd=tmp_path, stderr=subprocess.STDOUT)
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == {f"layerswarm/{n}" for n in expected}
     with tarfile.open(next(tmp_path.glob("dist/*.tar.gz"))) as sdist:
