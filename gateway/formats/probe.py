@@ -19,6 +19,10 @@ from layerswarm.gateway.parsers.tool_formats import (
     HARMONY,
     HERMES,
     KIMI_K2,
+    LLAMA3,
+    MISTRAL,
+    MISTRAL_ARGUMENTS,
+    MISTRAL_BY_NAME,
     ToolFormat,
     format_of,
 )
@@ -89,6 +93,8 @@ def probe(template: ChatTemplate, vocabulary: Container[str], *, with_tools: boo
     exchange = render(_exchange(arguments))
     renders_calls = _VALUE in exchange
     calls = _format_in(exchange) if renders_calls else _unrendered_format(opening, source)
+    if calls is None and renders_tools and not renders_calls:
+        calls = _mentioned_format(source)
     # A model that was distilled from another can have its template, and yet not its tokens or its training.
     if not renders_tools and (calls is None or calls.opener not in vocabulary):
         calls = FALLBACK
@@ -158,6 +164,15 @@ def _unrendered_format(opening: str, source: str) -> ToolFormat | None:
     if DEEPSEEK_V3.opener in source and "```json" in source:
         return DEEPSEEK_V3
     return KIMI_K2 if KIMI_K2.opener in source else None
+
+
+def _mentioned_format(source: str) -> ToolFormat | None:
+    """The last resort for a template that describes tools and writes no call."""
+    if MISTRAL.opener in source:
+        return MISTRAL_BY_NAME if MISTRAL_ARGUMENTS in source else MISTRAL
+    if HERMES.opener in source and "<function=" not in source and "<arg_key>" not in source:
+        return HERMES
+    return LLAMA3 if LLAMA3.opener in source or "ipython" in source else None
 
 
 def _thinking_format(source: str, vocabulary: Container[str]) -> ThinkingFormat | None:

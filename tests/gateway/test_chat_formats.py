@@ -249,6 +249,23 @@ def test_the_gateway_describes_the_tools_if_the_template_does_not(tmp_path, chat
     assert ("Finds." in prompt, expected in prompt) == (True, True)
 
 
+@pytest.mark.parametrize(
+    ("mention", "name"),
+    [
+        ("<tool_call>", "Hermes"),
+        ("<|python_tag|>", "Llama 3"),
+        ("[TOOL_CALLS]", "Mistral"),
+        ("[TOOL_CALLS][ARGS]", "Mistral by name"),
+    ],
+)
+def test_a_template_that_describes_tools_and_only_mentions_a_marker_gets_that_format(tmp_path, mention, name):
+    served = served_with(tmp_path, f"{{# {mention} #}}{TOOLS}{TEMPLATES['fallback']}")
+    answer = rendered(served, CALLS[:1])
+    assert served.tools_format.calls.name == name
+    assert parse(prepare(REQUEST, served).new_parser(), [answer]).calls == [("find.all", ARGUMENTS)]
+    assert objection(served, prepare(REQUIRED, served).grammar, answer) is None
+
+
 def test_an_unknown_format_is_shown_in_the_error_and_chats_without_tools(tmp_path):
     call = "<tool_call>{{ c.function.name }}({{ c.function.arguments | tojson }})</tool_call>"
     served = served_with(tmp_path, template(call))
