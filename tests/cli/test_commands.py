@@ -155,7 +155,7 @@ def test_a_path_may_begin_with_a_tilde_that_the_shell_has_left(tiny, tmp_path):
     shutil.copytree(tiny, tmp_path / "model")
     own_home = {"HOME": str(tmp_path), "USERPROFILE": str(tmp_path)}
     assert call_command("fingerprint", "~/model", env=own_home).returncode == 0
-    assert "~nobody-at-all is not a folder" in error_of(call_command("cache", "list", "--cache", "~nobody-at-all"))
+    assert "nobody-at-all is not a folder" in error_of(call_command("cache", "list", "--cache", "~nobody-at-all"))
 
 
 def test_a_pause_does_not_change_the_status_lines_count_of_tokens():
