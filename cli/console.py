@@ -47,11 +47,18 @@ class _StandardError(logging.Handler):
         _print_aside(text)
 
 
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """A thread that ends just as a command closes its loop finds nobody to report to, which is no fault."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(error, RuntimeError) and str(error) == "Event loop is closed")
+
+
 def show_logs(verbose: bool) -> None:
     logger = logging.getLogger("layerswarm")
     logger.handlers = [_StandardError()]
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     logging.getLogger("huggingface_hub").setLevel(logging.INFO if verbose else logging.ERROR)
+    logging.getLogger("concurrent.futures").addFilter(_is_worth_showing)
 
 
 @cache

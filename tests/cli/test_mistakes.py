@@ -1,5 +1,6 @@
 """What newcomers get wrong, and what they are told."""
 
+import asyncio
 import errno
 import logging
 import secrets
@@ -7,6 +8,7 @@ import shutil
 import socket
 import sys
 import threading
+from concurrent.futures import Future
 
 import pytest
 
@@ -97,6 +99,18 @@ def test_verbose_may_stand_before_or_after_the_command(local):
     local.start(None).kill()
     for arguments in (["--verbose", "status"], ["status", "--verbose"]):
         assert "cannot be reached" in call_command(*arguments, "--join", first.address).stderr
+
+
+def test_a_thread_that_ends_as_the_loop_closes_prints_no_traceback(caplog):
+    call_command("cache", "list")  # any command sets up the logs
+    loop = asyncio.new_event_loop()
+    loop.close()
+    work = Future()
+    work.add_done_callback(lambda _: loop.call_soon_threadsafe(print))
+    work.add_done_callback(lambda _: 1 / 0)
+    work.set_result(None)
+    assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError]
+    caplog.clear()
 
 
 def test_help_cuts_no_sentence_short():
