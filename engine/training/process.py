@@ -32,6 +32,7 @@ from layerswarm.protocol.attachments import LayerAdapter, TaskOutput
 PROCESS_BYTES = 300_000_000  # Python, torch and the other libraries
 _GREETING = b"layerswarm passes\n"  # whatever comes before it was printed while Python started
 _PAUSE_EVERY_S = 0.05
+_TRIM_AFTER_S = 1.0
 
 
 class ProcessEndedError(Exception):
@@ -139,8 +140,16 @@ class _Child:
             return
         _send(self._replies, None)
         while True:
-            _send(self._replies, self._run(weights, threads, *pickle.load(self._requests)))
-            trim_heap()
+            _send(self._replies, self._run(weights, threads, *self._next_request()))
+
+    def _next_request(self) -> Any:
+        """What the last pass freed goes back to the system, unless another follows that would fault it in again."""
+        trimming = threading.Timer(_TRIM_AFTER_S, trim_heap)
+        trimming.start()
+        try:
+            return pickle.load(self._requests)
+        finally:
+            trimming.cancel()
 
     def _run(
         self, weights: Weights, threads: int, work: Pass, adapter: list[LayerAdapter], keeps_all: bool
