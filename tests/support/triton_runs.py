@@ -194,8 +194,9 @@ def multiply_each_format(*names):
         picked = torch.arange(64) + 64 * (torch.arange(64) % (columns // 64))
         matrix = _matrix(name, 70, columns)
         parts = multiply(torch.eye(columns, dtype=torch.bfloat16)[picked], Tiles.of(matrix, CPU), None, None)
-        wanted = torch.from_numpy(matrix.unpack()).bfloat16()[:, picked]
-        errors[name] = len(parts) > 1, int((wanted != parts.sum(0).T).sum())
+        exact = torch.from_numpy(matrix.unpack())[:, picked]
+        is_normal = (exact == 0) | (exact.abs() >= 2.0**-126)  # the interpreter garbles bfloat16's subnormal numbers
+        errors[name] = len(parts) > 1, int((exact.bfloat16() != parts.sum(0).T)[is_normal].sum())
     return errors
 
 
