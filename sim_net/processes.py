@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Self, cast
 
 from layerswarm.common.errors import SwarmError
-from layerswarm.common.system.processes import HAS_SIGNALS, OWN_GROUP, python_process
+from layerswarm.common.system.processes import HAS_SIGNALS, OWN_GROUP, freeze_child, python_process
 from layerswarm.common.units import Range, format_ranges
 
 READY_TIMEOUT_S = 600.0
@@ -89,7 +89,7 @@ class NodeProcess:
         return self.process.wait(timeout_s)
 
     def freeze(self) -> None:
-        python_process(self.process.pid).suspend()
+        freeze_child(self.process.pid)
 
     def thaw(self) -> None:
         python_process(self.process.pid).resume()

@@ -1,8 +1,10 @@
-"""Starting a Python process, and finding it again."""
+"""Starting a Python process, finding it again, and freezing it."""
 
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+
+from layerswarm.common.system import windows
 
 if TYPE_CHECKING:
     import psutil
@@ -25,3 +27,11 @@ def python_process(pid: int) -> "psutil.Process":
                 if child.cmdline()[1:] == process.cmdline()[1:]:
                     return child
     return process
+
+
+def freeze_child(pid: int) -> None:
+    """Suspend a child that has its `OWN_GROUP`. If this process dies, Unix hangs up on it, and Windows kills it."""
+    process = python_process(pid)
+    if sys.platform == "win32":
+        windows.end_with_this_process(process.pid)
+    process.suspend()

@@ -21,6 +21,9 @@ if sys.platform == "win32":
     _IGNORE_TIMER_RESOLUTION = 4
     _ES_CONTINUOUS = 0x80000000
     _ES_SYSTEM_REQUIRED = 1
+    _PROCESS_SET_QUOTA_AND_TERMINATE = 0x101
+    _JOB_EXTENDED_LIMITS = 9
+    _KILL_ON_JOB_CLOSE = 0x2000
     _CTRL_C = 0
     _CTRL_BREAK = 1
     _THIS_PROCESS = wintypes.HANDLE(-1)
@@ -29,12 +32,17 @@ if sys.platform == "win32":
     _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
     _advapi32 = ctypes.WinDLL("advapi32", use_last_error=True)
     _kernel32.CreateFileW.restype = ctypes.c_ssize_t
+    _kernel32.CreateJobObjectW.restype = wintypes.HANDLE
+    _kernel32.OpenProcess.restype = wintypes.HANDLE
     _console_handlers: list[Any] = []  # Windows holds only their addresses
 
     class _SecurityAttributes(ctypes.Structure):
         _fields_ = (("size", wintypes.DWORD), ("descriptor", wintypes.LPVOID), ("is_inherited", wintypes.BOOL))
 
-    def _require(has_succeeded: int) -> None:
+    class _JobLimits(ctypes.Structure):
+        _fields_ = (("times", ctypes.c_int64 * 2), ("flags", wintypes.DWORD), ("rest", ctypes.c_int64 * 15))
+
+    def _require(has_succeeded: object) -> None:
         if not has_succeeded:
             raise ctypes.WinError(ctypes.get_last_error())
 
@@ -86,6 +94,20 @@ if sys.platform == "win32":
     def require_system(is_required: bool) -> None:
         """Keep the machine from idle sleep for as long as the calling thread lives, or no longer."""
         _kernel32.SetThreadExecutionState(wintypes.DWORD(_ES_CONTINUOUS | _ES_SYSTEM_REQUIRED * is_required))
+
+    def end_with_this_process(pid: int) -> None:
+        """Put a process in a job that Windows kills when its only handle closes. We never close it."""
+        job = wintypes.HANDLE(_kernel32.CreateJobObjectW(None, None))
+        _require(job)
+        limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE)
+        size = ctypes.sizeof(limits)
+        _require(_kernel32.SetInformationJobObject(job, _JOB_EXTENDED_LIMITS, ctypes.byref(limits), size))
+        process = wintypes.HANDLE(_kernel32.OpenProcess(_PROCESS_SET_QUOTA_AND_TERMINATE, False, pid))
+        _require(process)
+        try:
+            _require(_kernel32.AssignProcessToJobObject(job, process))
+        finally:
+            _kernel32.CloseHandle(process)
 
     def on_console_end(act: Callable[[], None], grace_s: float) -> None:
         """Act on Ctrl-Break, and when the console closes. Windows ends the process once the latter is handled."""
