@@ -94,6 +94,7 @@ def scheduled_task(job: Job, user: str) -> bytes:
             "DisallowStartIfOnBatteries": "false",
             "StopIfGoingOnBatteries": "false",
             "ExecutionTimeLimit": "PT0S",
+            "Priority": "4",  # normal, where the default is below it; the node lowers itself unless told not to
             "RestartOnFailure": {"Interval": "PT1M", "Count": "255"},
         },
         "Actions": {"Exec": {"Command": f'"{program}"', "Arguments": line}},
