@@ -2,7 +2,6 @@
 
 import signal
 import subprocess
-import sys
 
 import pytest
 
@@ -10,13 +9,12 @@ from layerswarm.client import LocalError, Swarm
 from support import checkpoints
 from support.hub import NAME, Hub
 from support.swarms import COMMAND, run_command
+from support.systems import needs_linux, needs_unix
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(sys.platform != "linux", reason="needs signals, and any bytes in file names"),
-]
+pytestmark = pytest.mark.slow
 
 
+@needs_unix("signals")
 @pytest.mark.parametrize("command", ["node", "chat", "chat --model"])
 def test_one_ctrl_c_ends_a_wait_for_the_hub(threaded, tiny, tmp_path, monkeypatch, command):
     join = ["--join", threaded.start((0, 6), name=NAME)] if command == "chat" else []
@@ -43,6 +41,7 @@ def test_chat_says_why_the_hub_did_not_give_the_swarms_model(threaded, tiny, tmp
     assert "does not accept the token in HF_TOKEN" in result.stderr
 
 
+@needs_linux("file names of any bytes")
 def test_a_node_serves_a_folder_whose_name_is_not_utf_8_and_a_client_names_a_bad_cache(local, tiny, tmp_path):
     folder = checkpoints.copy_of(tiny, tmp_path / "caf\udce9")
     address = local.start((0, 6), model=folder).address

@@ -14,8 +14,11 @@ from layerswarm.model.checkpoint import open_checkpoint
 from support import checkpoints
 from support.network.threaded import ThreadedSwarm
 from support.swarms import COMMAND, call_command, error_of, run_command
+from support.systems import needs_linux, needs_unix
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a shell, links, and any bytes in file names")
+LINKS = needs_unix("symbolic links")
+NAMES = needs_linux("file names of any bytes")
+SHELL = needs_unix("shell")
 
 
 @pytest.fixture(scope="module")
@@ -59,14 +62,20 @@ def test_kernels_run_without_a_folder_to_keep_them_in(tmp_path):
 
 
 @pytest.mark.parametrize("option", ["home", "cache"])
-@pytest.mark.parametrize("name", ["file", "file/below", "loop", "x" * 300, "nul\0", "half\ud800"], ids=len)
+@pytest.mark.parametrize(
+    "name",
+    ["file", "file/below", pytest.param("loop", marks=LINKS), "x" * 300, "nul\0", pytest.param("a\ud800", marks=NAMES)],
+    ids=len,
+)
 def test_a_folder_that_cannot_be_made_is_named_with_its_option(tiny, address, tmp_path, option, name):
     (tmp_path / "file").touch()
-    (tmp_path / "loop").symlink_to("loop")
+    if name == "loop":
+        (tmp_path / "loop").symlink_to("loop")
     with pytest.raises(LocalError, match=f"Cannot use .* with --{option} or LAYERSWARM_{option.upper()}"):
         Swarm(tiny, address, **{option: tmp_path / name})
 
 
+@LINKS
 @pytest.mark.parametrize(("name", "option"), [("cache", "--cache"), ("identities/client.lock", "--home")])
 def test_a_loop_of_links_inside_the_state_folder_is_named(tiny, address, tmp_path, name, option):
     (tmp_path / "identities").mkdir()
@@ -75,6 +84,7 @@ def test_a_loop_of_links_inside_the_state_folder_is_named(tiny, address, tmp_pat
         Swarm(tiny, address, home=tmp_path)
 
 
+@needs_linux("XDG folders")
 @pytest.mark.parametrize("name", ["XDG_DATA_HOME", "HOME"])
 def test_a_usual_folder_that_cannot_be_made_is_traced_to_its_variable(tiny, address, tmp_path, monkeypatch, name):
     (tmp_path / "file").touch()
@@ -85,6 +95,7 @@ def test_a_usual_folder_that_cannot_be_made_is_traced_to_its_variable(tiny, addr
         Swarm(tiny, address)
 
 
+@needs_unix("list of users")
 def test_a_user_without_a_home_folder_is_told_so(tiny, address, tmp_path, monkeypatch):
     for name in ("LAYERSWARM_HOME", "XDG_DATA_HOME", "HOME"):
         monkeypatch.delenv(name, raising=False)
@@ -96,6 +107,7 @@ def test_a_user_without_a_home_folder_is_told_so(tiny, address, tmp_path, monkey
 
 
 @pytest.mark.slow
+@needs_unix("working directory, which can be deleted")
 def test_a_deleted_working_directory_matters_only_to_relative_paths(tiny, address, tmp_path, monkeypatch):
     (tmp_path / "gone").mkdir()
     monkeypatch.chdir(tmp_path / "gone")
@@ -106,6 +118,7 @@ def test_a_deleted_working_directory_matters_only_to_relative_paths(tiny, addres
     assert "The working directory has been deleted" in error_of(run_command("fingerprint", "."))
 
 
+@NAMES
 def test_folders_whose_names_are_not_utf_8_hold_a_model_and_its_layers(tiny, tmp_path):
     folder = checkpoints.copy_of(tiny, tmp_path / os.fsdecode(b"caf\xe9"))
     cache = tmp_path / os.fsdecode(b"Zo\xeb")
@@ -121,12 +134,14 @@ def test_a_cache_that_cannot_hold_layers_is_named_by_the_loader(tiny, tmp_path):
 
 
 @pytest.mark.slow
+@SHELL
 def test_a_command_works_with_all_its_standard_streams_closed(tiny, address):
     assert run_in_shell('"$@" <&- >&- 2>&-', "chat", "--model", tiny, "--join", address).returncode == 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
+@SHELL
+@pytest.mark.parametrize("redirection", ["2>&-", pytest.param("2>/dev/full", marks=needs_linux("/dev/full"))])
 def test_a_log_that_cannot_be_written_neither_ends_a_command_nor_reaches_its_output(address, redirection):
     result = run_in_shell(f'"$@" {redirection}', "--verbose", "status", "--json", "--join", address)
     assert result.returncode == 0
@@ -134,6 +149,7 @@ def test_a_log_that_cannot_be_written_neither_ends_a_command_nor_reaches_its_out
 
 
 @pytest.mark.slow
+@SHELL
 def test_input_that_is_not_text_is_refused(tiny, address):
     script = r"""printf 'caf\351\n' | PYTHONIOENCODING=utf-8:strict "$@" """
     assert "not valid Unicode" in error_of(run_in_shell(script, "chat", "--model", tiny, "--join", address))

@@ -9,10 +9,10 @@ import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from layerswarm.client import AsyncSwarm, JoinError, Swarm
+from layerswarm.common.system.processes import python_process
 from layerswarm.protocol.identity.keystore import client_identity
 from support.network.forwarder import forward
 from support.room import memory_for
@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
 
 CHECKS = ["install", "device", "first addresses", "reachability", "NAT"]
 CHECKS += ["protocol versions", "swarm secret", "layer coverage"]
+SYSTEM_CHECKS = {"firewall", "local network", "unified memory", "sleep"}  # which Windows and macOS add
 
 
 def status_of(local, *options):
@@ -31,7 +32,7 @@ def status_of(local, *options):
 def doctor(*arguments):
     result = call_command("doctor", *arguments)
     verdicts = {check: verdict for verdict, check in re.findall(r"(?m)^(\w+) +([a-z ]+|NAT):", result.stdout)}
-    assert list(verdicts) == CHECKS, result.stderr
+    assert [check for check in verdicts if check not in SYSTEM_CHECKS] == CHECKS, result.stderr
     assert (result.returncode != 0) == ("FAIL" in verdicts.values())
     assert len(re.findall(r"(?m)^(?:FAIL|warn) .*\n      \S", result.stdout)) == len(
         re.findall("(?m)^FAIL|^warn", result.stdout)
@@ -60,7 +61,7 @@ def test_a_volunteer_states_its_minimum_and_keeps_to_its_memory_and_one_core(loc
 
     node = local.start(None, volunteer=True, memory=f"{least + 15}m", threads=1)
     assert re.search(r"Layers 0:6 of tiny at bf16: up to \d+ MB of memory", node.log)
-    process, peak = psutil.Process(node.process.pid), 0
+    process, peak = python_process(node.process.pid), 0
     began, busy_s = time.monotonic(), sum(process.cpu_times()[:2])
     with Swarm(tiny, local.addresses, wait=120, audit=0) as client, ThreadPoolExecutor(40) as pool:
         for job in [pool.submit(client.score, some_ids(500, seed)) for seed in range(120)]:
@@ -72,7 +73,7 @@ def test_a_volunteer_states_its_minimum_and_keeps_to_its_memory_and_one_core(loc
 
 def test_a_copied_state_folder_gets_a_new_identity_and_keeps_the_old_key(local, tmp_path):
     first = local.start((0, 3), home=tmp_path / "one")
-    shutil.copytree(tmp_path / "one", tmp_path / "two")
+    shutil.copytree(tmp_path / "one", tmp_path / "two", ignore=shutil.ignore_patterns("*.lock"))
     second = local.start((3, 6), home=tmp_path / "two")
     assert ("Duplicate identity" in second.log, len(list(tmp_path.glob("two/identities/*.retired-*.pem")))) == (True, 1)
     assert [node["peer_id"] for node in status_of(local)["nodes"]] == [first.peer_id, second.peer_id]

@@ -229,7 +229,7 @@ async def test_ngram_follows_a_text_from_front_to_back_past_repeated_words():
 @virtual
 async def test_a_draft_with_another_tokenizer_and_other_bad_options_are_refused(tiny, home, tmp_path):
     other = checkpoints.copy_of(tiny, tmp_path / "other")
-    (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace("<turn>", "<tour>"))
+    (other / "tokenizer.json").write_bytes((other / "tokenizer.json").read_bytes().replace(b"<turn>", b"<tour>"))
     async with VirtualSwarm(tiny, home) as swarm:
         await swarm.add_node((0, 6))
         for options, message in (

@@ -425,7 +425,7 @@ def test_a_relative_is_known_by_its_familys_name(name, relative):
 @virtual
 async def test_a_node_refuses_a_chosen_model_that_cannot_draft(tiny, home, tmp_path):
     other = checkpoints.copy_of(tiny, tmp_path / "other")
-    (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace("<turn>", "<tour>"))
+    (other / "tokenizer.json").write_bytes((other / "tokenizer.json").read_bytes().replace(b"<turn>", b"<tour>"))
     async with VirtualSwarm(tiny, home) as swarm:
         for draft, message in ((other, "tokenizer differs"), (tmp_path / "nothing", "neither a folder")):
             with pytest.raises(LocalError, match=f"--draft.*{message}"):

@@ -5,11 +5,11 @@ import plistlib
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+from layerswarm.cli.guest import service
 from layerswarm.cli.guest.background import keep_running
 from layerswarm.common.errors import LocalError
 from layerswarm.node.guest.login.definitions import Job, launchd_agent, scheduled_task, systemd_unit
@@ -17,15 +17,25 @@ from layerswarm.node.guest.login.managers import Launchd, TaskScheduler
 from layerswarm.protocol.identity.invite import Invite
 from layerswarm.protocol.identity.saved_swarm import SavedSwarm, save_swarm
 from layerswarm.protocol.messages import Fingerprint
-from support.swarms import call_command, error_of
+from support import checkpoints
+from support.friends import Friend
+from support.swarms import call_command, error_of, wait_until
+from support.systems import needs_linux, needs_unix, on_windows
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins are shell scripts")
-
+SCRIPTS = needs_unix("shell, for the stand-ins")
+SYSTEMD = needs_linux("choice of systemd")
 AWKWARD = 'Zoë\'s 100% "$HOME" & <co>'
 STAND_IN = """#!/bin/sh
 echo "$*" >> "$HOME/calls"
 [ "$1" = print ] && exit 1
 [ -z "$FAIL" ] || { echo "$FAIL" >&2; exit 1; }
+"""
+FAILS_ONCE = """
+import os, sys
+print("ran")
+if not os.path.exists(sys.argv[1]):
+    os.mkdir(sys.argv[1])
+    sys.exit(1)
 """
 
 
@@ -59,21 +69,23 @@ def job(tmp_path, program="/usr/bin/env", word=AWKWARD):
     return Job("layerswarm", [program, "join", "--home", word], tmp_path / "service.log", {"HF_HOME": AWKWARD})
 
 
+@SYSTEMD
 def test_install_status_and_remove_with_systemd(calls, member, tmp_path):
-    def service(verb):
+    def said(verb):
         return call_command("service", verb, "--home", member, env={"HF_TOKEN": "hf_private"}).stdout
 
-    assert "tiny starts at login" in service("install")
+    assert "tiny starts at login" in said("install")
     (unit,) = (tmp_path / ".config/systemd/user").iterdir()
     assert f'"join" "--home" "{member}"\n' in unit.read_text()
     assert "hf_private" not in unit.read_text()
     assert calls() == ["--user daemon-reload", f"--user enable {unit.name}", f"--user restart {unit.name}"]
-    assert (str(unit) in service("status"), "No node is running" in service("status")) == (True, True)
-    assert "Removed" in service("remove")
+    assert (str(unit) in said("status"), "No node is running" in said("status")) == (True, True)
+    assert "Removed" in said("remove")
     assert (calls()[0], unit.exists()) == (f"--user disable --now {unit.name}", False)
-    assert "No service is installed" in service("remove")
+    assert "No service is installed" in said("remove")
 
 
+@SYSTEMD
 def test_an_install_that_fails_says_why_and_leaves_nothing(calls, member, tmp_path):
     assert "layerswarm join" in error_of(call_command("service", "install", "--home", tmp_path / "empty"))
     assert "No bus" in error_of(call_command("service", "install", "--home", member, env={"FAIL": "No bus"}))
@@ -96,6 +108,7 @@ def test_systemd_reads_the_unit_without_a_complaint_and_finds_its_program(tmp_pa
     assert '"Zoë\'s 100%% \\"$$HOME\\" & <co>"\n' in unit.read_text()
 
 
+@SCRIPTS
 def test_launchd_gets_an_agent_that_restarts_only_after_a_failure(calls, tmp_path):
     manager = Launchd(job(tmp_path), 501)
     manager.install()
@@ -106,16 +119,18 @@ def test_launchd_gets_an_agent_that_restarts_only_after_a_failure(calls, tmp_pat
     assert (calls()[0], manager.is_installed) == ("bootout gui/501/org.layerswarm.node", False)
 
 
+@SCRIPTS
 def test_the_task_scheduler_gets_a_task_of_this_user_without_a_time_limit(calls, tmp_path):
     manager = TaskScheduler(job(tmp_path, r"C:\Program Files\pythonw.exe", r"C:\Zoë & co\100%"))
     manager.install()
     task = ElementTree.parse(manager.path)
-    tags = ("Command", "Arguments", "RunLevel", "ExecutionTimeLimit")
+    tags = ("Command", "Arguments", "RunLevel", "ExecutionTimeLimit", "Priority")
     assert [task.findtext(f".//{{*}}{tag}") for tag in tags] == [
         r'"C:\Program Files\pythonw.exe"',
         r'join --home "C:\Zoë & co\100%"',
         "LeastPrivilege",
         "PT0S",
+        "4",
     ]
     assert [line.split()[0] for line in calls()] == ["/End", "/Create", "/Run"]
     manager.remove()
@@ -130,6 +145,24 @@ def test_paths_that_a_manager_would_misread_are_refused(tmp_path):
 
 
 def test_the_windows_launcher_logs_and_starts_again_until_the_node_ends_well(tmp_path):
-    mark = Path(tmp_path, "mark")
-    keep_running(["sh", "-c", 'echo ran; [ -e "$0" ] || { : > "$0"; exit 1; }', mark], tmp_path / "log", pause_s=0)
+    keep_running([sys.executable, "-S", "-c", FAILS_ONCE, tmp_path / "mark"], tmp_path / "log", pause_s=0)
     assert (tmp_path / "log").read_text() == "ran\nran\n"
+
+
+@on_windows
+@pytest.mark.slow
+def test_the_tasks_command_serves_without_a_console_until_it_is_ended(tmp_path):
+    """It stands in for the scheduler, so that no test leaves a task in a real one."""
+    with Friend(tmp_path / "Zoë & co") as zoe:
+        zoe.serve("create", checkpoints.parrot(tmp_path / "parrot", ":Hi<end>"), "--listen", "127.0.0.1:0")
+        zoe.stop()
+        task = service._manager(zoe.home).job
+        with subprocess.Popen(task.command, creationflags=subprocess.DETACHED_PROCESS) as launcher:
+            try:
+                wait_until(lambda: "A node is serving" in zoe.call("service", "status").stdout, 120, pause_s=0.5)
+                assert zoe.call("chat", "Hello", "--temperature", "0").stdout.split() == ["Hi"]
+            finally:
+                launcher.kill()  # as `schtasks /End` does
+        wait_until(lambda: "No node is running" in zoe.call("service", "status").stdout, pause_s=0.5)
+    log = task.log.read_text(encoding="utf-8")
+    assert ("ready " in log, "Traceback" in log) == (True, False)

@@ -24,9 +24,8 @@ from layerswarm.node.guest import awake
 from layerswarm.node.p2p.addresses import rank_ips
 from layerswarm.protocol.identity.secret import read_secret, write_new_secret
 from support.swarms import now, virtual, wait_until
-from support.wine import wine_gap
+from support.systems import needs_unix, on_windows, wine_gap
 
-on_windows = pytest.mark.skipif(sys.platform != "win32", reason="only Windows has this")
 SIZE_BYTES = 64 << 20
 
 WATCHES_ITS_INPUT = """
@@ -259,7 +258,7 @@ async def test_the_machine_is_kept_awake_only_during_and_shortly_after_a_stream(
     assert [*held, lock.is_held] == [False, True, True, False, True, False]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has a call in place of a program")
+@needs_unix("inhibitor programs")
 def test_a_wake_lock_lasts_as_long_as_its_inhibitor_and_a_refusal_shows(monkeypatch, tmp_path):
     mark = tmp_path / "held"
     monkeypatch.setattr(power, "INHIBITOR", ["sh", "-c", 'touch "$0"; "$1"; rm "$0"', str(mark)])

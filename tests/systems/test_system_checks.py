@@ -43,11 +43,7 @@ def test_a_mac_that_blocks_calls_sleeps_and_runs_an_intel_python():
     ask = answering(pmset=PMSET.format(10), socketfilterfw="Firewall is blocking all. (State = 2)", translated="1\n")
     found = facts.macos_facts(ask)
     warned = [check for check, verdict in verdicts(found).items() if verdict == "warn"]
-    assert warned == [
-        "firewall",
-        "Rosetta",
-        "sleep",
-    ]
+    assert warned == ["firewall", "Rosetta", "sleep"]
     assert found.sleep_after_s == 600
 
 
