@@ -100,7 +100,7 @@ def run(command: Callable[..., object] = app) -> None:
     _prepare_environment()
     try:
         with explaining_os_errors():
-            command(prog_name="layerswarm")
+            command(prog_name="layerswarm", windows_expand_args=False)  # a prompt's * and $ are not Typer's to replace
     except SwarmError as error:
         for name in variables_behind(str(error), os.environ, sys.argv[1:]):
             log.info("%s is set in the environment.", name)

@@ -23,7 +23,7 @@ from layerswarm.engine.buffers import allocate, release
 from layerswarm.node.guest import awake
 from layerswarm.node.p2p.addresses import rank_ips
 from layerswarm.protocol.identity.secret import read_secret, write_new_secret
-from support.swarms import now, virtual, wait_until
+from support.swarms import call_command, error_of, now, virtual, wait_until
 from support.systems import needs_unix, on_windows, wine_gap
 
 SIZE_BYTES = 64 << 20
@@ -55,6 +55,16 @@ threading.Thread(target=windows._console_handlers[0], args=[int(sys.argv[1])], d
 for _ in range(600):
     time.sleep(0.1)
 """
+FREEZES_ITS_CHILD = """
+import subprocess, sys
+from layerswarm.common.system.processes import OWN_GROUP, freeze_child, python_process
+pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+child = subprocess.Popen([sys.executable, "-S", "-c", "print(flush=True); input()"], **pipes, **OWN_GROUP)
+child.stdout.readline()
+freeze_child(child.pid)
+print(python_process(child.pid).pid, flush=True)
+input()
+"""
 
 
 def python(code, *arguments):
@@ -74,6 +84,11 @@ def test_pipes_carry_utf_8():
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONUTF8", "PYTHONIOENCODING")}
     done = subprocess.run(python(ECHOES), input="é中🐝".encode(), capture_output=True, env=environment)
     assert done.stdout.decode() == "3 é中🐝"
+
+
+@pytest.mark.parametrize("argument", ["*", "~", "$WORD %WORD%"])
+def test_an_argument_reaches_a_command_as_the_shell_left_it(argument):
+    assert f"'{argument}'" in error_of(call_command(argument, env={"WORD": "replaced"}))
 
 
 @on_windows
@@ -231,6 +246,14 @@ def test_the_process_behind_a_virtual_environments_launcher_is_found(tmp_path):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as launcher:
         assert int(launcher.stdout.readline()) == python_process(launcher.pid).pid != launcher.pid
         launcher.communicate(b"\n")
+
+
+@on_windows
+def test_a_frozen_child_ends_with_a_parent_that_is_killed():
+    with subprocess.Popen(python(FREEZES_ITS_CHILD), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        child = psutil.Process(int(parent.stdout.readline()))
+        parent.kill()
+    child.wait(60)
 
 
 class NotedLock:
