@@ -45,18 +45,25 @@ def test_three_systems_give_one_nodes_bits_pass_an_audit_and_may_each_die(tiny, 
             stream = ask(client)
             assert (list(stream), peers_of(stream)) == (expected, mixed)
 
-            # A route is kept while it works, so this stream stays on the three once a faster spare has come.
-            stream = ask(client)
-            tokens = [next(stream)]
-            local.start_all(THIRDS, precision=precision)
-            check_audit(tiny, local, mixed, expected)
-            for count, victim in zip((10, 25, 40), mixed, strict=True):
-                tokens += [next(stream) for _ in range(count - len(tokens))]
-                assert victim in peers_of(stream)
-                local.by_id(victim).kill()
-            tokens += stream
-            assert tokens == expected
-            assert not set(mixed) & set(peers_of(stream))
+        verifiers = local.start_all(THIRDS, precision=precision)
+        check_audit(tiny, local, mixed, expected)
+        for node in verifiers:
+            node.stop()
+        check_deaths(tiny, local, mixed, expected, precision)
+
+
+def check_deaths(tiny, local, mixed, expected, precision):
+    """A replacement starts only after the death. A stream would otherwise leave a slow node for it by itself."""
+    with Swarm(tiny, local.addresses[:1], audit=0, **PATIENT) as client:
+        stream = ask(client)
+        tokens = []
+        replacements = []
+        for count, victim, layers in zip((10, 25, 40), mixed, THIRDS, strict=True):
+            tokens += [next(stream) for _ in range(count - len(tokens))]
+            assert victim in peers_of(stream)
+            local.by_id(victim).kill()
+            replacements.append(local.start(layers, precision=precision).peer_id)
+        assert ([*tokens, *stream], peers_of(stream)) == (expected, replacements)
 
 
 def check_audit(tiny, local, mixed, expected):
