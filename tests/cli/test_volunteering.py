@@ -17,6 +17,7 @@ from layerswarm.protocol.identity.keystore import client_identity
 from support.network.forwarder import forward
 from support.room import memory_for
 from support.swarms import call_command, error_of, free_port, run_command, some_ids, wait_until
+from support.systems import wine_gap
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +54,7 @@ def test_three_volunteers_that_fit_only_at_int4_cover_the_model_and_status_says_
     assert ({node["precision"] for node in model["nodes"]}, model["missing_memory_bytes"]) == ({"int4"}, {})
 
 
+@wine_gap("reads whole DLLs into each process, where Windows maps them")
 def test_a_volunteer_states_its_minimum_and_keeps_to_its_memory_and_one_core(local, tiny, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     refusal = run_command("node", tiny, "--listen", "127.0.0.1:0", "--memory", "100 MiB", "--cache", tmp_path)

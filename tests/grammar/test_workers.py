@@ -24,7 +24,7 @@ def workers():
         try:
             if "layerswarm.grammar.worker" in child.cmdline():
                 found.append(child)
-        except psutil.NoSuchProcess:
+        except (psutil.Error, OSError):  # it has ended, or on Windows has not quite begun
             continue
     return found
 

@@ -88,7 +88,7 @@ def test_a_socks_proxy_without_its_package_is_named(hub, dead, tmp_path, monkeyp
         monkeypatch.setenv("ALL_PROXY", f"socks5://{dead}")
         monkeypatch.setitem(sys.modules, "socksio", None)
 
-    assert_named_unless_cached(tmp_path, monkeypatch, spoil, "ALL_PROXY .* pip install socksio")
+    assert_named_unless_cached(tmp_path, monkeypatch, spoil, "(?i)ALL_PROXY .* pip install socksio")
 
 
 @pytest.mark.parametrize("scheme", ["socks5", "socks5h"])

@@ -257,8 +257,8 @@ async def test_a_source_with_other_weights_is_outvoted_and_reported(tiny, tmp_pa
         await swarm.owner((0, 1))
         liar = await swarm.friend("liar", (2, 4), **NO_SPARES)
         (folder,) = tmp_path.glob("liar/layers/*")
-        shutil.copy(folder / "layer-3.packed", folder / "wrong")  # a sound unit, but the wrong one
-        (folder / "wrong").replace(folder / "layer-2.packed")
+        with (folder / "layer-2.packed").open("r+b") as unit:  # in place, since Windows replaces no mapped file
+            unit.write((folder / "layer-3.packed").read_bytes())  # a sound unit, but the wrong one
         await swarm.friend("ann", (2, 3), **NO_SPARES)
     assert has_the_owners_units(tmp_path, "ann", 1)
     assert "Members disagree about layer-2 at bf16" in caplog.text
@@ -269,7 +269,10 @@ async def test_a_source_with_other_weights_is_outvoted_and_reported(tiny, tmp_pa
 async def test_a_unit_that_has_rotted_on_disk_is_not_passed_on_and_is_fetched_again(tiny, tmp_path, caplog):
     async with Friends(tiny, tmp_path) as swarm:
         await swarm.owner((0, 1))
-        await (await swarm.friend("ann", (2, 4), **NO_SPARES)).stop()
+        ann = await swarm.friend("ann", (2, 4), **NO_SPARES)
+        ann.node.duty.set_paused(True)  # which unmaps its files, as the end of a process would
+        await until(lambda: ann.node.duty.state == "paused")
+        await ann.stop()
         for path in (*tmp_path.glob("ann/layers/*/layer-2.packed"), *tmp_path.glob("owner/layers/*/layer-2.packed")):
             path.write_bytes(bytes(100) + path.read_bytes()[100:])
         await swarm.friend("ann", (2, 4), **NO_SPARES)

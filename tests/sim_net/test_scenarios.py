@@ -26,6 +26,7 @@ from layerswarm.sim_net.scenarios.scenario import (
 )
 from support.friends import Friend
 from support.swarms import COMMAND, call_command, error_of, run_command, wait_until
+from support.systems import lists_connections
 
 FORMAT_1 = """format = 1
 duration = "8s"
@@ -201,6 +202,7 @@ def test_each_expectation_can_fail():
 
 
 @pytest.mark.slow
+@lists_connections
 def test_a_run_survives_its_events_equals_the_reference_and_its_status_tells_of_a_failed_expectation(tiny, tmp_path):
     path = written(tmp_path, f"{FORMAT_1}\n[expect]\ntokens_per_second = 1e9\n")
     result = run_command("sim", path, "--model", tiny, "--json", "--report", tmp_path / "report.html")
@@ -226,6 +228,7 @@ def test_a_run_survives_its_events_equals_the_reference_and_its_status_tells_of_
 
 
 @pytest.mark.slow
+@lists_connections
 def test_a_run_that_loses_its_only_node_leads_with_what_failed_and_calls_the_node_by_its_name(tiny, tmp_path):
     text = """duration = "2s"
 nodes = [{name = "_only", layers = "0:6"}]
@@ -240,6 +243,7 @@ expect = {covered = 0.99, matches_reference = false}"""
 
 
 @pytest.mark.slow
+@lists_connections
 def test_a_kept_swarm_can_be_asked_and_not_even_a_frozen_node_outlives_a_killed_simulator(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     text = """duration = "1s"

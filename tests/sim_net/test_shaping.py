@@ -9,6 +9,7 @@ from layerswarm.client import Swarm
 from layerswarm.sim_net import shaping
 from layerswarm.sim_net.shaping import PortTable, Shape, ShapedSwarm, Wire
 from support.swarms import SAMPLED, some_ids, until
+from support.systems import lists_connections
 
 
 def test_a_wire_delays_queues_jitters_and_stalls():
@@ -47,6 +48,7 @@ def test_dials_that_come_during_a_scan_of_the_ports_share_the_next_one(monkeypat
 
 
 @pytest.mark.slow
+@lists_connections
 def test_real_processes_feel_the_shape_of_each_link_and_ride_out_a_stall(tiny, home):
     """Only lower bounds on time are checked, which a slow machine cannot break."""
     with ShapedSwarm(tiny, home / "cache") as local:

@@ -21,3 +21,6 @@ def needs_unix(what):
 def wine_gap(reason):
     """Skip a test under Wine, but not on Windows itself."""
     return pytest.mark.skipif(IS_WINE, reason=f"Wine {reason}")
+
+
+lists_connections = wine_gap("takes seconds to list a process's connections, as shaped links do for each call")
