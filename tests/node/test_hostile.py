@@ -29,6 +29,7 @@ from layerswarm.sim_net.testing.flood import Flood
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.hostile import seeded, variations
 from support.swarms import SAMPLED, collect, take, until, virtual
+from support.systems import lists_connections
 
 ROW = {"dtype": "bf16", "shape": [1, 96], "values": bytes(192)}
 HOSTILE_TEXT = "x\x1b[2J\x9b\r\nError: forged\u2028"
@@ -85,6 +86,7 @@ async def test_each_malformed_message_gets_an_error_or_a_closed_link(tiny, local
 
 
 @pytest.mark.slow
+@lists_connections
 async def test_in_a_flood_a_node_keeps_to_its_limits_and_takes_a_new_client(tiny, local, tmp_path):
     limits = ["handshakes-per-address=20", "sessions-per-client=10", "connects-per-second=1000"]
     node = await asyncio.to_thread(local.start, (0, 6), limit=limits)

@@ -22,6 +22,7 @@ from layerswarm.protocol.transport.websocket import WebSocketNetwork
 from layerswarm.sim_net.virtual import VirtualSwarm
 from support.network.echo import step_of
 from support.swarms import SAMPLED, alone, collect, now, some_ids, take, until, virtual
+from support.systems import wine_gap
 
 HALVES = [(0, 3), (3, 6)]
 DELAY_S = 0.025
@@ -231,7 +232,10 @@ async def new_peers(tmp_path):
         await peers.close()
 
 
-@pytest.mark.parametrize("listens", [True, False])
+SHARES_A_LISTENERS_PORT = wine_gap("binds no second socket to a port that listens")
+
+
+@pytest.mark.parametrize("listens", [pytest.param(True, marks=SHARES_A_LISTENERS_PORT), False])
 async def test_a_process_dials_from_its_own_port_which_no_second_node_can_take(new_peers, listens):
     own, observer = new_peers(), new_peers()
     await own.dial(Address("127.0.0.1", await observer.listen(Address("127.0.0.1", 0))))
@@ -245,6 +249,7 @@ async def test_a_process_dials_from_its_own_port_which_no_second_node_can_take(n
         assert (await new_peers().dial(observed)).peer_id == own.peer_id
 
 
+@SHARES_A_LISTENERS_PORT
 async def test_the_side_that_connects_can_be_the_listener_and_drops_a_peer_that_never_speaks(new_peers):
     own = new_peers()
     await own.listen(Address("127.0.0.1", 0))

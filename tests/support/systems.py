@@ -23,4 +23,4 @@ def wine_gap(reason):
     return pytest.mark.skipif(IS_WINE, reason=f"Wine {reason}")
 
 
-lists_connections = wine_gap("takes seconds to list a process's connections, as shaped links do for each call")
+lists_connections = wine_gap("is too slow at listing a process's connections")
