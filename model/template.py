@@ -13,7 +13,7 @@ import jinja2.parser
 
 from layerswarm.common.errors import LocalError, printable
 from layerswarm.model.encoding.added_tokens import special_tokens as special_tokens
-from layerswarm.model.encoding.allowance import Allowance, current_allowance
+from layerswarm.model.encoding.allowance import Allowance, LimitError, current_allowance
 from layerswarm.model.encoding.markup import Markup
 from layerswarm.model.encoding.sandbox import LimitedEnvironment
 from layerswarm.model.families.templates import BY_GGUF_ARCHITECTURE, BY_MODEL_TYPE
@@ -21,6 +21,10 @@ from layerswarm.model.gguf.source import GgufSource
 from layerswarm.model.sources.source import Source, read_json, read_text
 
 Messages = Sequence[Mapping[str, Any]]
+
+
+class TemplateLimitError(LocalError):
+    """A render was stopped at a limit, which can take seconds. A template's own refusals are quick."""
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -96,7 +100,8 @@ class ChatTemplate:
             yield from _render_limited(template, settings | {"messages": plain, "tools": tools})
         except Exception as error:  # a template is the model author's code, and can raise anything
             reason = markup.unmark(str(error)) if markup else str(error)
-            raise LocalError(f"The chat template of {self._name} refused: {printable(reason)}") from None
+            kind = TemplateLimitError if isinstance(error, LimitError) else LocalError
+            raise kind(f"The chat template of {self._name} refused: {printable(reason)}") from None
 
     def _compile(self, text: str, markup: Markup | None) -> jinja2.Template:
         if (text, markup) not in self._compiled:

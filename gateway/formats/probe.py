@@ -1,6 +1,7 @@
 """Finding a model's chat format, by having its template render small conversations."""
 
 import json
+import logging
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +28,9 @@ from layerswarm.gateway.parsers.tool_formats import (
     format_of,
 )
 from layerswarm.grammar.calls.layouts import LayoutPattern
-from layerswarm.model.template import ChatTemplate
+from layerswarm.model.template import ChatTemplate, TemplateLimitError
+
+log = logging.getLogger(__name__)
 
 Turn = dict[str, Any]
 SystemMessages = Literal["any", "one", "none"]
@@ -82,6 +85,14 @@ def probe(template: ChatTemplate, vocabulary: Container[str], *, with_tools: boo
     """A model may have one template for conversations with tools, and another for those without."""
     if not template.exists:
         return ChatFormat()
+    try:
+        return _read_format(template, vocabulary, with_tools)
+    except TemplateLimitError as error:  # each further sample could take as long
+        log.warning("%s. The model's chat format stays unknown.", error)
+        return ChatFormat()
+
+
+def _read_format(template: ChatTemplate, vocabulary: Container[str], with_tools: bool) -> ChatFormat:
     renders_tools = with_tools and _NAME in _render(template, [_TOOL], [_QUESTION])
     render = partial(_render, template, [_TOOL] if renders_tools else None)
     source = template.text(with_tools=renders_tools)
@@ -134,6 +145,8 @@ def _render(
     """Return nothing if the template refuses."""
     try:
         return template.render(turns, tools, effort_variables(effort))
+    except TemplateLimitError:
+        raise
     except LocalError:
         return ""
 

@@ -1,8 +1,11 @@
 """A chat template may come from a friend, so it renders under limits on time and memory."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from layerswarm.common.errors import LocalError
+from layerswarm.gateway.formats.probe import ChatFormat, probe
 from layerswarm.model.encoding import allowance
 from layerswarm.model.encoding.markup import Markup
 from layerswarm.model.sources.folder import Folder
@@ -78,6 +81,17 @@ def test_a_template_that_runs_on_is_stopped(text, tmp_path, monkeypatch):
     monkeypatch.setattr(allowance, "MAX_SECONDS", 0.02)
     with pytest.raises(LocalError, match="it has run for"):
         template_of(text, tmp_path).render(HELLO)
+
+
+@pytest.mark.parametrize("body", ["", "x" * 10_000], ids=["silent", "writing"])
+def test_finding_the_chat_format_ends_at_the_first_render_that_meets_a_limit(body, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(allowance, "MAX_SECONDS", 0.02)
+    template = template_of(TWO_LOOPS + body + "{% endfor %}{% endfor %}", tmp_path)
+    render = Mock(wraps=template.render)
+    monkeypatch.setattr(template, "render", render)
+    assert probe(template, {}, with_tools=True) == ChatFormat()
+    assert render.call_count == 1
+    assert "which is the limit" in caplog.text
 
 
 @pytest.mark.parametrize(
