@@ -89,7 +89,11 @@ def _check_machine(home: Path | None) -> "Iterator[Finding]":
     else:
         yield Finding("install", "ok", f"{installed}, with the engine; state is in {folder}")
 
-    cache = resolve_cache(remembered_cache(home), home)
+    try:
+        cache = resolve_cache(remembered_cache(home), home)
+    except LocalError as error:  # its disk may be unplugged
+        yield Finding("cache", "warn", "a node could not store its layers", str(error))
+        cache = folder
     memory = usable_memory()
     disk = shutil.disk_usage(cache if cache.exists() else folder).free
     device = f"{platform.machine()} CPU with {options.default_threads()} cores on {sys.platform}; "

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from itertools import islice
 
 import pytest
 
@@ -82,6 +83,14 @@ def test_the_doctor_reports_the_containers_cores_and_memory(home, cgroups):
     assert "500 MB of memory" in device.text
     assert "limited to 1.00 GB" in device.text
     assert (device.verdict, "raise that limit" in device.advice) == ("warn", True)
+
+
+def test_the_doctor_goes_on_if_the_remembered_cache_cannot_be_used(home, tmp_path, monkeypatch):
+    (tmp_path / "disk").touch()
+    monkeypatch.setattr("layerswarm.cli.commands.doctor.remembered_cache", lambda _: tmp_path / "disk" / "layers")
+    _, cache, device = islice(_check_machine(home), 3)
+    assert (cache.check, cache.verdict, device.check) == ("cache", "warn", "device")
+    assert "Cannot use" in cache.advice
 
 
 @pytest.mark.parametrize("free_bytes", [0, GB // 10])
