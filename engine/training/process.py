@@ -136,7 +136,7 @@ class _Child:
             weights = _map_again(weights)
             import torch  # noqa: F401
         except Exception as error:
-            _send(self._replies, RuntimeError(repr(error)))
+            _send(self._replies, RuntimeError(f"it cannot start: {type(error).__name__}: {error}"))
             return
         _send(self._replies, None)
         while True:

@@ -2,6 +2,8 @@
 
 import asyncio
 import sys
+from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from layerswarm.client.errors import BusyError
 from layerswarm.common.stopping import StoppedError
 from layerswarm.engine.training.needs import Pass
+from layerswarm.engine.training.process import PassProcess, ProcessEndedError
 from layerswarm.node.attachments.headroom import Claim
 from layerswarm.node.tasks import pass_runner
 from layerswarm.node.tasks.host import TaskHost
@@ -123,6 +126,16 @@ async def test_a_node_without_torch_loaded_runs_passes_in_a_process_whose_end_co
         assert (runner._process, "computes gradients has ended" in caplog.text) == (None, True)
     assert distance(found.inputs, expected.inputs) < 1e-3
     assert max(distance(found.adapter[name], each) for name, each in expected.adapter.items()) < 0.01
+
+
+@pytest.mark.slow
+@virtual
+async def test_a_process_that_cannot_map_the_weights_names_the_file(tiny, home, tmp_path):
+    async with VirtualSwarm(tiny, home) as swarm:
+        weights = (await swarm.add_node((0, 6))).node.engine.weights
+    removed = replace(weights, files=dict.fromkeys(weights.files, tmp_path / "removed.packed"))
+    with closing(PassProcess(removed, 1)) as process, pytest.raises(ProcessEndedError, match=r"removed\.packed"):
+        process.wait_until_ready()
 
 
 @pytest.mark.parametrize(("offered_s", "is_left"), [(0.01, True), (1, False)])
