@@ -57,11 +57,11 @@ class PassProcess:
         self._requests = self._child.stdin
         self._replies = self._child.stdout
         self._setup = replace(weights, units={}), threads
-        self._is_ready = False
+        self.is_ready = False
         self._using_pipes = threading.Lock()
 
     def wait_until_ready(self) -> None:
-        if self._is_ready:
+        if self.is_ready:
             return
         with self._using_pipes, suppress(ValueError):  # which says that they are closed
             for line in self._replies:
@@ -70,7 +70,7 @@ class PassProcess:
         failure = self._ask(self._setup)
         if failure is not None:
             raise ProcessEndedError(str(failure))
-        self._is_ready = True
+        self.is_ready = True
 
     def run(self, work: Pass, keeps_all: bool, pause: Callable[[], None]) -> TaskOutput:
         """As `run_pass` on the CPU. `pause` may wait, or raise `StoppedError`."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from layerswarm.protocol.attachments import FaultError, TaskOutput
 log = logging.getLogger(__name__)
 
 LINGER_S = 120.0  # after the last pass
+BACKOFF_S = 30.0  # after a process that could not start
 
 
 class PassRunner:
@@ -37,6 +39,7 @@ class PassRunner:
         self._claim = Claim(NODE, self.close)
         self._process: PassProcess | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._next_start_at = -math.inf
 
     @contextmanager
     def reserved(self) -> Iterator[None]:
@@ -51,11 +54,17 @@ class PassRunner:
                 self._timer = asyncio.get_running_loop().call_later(LINGER_S, self.close)
 
     async def run(self, work: Pass, keeps_all: bool, stop: threading.Event) -> TaskOutput:
+        now = asyncio.get_running_loop().time
         if self._process is None and self.process_bytes and "torch" not in sys.modules:
+            if now() < self._next_start_at:
+                self.close()
+                raise FaultError("refused", "could not start its process for gradients")
             self._process = PassProcess(self._engine.weights, self._host.serving.threads)
         try:
             return await self._host.background(partial(self._compute, self._process, work, keeps_all, stop))
         except ProcessEndedError as error:
+            if self._process is not None and not self._process.is_ready:
+                self._next_start_at = now() + BACKOFF_S
             self.close()
             check_stop(stop)
             log.warning("The process that computes gradients has ended: %s", error)

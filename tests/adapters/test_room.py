@@ -4,11 +4,12 @@ import asyncio
 import sys
 from contextlib import closing
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 
-from layerswarm.client.errors import BusyError
+from layerswarm.client.errors import BusyError, NoRouteError
 from layerswarm.common.stopping import StoppedError
 from layerswarm.engine.training.needs import Pass
 from layerswarm.engine.training.process import PassProcess, ProcessEndedError
@@ -136,6 +137,33 @@ async def test_a_process_that_cannot_map_the_weights_names_the_file(tiny, home, 
     removed = replace(weights, files=dict.fromkeys(weights.files, tmp_path / "removed.packed"))
     with closing(PassProcess(removed, 1)) as process, pytest.raises(ProcessEndedError, match=r"removed\.packed"):
         process.wait_until_ready()
+
+
+@virtual
+async def test_a_process_that_could_not_start_is_not_started_again_for_each_retry(tiny, home, monkeypatch):
+    started = []
+
+    class Broken:
+        is_ready = False
+
+        def __init__(self, *_):
+            started.append(now())
+
+        def wait_until_ready(self):
+            raise ProcessEndedError("its status is 1")
+
+        def close(self):
+            pass
+
+    async with VirtualSwarm(tiny, home) as swarm:
+        await swarm.add_node((0, 6))
+        client = await swarm.add_client(wait=2.5 * pass_runner.BACKOFF_S)
+        monkeypatch.setattr(pass_runner, "sys", SimpleNamespace(modules={}))
+        monkeypatch.setattr(pass_runner, "PassProcess", Broken)
+        with pytest.raises(NoRouteError, match="process for gradients"):
+            await client.gradients(IDS)
+    assert len(started) > 1
+    assert all(later - earlier >= pass_runner.BACKOFF_S for earlier, later in pairwise(started))
 
 
 @pytest.mark.parametrize(("offered_s", "is_left"), [(0.01, True), (1, False)])
