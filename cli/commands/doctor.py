@@ -1,5 +1,6 @@
 """`layerswarm doctor`."""
 
+import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -90,7 +91,7 @@ def _check_machine(home: Path | None) -> "Iterator[Finding]":
         yield Finding("install", "ok", f"{installed}, with the engine; state is in {folder}")
 
     try:
-        cache = resolve_cache(remembered_cache(home), home)
+        cache = resolve_cache(os.environ.get("LAYERSWARM_CACHE") or remembered_cache(home), home)
     except LocalError as error:  # its disk may be unplugged
         yield Finding("cache", "warn", "a node could not store its layers", str(error))
         cache = folder

@@ -1,4 +1,4 @@
-"""Each parser of others' bytes, with the first things that are done to its result. The tests and the fuzzer feed them.
+"""Four parsers of others' bytes, with the first things done to their results. The tests and the fuzzer feed them.
 
 Each function returns, or raises `SwarmError`. Anything else is a bug.
 """

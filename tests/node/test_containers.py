@@ -92,6 +92,9 @@ def test_the_doctor_goes_on_if_the_remembered_cache_cannot_be_used(home, tmp_pat
     assert (cache.check, cache.verdict, device.check) == ("cache", "warn", "device")
     assert "Cannot use" in cache.advice
 
+    monkeypatch.setenv("LAYERSWARM_CACHE", str(tmp_path))  # which comes first, as it does for a node
+    assert [finding.check for finding in islice(_check_machine(home), 2)] == ["install", "device"]
+
 
 @pytest.mark.parametrize("free_bytes", [0, GB // 10])
 def test_a_plan_for_this_machine_is_one_for_the_container(cgroups, free_bytes):
