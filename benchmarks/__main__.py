@@ -15,16 +15,15 @@ from benchmarks.report import HEADER, Row, plot_ratios
 
 RESULTS = Path(__file__).parent / "results"
 SUITES = """
-    speed-360M speed-1.7B streams failover memory quality accuracy download gguf_fetch scale organising crowd-lookups
-    crowd-placement crowd-attack distance guessing-360M guessing-1.7B wire gateway harness planner estimates liars
-    tolerance hops strangers-audits strangers-flood strangers-prompt stalls-grammars stalls-prompts chaos fuzz soak
-    chaos-recurrent blocks cpu smollm3 turns quickstarts gguf-families gguf-quality gguf-speed fixed_cost
-    drafting-360M drafting-1.7B runner_up
-    gguf-exact stepping guest-pause guest-idle products-loops products-speed
-    adapters-360M training-loss training-speed training-memory
-    sparse largest shards volunteers
+    speed-360M speed-1.7B cpu products-loops products-speed fixed_cost blocks memory quality accuracy
+    gguf-families gguf-quality gguf-exact gguf-speed gguf_fetch download
+    webgpu-families webgpu-formats webgpu-smollm2 sparse largest shards scale
+    streams failover distance drafting-360M drafting-1.7B runner_up guessing-360M guessing-1.7B wire
     punching uplink packets-stream packets-link
-    webgpu-families webgpu-formats webgpu-smollm2
+    organising stepping crowd-lookups crowd-placement volunteers guest-pause guest-idle planner estimates
+    adapters-360M training-loss training-speed training-memory
+    liars tolerance hops crowd-attack strangers-audits strangers-flood strangers-prompt chaos fuzz soak
+    gateway harness turns stalls-grammars stalls-prompts smollm3 quickstarts
 """.split()  # noqa: SIM905
 WITH_ARGUMENTS = (
     r"hops(-(calibration|honest|lies|nodes))+",
