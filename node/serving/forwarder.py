@@ -103,6 +103,7 @@ class Forwarder:
         flow = self._flows.pop(session, None)
         if flow is not None and flow.task is not None:
             flow.task.cancel()
+            flow.task = None  # its traceback leads back here, and that cycle would keep the session's cache alive
 
     def onward_link(self, session: HopSession) -> Link | None:
         flow = self._flows.get(session)

@@ -1,7 +1,9 @@
 """Batching, the paged cache and the prefix cache, as clients meet them."""
 
 import asyncio
+import gc
 import random
+import weakref
 
 import pytest
 
@@ -252,3 +254,22 @@ async def test_any_mix_of_streams_rollbacks_evictions_and_hits_equals_each_strea
 
         assert await asyncio.gather(*(run(*each) for each in requests)) == expected
         await assert_all_freed(swarm)
+
+
+@virtual
+async def test_a_cache_that_is_given_up_does_not_wait_for_the_garbage_collector(tiny, home):
+    async with VirtualSwarm(tiny, home) as swarm:
+        tables = [(await swarm.add_node(layers)).node._service._shard.table for layers in THIRDS]
+        stream = (await swarm.add_client()).generate([5], max_tokens=200, **SAMPLED)
+        await take(stream, 2)
+        caches = [weakref.ref(session.cache) for table in tables for session in table]
+        gc.disable()
+        try:
+            await stream.close()
+            await assert_all_freed(swarm)
+            await answer(await swarm.add_client(), [6], 2)  # a worker's variables hold its latest batch
+            for table in tables:
+                table.prefixes.shrink(0, now())
+            assert [cache() for cache in caches] == [None] * len(THIRDS)
+        finally:
+            gc.enable()
