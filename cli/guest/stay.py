@@ -69,11 +69,13 @@ class Stay:
 
     def attend(self, node: "Node", tasks: Tasks) -> None:
         """Call in the task that is about to run the node, so that one that is to pause loads nothing."""
+        from layerswarm.node.guest.memory import trim_heap_forever
         from layerswarm.node.guest.steward import Steward
 
         steward = Steward(self._control, self._state.name, node.duty, self._state.verdict)
         steward.follow()
         tasks.spawn(self._follow(steward, node, asyncio.current_task()))
+        tasks.spawn(trim_heap_forever(node.work_done))
         if self._state.settings.when_idle and node.duty is not None:
             from layerswarm.node.guest.load import LoadMeter
 

@@ -1,10 +1,24 @@
-"""Returning to the system the memory of an engine that was closed."""
+"""Returning freed memory to the system: now and then while a node works, and when an engine was closed."""
 
+import asyncio
 import gc
 import sys
+from collections.abc import Callable
 
 from layerswarm.common.system.memory import trim_heap
 from layerswarm.engine.devices.selection import Device
+
+TRIM_EVERY_S = 60.0
+
+
+async def trim_heap_forever(work_done: Callable[[], int]) -> None:
+    """Small objects that last, as in the prefix cache, leave gaps in the C heap that no budget counts."""
+    seen = work_done()
+    while True:
+        await asyncio.sleep(TRIM_EVERY_S)
+        if work_done() != seen:
+            seen = work_done()
+            trim_heap()
 
 
 def give_back_memory(device: Device) -> None:
