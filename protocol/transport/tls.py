@@ -13,6 +13,7 @@ from layerswarm.protocol.codec import decode_as
 from layerswarm.protocol.identity.keys import Identity, peer_id_of_certificate
 
 _PREFIX_BYTES = 4
+_RECORD_BYTES = 1 << 14  # the most that TLS puts in a record, and so that one read returns
 
 
 class _Version(msgspec.Struct):
@@ -89,7 +90,7 @@ class Tunnel:
         """Return the next message, or None if more ciphertext is needed."""
         try:
             while self._incoming.pending:
-                record = self._tls.read(1 << 16)
+                record = self._tls.read(_RECORD_BYTES)
                 if not record:
                     break
                 self._plaintext += record
