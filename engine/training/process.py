@@ -24,9 +24,8 @@ from layerswarm.common.system.memory import trim_heap
 from layerswarm.common.system.processes import OWN_GROUP
 from layerswarm.engine.adapters import fit_layer
 from layerswarm.engine.training.needs import Pass
-from layerswarm.engine.weights.tables import Table
 from layerswarm.engine.weights.units import Unit, Weights
-from layerswarm.model.layout import layer_unit, parts_of, table_units, units_for
+from layerswarm.model.layout import units_for
 from layerswarm.protocol.attachments import LayerAdapter, TaskOutput
 
 PROCESS_BYTES = 300_000_000  # Python, torch and the other libraries
@@ -113,13 +112,7 @@ def _map_again(weights: Weights) -> Weights:
     for name in units_for(spec, weights.layers):
         packed = np.asarray(np.memmap(weights.files[name], np.uint8, "r"))
         units[name] = Unit.over(packed, spec, name, weights.precision)
-    for index in range(*weights.layers):
-        shards = table_units(spec, (index, index + 1))
-        if shards:
-            (first,) = parts_of(spec, shards[0])
-            table = Table([weights.files[name].open("rb", buffering=0) for name in shards], first, weights.precision)
-            units[layer_unit(index)] = replace(units[layer_unit(index)], table=table)
-    return replace(weights, units=units)
+    return replace(weights, units=units).with_tables()
 
 
 class _Child:

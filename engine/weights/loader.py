@@ -7,7 +7,7 @@ import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +22,6 @@ from layerswarm.engine.buffers import release
 from layerswarm.engine.cpu.jit import CACHE_FOLDER, IS_CACHING
 from layerswarm.engine.cpu.precompile import ensure_compiled
 from layerswarm.engine.weights.packing import Bytes
-from layerswarm.engine.weights.tables import Table
 from layerswarm.engine.weights.unit_file import check_unit, map_unit, pack_unit
 from layerswarm.engine.weights.units import Unit, Weights
 from layerswarm.model.bundle.source import is_bundled
@@ -113,16 +112,8 @@ class Loader:
             if content is None:
                 raise LocalError(f"{self._path(name)} did not stay as it was written. Check the disk.")
             units[name] = Unit.over(content, self._spec, name, self._precision)
-        for index in range(*layers):
-            shards = table_units(self._spec, (index, index + 1))
-            if shards:
-                units[layer_unit(index)] = replace(units[layer_unit(index)], table=self._open_table(shards))
         files = {name: self._path(name) for name in stored_units_for(self._spec, layers)}
-        return Weights(self._spec, layers, self._precision, units, files)
-
-    def _open_table(self, shards: Sequence[str]) -> Table:
-        (first,) = parts_of(self._spec, shards[0])
-        return Table([self._path(name).open("rb", buffering=0) for name in shards], first, self._precision)
+        return Weights(self._spec, layers, self._precision, units, files).with_tables()
 
     @explaining_os_errors(OTHER_CACHE)
     def prepare(self, layers: Range) -> None:

@@ -1,5 +1,6 @@
 """A node's weights in memory."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from layerswarm.engine.operations import RoutedExperts
 from layerswarm.engine.weights.packing import Bytes, Matrix
 from layerswarm.engine.weights.tables import Table
 from layerswarm.model.formats import format_for, part_bytes, unit_bytes
-from layerswarm.model.layout import layer_unit, parts_of
+from layerswarm.model.layout import layer_unit, parts_of, table_units
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.messages import Precision
 from layerswarm.protocol.tensors import Floats
@@ -52,6 +53,17 @@ class Weights:
     precision: Precision
     units: dict[str, Unit]
     files: Mapping[str, Path] = field(default_factory=dict)  # of the stored units, for another process to map
+
+    def with_tables(self) -> "Weights":
+        """Open the n-gram table of each layer that has one, from its shards among `files`."""
+        units = dict(self.units)
+        for index in range(*self.layers):
+            shards = table_units(self.spec, (index, index + 1))
+            if shards:
+                (first,) = parts_of(self.spec, shards[0])
+                table = Table([self.files[name].open("rb", buffering=0) for name in shards], first, self.precision)
+                units[layer_unit(index)] = dataclasses.replace(units[layer_unit(index)], table=table)
+        return dataclasses.replace(self, units=units)
 
 
 def made_up_layer(spec: ModelSpec, precision: Precision, index: int | None = None) -> Weights:
