@@ -1,7 +1,6 @@
 """A whole run of `layerswarm finetune`, from its data to its folder."""
 
 import hashlib
-import importlib.util
 import logging
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -14,6 +13,7 @@ from layerswarm.client.training.folder import LOSSES_FILE, RunFolder
 from layerswarm.client.training.recipe import Recipe
 from layerswarm.client.training.trainer import Adam, Trainer
 from layerswarm.common.errors import explain_missing_extra
+from layerswarm.common.extras import has_extra
 from layerswarm.model.adapters.files import save_adapter
 from layerswarm.model.adapters.new import new_adapter
 
@@ -57,7 +57,7 @@ class Finetuning:
         self.losses = self.folder.resume(lora.tensors, adam)
         self.trainer = Trainer(runtime.passes, lora, adam, spec.layer_count)
         self._saved_steps = self.steps_done
-        self._can_plot = importlib.util.find_spec("matplotlib") is not None
+        self._can_plot = has_extra("plot")
 
     @property
     def steps_done(self) -> int:

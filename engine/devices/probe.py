@@ -3,7 +3,6 @@
 So a node that stays on the CPU keeps none of torch's memory, and a driver that crashes takes only that process.
 """
 
-import importlib.util
 import logging
 import threading
 from pathlib import Path
@@ -13,6 +12,7 @@ from filelock import FileLock
 from msgspec.structs import replace
 
 from layerswarm.common.errors import LocalError, explain_missing_extra
+from layerswarm.common.extras import has_extra
 from layerswarm.engine.devices import child
 from layerswarm.engine.devices.child import TIMEOUT_S
 from layerswarm.engine.devices.selection import Device, Findings, choose_device
@@ -102,11 +102,7 @@ def _check_flags(trial: Trial) -> None:
         raise LocalError("--backend triton needs a CUDA device, and bf16, int8 or int4.")
     if trial.backend is not None and trial.asked != "auto" and is_wgpu != (trial.backend == "wgpu"):
         raise LocalError(f"--backend {trial.backend} does not run on {trial.asked}. Leave one of the two out.")
-    if (
-        (is_wgpu or trial.backend == "wgpu")
-        and trial.precision == "float32"
-        and importlib.util.find_spec("torch") is None
-    ):
+    if (is_wgpu or trial.backend == "wgpu") and trial.precision == "float32" and not has_extra("node"):
         raise LocalError(explain_missing_extra("The self-check at float32"))
 
 

@@ -1,6 +1,5 @@
 """Times a layer on each GPU. `engine/devices/probe.py` runs this module as a process of its own."""
 
-import importlib.util
 import platform
 import shutil
 import subprocess
@@ -14,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from layerswarm.common.errors import explain_missing_extra, printable
+from layerswarm.common.extras import has_extra
 from layerswarm.engine.cuda.coverage import lacking_blocks
 from layerswarm.engine.devices import child
 from layerswarm.engine.devices.sample_specs import SPECS
@@ -61,7 +61,7 @@ def may_have_torch_gpu() -> bool:
 
 
 def may_have_wgpu_card() -> bool:
-    if importlib.util.find_spec("wgpu") is None:
+    if not has_extra("wgpu"):
         return False
     return sys.platform != "linux" or any(Path("/dev").glob("dri/renderD*")) or has_nvidia_card()
 
@@ -163,7 +163,7 @@ def try_gpu(trial: Trial, device: Device) -> Device:
 def _look_with_torch(trial: Trial) -> Findings:
     if trial.asked == "auto" and not may_have_torch_gpu():
         return Findings()
-    if importlib.util.find_spec("torch") is None:
+    if not has_extra("node"):
         return Findings(problem=explain_missing_extra("Computing with CUDA or MPS"))
     from layerswarm.engine.pytorch.device import has_cuda
 
@@ -177,7 +177,7 @@ def _look_with_torch(trial: Trial) -> Findings:
 
 
 def _look_with_wgpu(trial: Trial) -> Findings:
-    if importlib.util.find_spec("wgpu") is None:
+    if not has_extra("wgpu"):
         return Findings(problem=explain_missing_extra("--device wgpu", "wgpu"))
     from layerswarm.engine.webgpu import adapters, coverage
 
@@ -192,7 +192,7 @@ def _look_with_wgpu(trial: Trial) -> Findings:
 
 def look(trial: Trial) -> Findings:
     """Try wgpu's devices if the trial has that backend, and else torch's."""
-    if importlib.util.find_spec("numba") is None:
+    if not has_extra("cpu"):
         return Findings(problem=explain_missing_extra("Serving layers", "cpu"))
     findings = _look_with_wgpu(trial) if trial.backend == "wgpu" else _look_with_torch(trial)
     has_rival = any(gpu.backend != "triton" and gpu.layer_s for gpu in findings.gpus)

@@ -1,6 +1,5 @@
 """The devices that wgpu finds, numbered as `--device wgpu:N` names them."""
 
-import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from layerswarm.common.errors import LocalError, printable
+from layerswarm.common.extras import has_extra
 from layerswarm.engine.devices.selection import Device
 from layerswarm.engine.devices.vulkan import Card, list_cards
 
@@ -57,7 +57,7 @@ def describe_adapters(infos: Sequence[Info], cards: Sequence[Card]) -> list[Devi
 
 @cache
 def _adapters() -> list[Any]:
-    if importlib.util.find_spec("wgpu") is None:
+    if not has_extra("wgpu"):
         return []
     os.environ.setdefault("NODEVICE_SELECT", "1")  # or Mesa asks the display server, and complains if there is none
     import wgpu

@@ -1,8 +1,8 @@
 """What a node's process has for tasks, whichever shard it serves."""
 
-import importlib.util
 from dataclasses import dataclass
 
+from layerswarm.common.extras import has_extra
 from layerswarm.common.resources import usable_memory
 from layerswarm.engine.runner import Engine
 from layerswarm.node.placement.budget import Budget
@@ -29,4 +29,4 @@ class TaskHost:
 
     def offers_gradients(self, engine: Engine) -> bool:
         is_torch_device = engine.device.partition(":")[0] in ("cpu", "cuda", "mps")
-        return self.serving.gradients and is_torch_device and importlib.util.find_spec("torch") is not None
+        return self.serving.gradients and is_torch_device and has_extra("node")
