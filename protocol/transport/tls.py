@@ -2,7 +2,7 @@
 
 import ssl
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, cast
 
 import msgspec
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -90,10 +90,11 @@ class Tunnel:
         """Return the next message, or None if more ciphertext is needed."""
         try:
             while self._incoming.pending:
-                record = self._tls.read(_RECORD_BYTES)
-                if not record:
+                record = bytearray(_RECORD_BYTES)  # `ssl` would shrink its own, as `read_buffer` tells of asyncio
+                count = cast(int, self._tls.read(_RECORD_BYTES, record))
+                if not count:
                     break
-                self._plaintext += record
+                self._plaintext += memoryview(record)[:count]
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLError as error:

@@ -5,7 +5,7 @@ import errno
 import ipaddress
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from layerswarm.protocol.transport.gater import ConnectionGater
 from layerswarm.protocol.transport.http import cannot_listen, reason_for, run_application
 from layerswarm.protocol.transport.nat.shared_port import SharedPort
 from layerswarm.protocol.transport.network import Accept, Carrier, Pipe
+from layerswarm.protocol.transport.read_buffer import ReadBuffer
 from layerswarm.protocol.transport.tls_pipe import TlsPipe
 
 log = logging.getLogger(__name__)
@@ -127,20 +128,22 @@ def _dial_error(error: OSError) -> PeerError:
     return PeerError(message)
 
 
-async def _refuse_redirects(
-    request: aiohttp.ClientRequest, send: Callable[[aiohttp.ClientRequest], Awaitable[aiohttp.ClientResponse]]
-) -> aiohttp.ClientResponse:
-    response = await send(request)
-    if response.status != 101:
-        response.close()
-        raise PeerError(f"is not a layerswarm node (it answered HTTP {response.status})")
-    return response
+def _new_session(buffer: ReadBuffer, **connector_options: Any) -> aiohttp.ClientSession:
+    async def take_only_upgrades(
+        request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """So no redirect is followed."""
+        response = await send(request)
+        if response.status != 101:
+            response.close()
+            raise PeerError(f"is not a layerswarm node (it answered HTTP {response.status})")
+        if response.connection is not None:
+            buffer.use_for(response.connection.transport)
+        return response
 
-
-def _new_session(**connector_options: Any) -> aiohttp.ClientSession:
     connector = aiohttp.TCPConnector(limit=0, **connector_options)  # each open WebSocket holds a connection
     cookie_jar = aiohttp.DummyCookieJar()
-    return aiohttp.ClientSession(connector=connector, cookie_jar=cookie_jar, middlewares=(_refuse_redirects,))
+    return aiohttp.ClientSession(connector=connector, cookie_jar=cookie_jar, middlewares=(take_only_upgrades,))
 
 
 async def _look_up(host: str) -> list[str]:
@@ -163,8 +166,11 @@ class WebSocketNetwork:
         self.limits = Limits()
         self._identity = identity
         self._port = SharedPort()
-        self._http = _new_session()
-        self._http_from_own_port = _new_session(socket_factory=lambda target: self._port.open_socket(target[0]))
+        self._buffer = ReadBuffer()
+        self._http = _new_session(self._buffer)
+        self._http_from_own_port = _new_session(
+            self._buffer, socket_factory=lambda target: self._port.open_socket(target[0])
+        )
         self._listener: _Listener | None = None
         self._servers = AsyncExitStack()
 
@@ -250,6 +256,7 @@ class WebSocketNetwork:
             if peername is None:  # it has left already
                 return web.Response(status=400)
             remote = Address(*peername[:2])
+            self._buffer.use_for(request.transport)
             try:
                 await websocket.prepare(request)
                 pipe = await self.secure(_carrier_for(websocket, remote.host), listening=True)

@@ -1,5 +1,7 @@
 import asyncio
 import contextlib
+import socket
+import ssl
 from unittest import mock
 
 import aiohttp
@@ -54,6 +56,19 @@ async def test_both_ends_learn_who_the_other_is(pair):
     assert (await link.request(m.Describe(), m.Description)).sessions == 1
     with pytest.raises(PeerError, match="does not serve"):
         await link.request(m.Find("0" * 64), m.Found)
+
+
+async def test_neither_end_of_a_link_reads_into_a_buffer_that_is_then_shrunk(pair):
+    _, dialer, address = pair
+    link = await dialer.dial(address)
+    read = ssl.SSLObject.read
+    with (
+        mock.patch.object(socket.socket, "recv", autospec=True, side_effect=socket.SocketType.recv) as recv,
+        mock.patch.object(ssl.SSLObject, "read", autospec=True, side_effect=read) as decrypt,
+    ):
+        await link.request(m.Describe(), m.Description)
+    assert [call for call in recv.call_args_list if call.args[1] > 4096] == []  # the loop wakes itself with that many
+    assert {type(call.args[-1]) for call in decrypt.call_args_list} == {bytearray}
 
 
 @pytest.mark.parametrize(("form", "is_proxied"), [("{}", False), ("ws://{}/a", True), ("wss://{}", True)])
