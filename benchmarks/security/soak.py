@@ -25,8 +25,8 @@ from layerswarm.sim_net.shaping import Shape, ShapedSwarm
 from layerswarm.sim_net.testing.questions import GRAMMAR, Question, random_prompt, write_random_adapter
 
 MINUTES = 60
-KILL_EVERY_S = 30
-THINK_S = 6.0
+KILL_EVERY_S = 15
+THINK_S = 2.0
 PROMPTS = 48  # each is asked with two adapters and with none
 LINK = Shape(delay_s=0.015)  # far enough for draft tokens to pay
 MEMORY = "280MB"
