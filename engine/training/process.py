@@ -12,8 +12,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import IO, Any
 
@@ -29,9 +29,11 @@ from layerswarm.model.layout import units_for
 from layerswarm.protocol.attachments import LayerAdapter, TaskOutput
 
 PROCESS_BYTES = 300_000_000  # Python, torch and the other libraries
+STOP_GRACE_S = 30.0  # for a child to notice that its pass was called off
 _GREETING = b"layerswarm passes\n"  # whatever comes before it was printed while Python started
 _PAUSE_EVERY_S = 0.05
 _TRIM_AFTER_S = 1.0
+_WATCH_EVERY_S = 1.0
 
 
 class ProcessEndedError(Exception):
@@ -58,6 +60,22 @@ class PassProcess:
         self._setup = replace(weights, units={}), threads
         self.is_ready = False
         self._using_pipes = threading.Lock()
+
+    @contextmanager
+    def watched(self, stop: threading.Event) -> Iterator[None]:
+        """Kill the child if the block goes on for long after `stop`. One that hangs would hold up every later pass."""
+        is_over = threading.Event()
+
+        def watch() -> None:
+            while not is_over.wait(_WATCH_EVERY_S):
+                if stop.is_set() and not is_over.wait(STOP_GRACE_S):
+                    self._child.kill()
+
+        threading.Thread(target=watch, name="layerswarm-watchdog", daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
 
     def wait_until_ready(self) -> None:
         if self.is_ready:

@@ -74,8 +74,9 @@ class PassRunner:
         """Importing torch takes seconds, which the pacer must not take for work."""
         new_pacer = partial(Pacer, self._has_streams, stop, self._host.note_progress)
         if process is not None:
-            process.wait_until_ready()
-            return process.run(work, keeps_all, new_pacer())
+            with process.watched(stop):
+                process.wait_until_ready()
+                return process.run(work, keeps_all, new_pacer())
         from layerswarm.engine.training.passes import run_pass
 
         engine = self._engine

@@ -2,15 +2,18 @@
 
 import asyncio
 import sys
-from contextlib import closing
+import threading
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from layerswarm.client.errors import BusyError, NoRouteError
 from layerswarm.common.stopping import StoppedError
+from layerswarm.engine.training import process as pass_process
 from layerswarm.engine.training.needs import Pass
 from layerswarm.engine.training.process import PassProcess, ProcessEndedError
 from layerswarm.node.attachments.headroom import Claim
@@ -140,6 +143,19 @@ async def test_a_process_that_cannot_map_the_weights_names_the_file(tiny, home, 
 
 
 @virtual
+async def test_a_process_that_hangs_is_killed_once_its_task_is_called_off(tiny, home, monkeypatch):
+    monkeypatch.setattr(pass_process, "STOP_GRACE_S", 0.01)
+    async with VirtualSwarm(tiny, home) as swarm:
+        weights = (await swarm.add_node((0, 6))).node.engine.weights
+    stop = threading.Event()
+    stop.set()
+    with closing(PassProcess(weights, 1)) as process:
+        psutil.Process(process._child.pid).suspend()
+        with pytest.raises(ProcessEndedError, match="its status is"), process.watched(stop):
+            process.wait_until_ready()
+
+
+@virtual
 async def test_a_process_that_could_not_start_is_not_started_again_for_each_retry(tiny, home, monkeypatch):
     started = []
 
@@ -148,6 +164,9 @@ async def test_a_process_that_could_not_start_is_not_started_again_for_each_retr
 
         def __init__(self, *_):
             started.append(now())
+
+        def watched(self, _stop):
+            return nullcontext()
 
         def wait_until_ready(self):
             raise ProcessEndedError("its status is 1")
