@@ -9,7 +9,7 @@ from typing import IO
 import platformdirs
 
 from layerswarm.common.errors import LocalError, explain_os_error, printable
-from layerswarm.common.system.files import create_draft, replace_file, with_room
+from layerswarm.common.system.files import create_draft, flush_to_disk, replace_file, with_room
 
 
 def resolve_home(home: str | os.PathLike[str] | None) -> Path:
@@ -47,14 +47,19 @@ def make_folder(chosen: str | os.PathLike[str], purpose: str, advice: str) -> Pa
 
 
 @contextmanager
-def replacing(path: Path, *, is_private: bool = True) -> Iterator[IO[bytes]]:
-    """Write a file that appears whole or not at all. Only its owner can read a private one."""
+def replacing(path: Path, *, is_private: bool = True, is_durable: bool = False) -> Iterator[IO[bytes]]:
+    """Write a file that appears whole or not at all. Only its owner can read a private one.
+
+    For a durable one that holds through a power cut too. It waits for the disk, so it is for what cannot be made again.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor, draft = create_draft(path, is_private=is_private)
         try:
             with open(descriptor, "wb") as file:
                 yield file
+                if is_durable:
+                    flush_to_disk(file)
             replace_file(draft, path)
         finally:
             draft.unlink(missing_ok=True)

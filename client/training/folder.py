@@ -80,7 +80,7 @@ class RunFolder:
     def save_checkpoint(self, tensors: Tensors, adam: Adam, losses: Losses) -> None:
         header = np.frombuffer(msgspec.json.encode(_Header(_FORMAT, self._settings, losses)), np.uint8)
         arrays: dict[str, Any] = {_HEADER: header, **_arrays(tensors, adam)}
-        with replacing(self.path / CHECKPOINT_FILE) as file:
+        with replacing(self.path / CHECKPOINT_FILE, is_durable=True) as file:
             np.savez(file, **arrays)
 
     def save_losses(self, losses: Losses) -> None:

@@ -6,6 +6,7 @@ import secrets
 import sys
 import time
 from pathlib import Path
+from typing import IO, Any
 
 from layerswarm.common.system import windows
 
@@ -35,6 +36,11 @@ def create_draft(path: Path, *, is_private: bool = True) -> tuple[int, Path]:
     if is_private:
         return create_private(draft), draft
     return os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666), draft
+
+
+def flush_to_disk(file: IO[Any]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def replace_file(draft: Path, path: Path) -> None:

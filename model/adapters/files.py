@@ -78,7 +78,7 @@ def read_tensors(path: Path) -> dict[str, Floats]:
 @contextmanager
 def publish(path: Path) -> Iterator[IO[bytes]]:
     """Write a file that appears whole or not at all, and that whoever may read its folder can read."""
-    with replacing(path) as file:
+    with replacing(path, is_durable=True) as file:
         yield file
     with suppress(OSError):
         path.chmod(path.parent.stat().st_mode & 0o666)

@@ -69,7 +69,7 @@ def _load_or_create(path: Path) -> Identity:
     if not path.exists():
         new = Identity(Ed25519PrivateKey.generate())
         pem = serialization.Encoding.PEM
-        with replacing(path) as file:
+        with replacing(path, is_durable=True) as file:
             file.write(_HEADER)
             file.write(new.key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
             file.write(new.certificate.public_bytes(pem))

@@ -171,7 +171,5 @@ def _write(path: Path, swarm: SavedSwarm) -> None:
         node_options=swarm.node_options,
         own_node=str(swarm.own_node or ""),
     )
-    with replacing(path) as file:
+    with replacing(path, is_durable=True) as file:  # this may be the only copy of the secret
         file.write(msgspec.json.format(msgspec.json.encode(stored)))
-        file.flush()
-        os.fsync(file.fileno())  # this may be the only copy of the secret

@@ -7,7 +7,7 @@ import secrets
 from pathlib import Path
 
 from layerswarm.common.errors import LocalError, SecretError, explain_os_error
-from layerswarm.common.system.files import create_private
+from layerswarm.common.system.files import create_private, flush_to_disk
 from layerswarm.protocol import codec
 from layerswarm.protocol.messages import Message, Proof, Refusal
 from layerswarm.protocol.transport.network import Pipe
@@ -23,6 +23,7 @@ def write_new_secret(path: Path) -> None:
         with open(create_private(path), "w", encoding="utf-8") as file:
             is_ours = True
             file.write(f"{_PREFIX}{_FORMAT}:{secrets.token_hex(32)}\n")
+            flush_to_disk(file)
     except FileExistsError:
         raise LocalError(f"{path} exists, and a secret is never overwritten. Choose another name.") from None
     except OSError as error:

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -25,3 +26,14 @@ def test_a_damaged_identity_is_named_and_left_alone(tmp_path):
     with pytest.raises(LocalError, match=r"client\.pem is damaged"):
         client_identity(tmp_path)
     assert path.read_bytes() == damaged
+
+
+def test_a_new_key_is_on_the_disk_before_it_gets_its_name(tmp_path, monkeypatch):
+    flushed = []
+
+    def note_flush(descriptor):
+        flushed.append((os.fstat(descriptor).st_size, list(tmp_path.rglob("client.pem"))))
+
+    monkeypatch.setattr(os, "fsync", note_flush)
+    path = client_identity(tmp_path).path
+    assert flushed == [(path.stat().st_size, [])]
