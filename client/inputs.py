@@ -19,6 +19,10 @@ from layerswarm.protocol.tensors import Floats
 _LARGEST_BF16 = 3.3895e38
 
 
+def needs_ids() -> LocalError:
+    return LocalError("This model looks up n-grams of the tokens' ids, which embeddings do not have.")
+
+
 def too_long(count_text: str, spec: ModelSpec) -> ContextLengthError:
     message = f"The prompt has {count_text} tokens, but the model's context is {spec.context}."
     return ContextLengthError(message + suggest_long_context(spec))

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 
 from layerswarm.client.attachments.context import Context
 from layerswarm.client.attachments.upload import Blob
-from layerswarm.client.inputs import is_rows, read_rows
+from layerswarm.client.inputs import is_rows, needs_ids, read_rows
 from layerswarm.client.options import Ending, Options, fit_ending, fit_sampling, read_options, with_model_defaults
 from layerswarm.client.prompts import Prompt
 from layerswarm.client.runtime import Runtime
@@ -30,7 +30,7 @@ class Submission(NamedTuple):
 def with_embeddings(context: Context, embeddings: Floats, spec: ModelSpec) -> tuple[Context, list[int]]:
     """Return the context, and the ids that hold the embeddings' places."""
     if any(layer.ngrams for layer in spec.layers):
-        raise LocalError("This model looks up n-grams of the tokens' ids, which embeddings do not have.")
+        raise needs_ids()
     blob = Blob.of(Embeddings(Array.exactly(embeddings)), "The prompt")
     return replace(context, embeddings=blob), [0] * len(embeddings)
 

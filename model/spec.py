@@ -14,6 +14,8 @@ from layerswarm.common.units import Range, check_range, format_ranges
 
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 
+FORBIDDEN_CUT = "cannot cut the model between layers that share an indexer"  # a node's reason for a refusal
+
 
 class Rope(Struct, frozen=True, omit_defaults=True):
     """How a layer rotates queries and keys by their position."""

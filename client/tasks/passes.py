@@ -15,11 +15,12 @@ from layerswarm.client.attachments.upload import failure_of
 from layerswarm.client.discovery.candidates import RouteRequirements
 from layerswarm.client.discovery.directory import Directory
 from layerswarm.client.discovery.selection import RouteSelector
+from layerswarm.client.inputs import needs_ids
 from layerswarm.client.session.failure_detector import Failure
 from layerswarm.client.session.router import Router
 from layerswarm.client.settings import Settings
 from layerswarm.client.tasks.exchange import TaskExchange, check_output
-from layerswarm.common.errors import LocalError, PeerError
+from layerswarm.common.errors import PeerError
 from layerswarm.common.units import Range
 from layerswarm.model.spec import ModelSpec
 from layerswarm.protocol.attachments import LayerAdapter, TaskInput, TaskOutput
@@ -126,7 +127,7 @@ class Passes:
         `on_gradients` gets those of each of the adapter's layers, once.
         """
         if not inputs.ids and self._looks_up_ids(layers):
-            raise LocalError("This model looks up n-grams of the tokens' ids, which embeddings do not have.")
+            raise needs_ids()
         first, stop = layers
         at_cuts = {first: replace(inputs, gradient=None, targets=())}
         ending = inputs

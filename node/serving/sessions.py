@@ -8,6 +8,7 @@ from layerswarm.common.tasks import Tasks
 from layerswarm.common.units import format_ranges
 from layerswarm.engine.runner import Engine
 from layerswarm.model.formats import dtype_for
+from layerswarm.model.spec import FORBIDDEN_CUT
 from layerswarm.node.archive.archive import Archive
 from layerswarm.node.attachments.receiver import AttachmentReceiver
 from layerswarm.node.drafting.drafter import Drafting
@@ -61,7 +62,7 @@ def find_objection(
     if not offer.start <= key.start < key.stop <= offer.stop:
         return f"holds layers {format_ranges((offer.start, offer.stop))}, not {format_ranges((key.start, key.stop))}"
     if not can_cut(key.start) or not can_cut(key.stop):
-        return "cannot cut the model between layers that share an indexer"
+        return FORBIDDEN_CUT
     if plan.numerics not in ("", numerics_of(offer)):
         return f"now runs as {numerics_of(offer)}"
     if plan.place > key.start:

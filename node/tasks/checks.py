@@ -1,7 +1,7 @@
 """Whether a node will do a task. It is pure."""
 
 from layerswarm.common.units import format_ranges
-from layerswarm.model.spec import ModelSpec
+from layerswarm.model.spec import FORBIDDEN_CUT, ModelSpec
 from layerswarm.protocol.attachments import MAX_LOGITS_ROWS, TaskInput
 from layerswarm.protocol.features import Feature, feature_for, supports
 from layerswarm.protocol.messages import Offer, Task
@@ -17,7 +17,7 @@ def find_objection(task: Task, inputs: TaskInput, offer: Offer, spec: ModelSpec)
         return f"does not offer {feature_for(task.goal)}"
     is_pass = feature_for(task.goal) == Feature.GRADIENTS
     if is_pass and not (spec.can_cut(task.start) and spec.can_cut(task.stop)):
-        return "cannot cut the model between layers that share an indexer"
+        return FORBIDDEN_CUT
     longest = offer.context if is_pass else spec.context  # only a pass attends
     if not 0 < min(inputs.lengths) <= max(inputs.lengths) <= longest:
         return f"takes sequences of 1 to {longest} tokens"
