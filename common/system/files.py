@@ -39,8 +39,13 @@ def create_draft(path: Path, *, is_private: bool = True) -> tuple[int, Path]:
 
 
 def flush_to_disk(file: IO[Any]) -> None:
+    """Some file systems, such as a virtual machine's shared folders, have no way to do that."""
     file.flush()
-    os.fsync(file.fileno())
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
 
 
 def replace_file(draft: Path, path: Path) -> None:

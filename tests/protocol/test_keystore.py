@@ -1,5 +1,7 @@
+import errno
 import os
 import sys
+from unittest import mock
 
 import pytest
 
@@ -37,3 +39,11 @@ def test_a_new_key_is_on_the_disk_before_it_gets_its_name(tmp_path, monkeypatch)
     monkeypatch.setattr(os, "fsync", note_flush)
     path = client_identity(tmp_path).path
     assert flushed == [(path.stat().st_size, [])]
+
+
+def test_a_disk_that_cannot_be_flushed_is_used_but_one_that_fails_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.EIO, "Input/output error")))
+    with pytest.raises(LocalError, match=r"Cannot write .*client\.pem"):
+        client_identity(tmp_path)
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(errno.EINVAL, "Invalid argument")))
+    assert client_identity(tmp_path).path.exists()
