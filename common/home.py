@@ -50,7 +50,8 @@ def make_folder(chosen: str | os.PathLike[str], purpose: str, advice: str) -> Pa
 def replacing(path: Path, *, is_private: bool = True, is_durable: bool = False) -> Iterator[IO[bytes]]:
     """Write a file that appears whole or not at all. Only its owner can read a private one.
 
-    For a durable one that holds through a power cut too. It waits for the disk, so it is for what cannot be made again.
+    With `is_durable`, not even a power cut leaves half of it. That waits for the disk, so it is for the files that
+    cannot be made again.
     """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ pass, and goes on with that pass when the answer is True. It then sends the outp
 input does.
 """
 
+import logging
 import os
 import pickle
 import subprocess
@@ -27,6 +28,8 @@ from layerswarm.engine.training.needs import Pass
 from layerswarm.engine.weights.units import Unit, Weights
 from layerswarm.model.layout import units_for
 from layerswarm.protocol.attachments import LayerAdapter, TaskOutput
+
+log = logging.getLogger(__name__)
 
 PROCESS_BYTES = 300_000_000  # Python, torch and the other libraries
 STOP_GRACE_S = 30.0  # for a child to notice that its pass was called off
@@ -69,7 +72,9 @@ class PassProcess:
         def watch() -> None:
             while not is_over.wait(_WATCH_EVERY_S):
                 if stop.is_set() and not is_over.wait(STOP_GRACE_S):
+                    log.warning("The process that computes gradients does not answer, and is ended.")
                     self._child.kill()
+                    return
 
         threading.Thread(target=watch, name="layerswarm-watchdog", daemon=True).start()
         try:

@@ -76,9 +76,9 @@ def read_tensors(path: Path) -> dict[str, Floats]:
 
 
 @contextmanager
-def publish(path: Path) -> Iterator[IO[bytes]]:
+def publish(path: Path, *, is_durable: bool = False) -> Iterator[IO[bytes]]:
     """Write a file that appears whole or not at all, and that whoever may read its folder can read."""
-    with replacing(path, is_durable=True) as file:
+    with replacing(path, is_durable=is_durable) as file:
         yield file
     with suppress(OSError):
         path.chmod(path.parent.stat().st_mode & 0o666)
@@ -92,9 +92,9 @@ def save_adapter(folder: Path, config: Mapping[str, Any], tensors: Tensors) -> N
         end += values.nbytes
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
-    with publish(folder / WEIGHTS_FILE) as file:
+    with publish(folder / WEIGHTS_FILE, is_durable=True) as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for values in tensors.values():
             file.write(values.tobytes())
-    with publish(folder / ADAPTER_FILE) as file:
+    with publish(folder / ADAPTER_FILE, is_durable=True) as file:
         file.write(json.dumps(config, indent=2).encode() + b"\n")

@@ -11,12 +11,13 @@ _SIZE_BYTES = 256 << 10
 
 
 class ReadBuffer:
-    """One serves all connections of an event loop, which fills it and hands on a copy in one step."""
+    """Connections on one event loop can share it, since the loop fills it and hands on a copy in one step."""
 
     def __init__(self) -> None:
         self._view = memoryview(bytearray(_SIZE_BYTES))
 
     def use_for(self, transport: asyncio.BaseTransport | None) -> None:
+        """The transport's protocol must have had its `connection_made`."""
         if transport is not None and not transport.is_closing():
             protocol = cast(asyncio.Protocol, transport.get_protocol())
             transport.set_protocol(_BufferedProtocol(protocol, self._view))

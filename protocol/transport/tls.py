@@ -90,7 +90,8 @@ class Tunnel:
         """Return the next message, or None if more ciphertext is needed."""
         try:
             while self._incoming.pending:
-                record = bytearray(_RECORD_BYTES)  # `ssl` would shrink its own, as `read_buffer` tells of asyncio
+                # `ssl` would shrink a buffer of its own, which leaves gaps in the heap; see read_buffer.py.
+                record = bytearray(_RECORD_BYTES)
                 count = cast(int, self._tls.read(_RECORD_BYTES, record))
                 if not count:
                     break

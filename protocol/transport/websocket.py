@@ -129,10 +129,10 @@ def _dial_error(error: OSError) -> PeerError:
 
 
 def _new_session(buffer: ReadBuffer, **connector_options: Any) -> aiohttp.ClientSession:
-    async def take_only_upgrades(
+    async def prepare_upgrade(
         request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
-        """So no redirect is followed."""
+        """Refuse any other answer, such as a redirect, and have the WebSocket read into the buffer."""
         response = await send(request)
         if response.status != 101:
             response.close()
@@ -143,7 +143,7 @@ def _new_session(buffer: ReadBuffer, **connector_options: Any) -> aiohttp.Client
 
     connector = aiohttp.TCPConnector(limit=0, **connector_options)  # each open WebSocket holds a connection
     cookie_jar = aiohttp.DummyCookieJar()
-    return aiohttp.ClientSession(connector=connector, cookie_jar=cookie_jar, middlewares=(take_only_upgrades,))
+    return aiohttp.ClientSession(connector=connector, cookie_jar=cookie_jar, middlewares=(prepare_upgrade,))
 
 
 async def _look_up(host: str) -> list[str]:

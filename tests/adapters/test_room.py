@@ -143,7 +143,7 @@ async def test_a_process_that_cannot_map_the_weights_names_the_file(tiny, home, 
 
 
 @virtual
-async def test_a_process_that_hangs_is_killed_once_its_task_is_called_off(tiny, home, monkeypatch):
+async def test_a_process_that_hangs_is_killed_once_its_task_is_called_off(tiny, home, monkeypatch, caplog):
     monkeypatch.setattr(pass_process, "STOP_GRACE_S", 0.01)
     async with VirtualSwarm(tiny, home) as swarm:
         weights = (await swarm.add_node((0, 6))).node.engine.weights
@@ -153,6 +153,7 @@ async def test_a_process_that_hangs_is_killed_once_its_task_is_called_off(tiny, 
         psutil.Process(process._child.pid).suspend()
         with pytest.raises(ProcessEndedError, match="its status is"), process.watched(stop):
             process.wait_until_ready()
+    assert "does not answer" in caplog.text
 
 
 @virtual
